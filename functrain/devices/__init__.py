@@ -1,0 +1,5 @@
+"""Moving data to devices."""
+
+from functrain.devices._put import put
+
+__all__ = ["put"]

@@ -1,0 +1,71 @@
+"""Any nest of arrays, tensors and plain values, on a device."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from functrain._core.leaves import path_name, shown
+from functrain._core.tensors import is_tensor, to_numpy
+
+
+def put(t: Any, device: Any = None) -> Any:
+    """`t` with every JAX array, numpy array and torch tensor on `device`, a device or a sharding.
+
+    DPR's `move_to_device`. Containers keep their type and order, and plain values stay as they
+    are. A mapping that JAX does not know, such as a tokenizer's output, becomes a dict. Without
+    `jax_enable_x64`, 64-bit values become 32-bit ones; a value that does not fit is an error.
+
+    >>> put({"ids": np.arange(2), "meta": ("cat", [])})
+    {'ids': Array([0, 1], dtype=int32), 'meta': ('cat', [])}
+    """
+    return map_arrays(lambda name, array: jax.device_put(array, device), t)
+
+
+def map_arrays(move: Callable[[str, Any], Any], node: Any, path: tuple[Any, ...] = ()) -> Any:
+    """Call `move(name, array)` on each array of a nest. Host arrays arrive as private copies."""
+    if isinstance(node, jax.Array):
+        return move(path_name(path), node)
+    if is_tensor(node) or (isinstance(node, np.ndarray) and _is_numeric(node.dtype)):
+        name = path_name(path)
+        return move(name, _host_copy(name, to_numpy(node) if is_tensor(node) else node))
+
+    def visit(key: Any, child: Any) -> Any:
+        return map_arrays(move, child, (*path, key))
+
+    is_pytree_node = not jax.tree_util.all_leaves([node])
+    # JAX's own walk would sort a dict's keys, and fail on keys of mixed types.
+    if type(node) is dict or (isinstance(node, Mapping) and not is_pytree_node):
+        return {key: visit(key, child) for key, child in node.items()}
+    if is_pytree_node:
+        children, treedef = jax.tree_util.tree_flatten_with_path(node, lambda x: x is not node)
+        return jax.tree.unflatten(treedef, [visit(key, child) for (key,), child in children])
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        moved = copy.copy(node)
+        for field in dataclasses.fields(node):
+            object.__setattr__(moved, field.name, visit(field.name, getattr(node, field.name)))
+        return moved
+    return node
+
+
+def _is_numeric(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biufc" or bool(jnp.issubdtype(dtype, jnp.floating))
+
+
+def _host_copy(name: str, array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """JAX may keep or read host memory after the call, while a data loader reuses it."""
+    dtype = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")))
+    with np.errstate(over="ignore"):
+        narrowed = array.astype(dtype, order="C")
+    if dtype.itemsize < array.dtype.itemsize:
+        lost = narrowed != array if dtype.kind in "iu" else np.isinf(narrowed) & np.isfinite(array)
+        if lost.any():
+            raise OverflowError(
+                f"{shown(name)} holds {array[lost].flat[0]}, which does not fit in {dtype}. "
+                "Convert it yourself, or turn on jax_enable_x64."
+            )
+    return narrowed

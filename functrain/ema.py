@@ -1,0 +1,55 @@
+"""Exponential moving averages of weights and buffers."""
+
+import jax
+import jax.numpy as jnp
+
+from functrain._core import checks
+from functrain._core.leaves import flatten, refuse, shown
+from functrain._core.numerics import dtype_of, lerp, working_dtype
+from functrain._core.placement import copy, widened_copy
+from functrain._core.types import PyTree, Scalar
+
+__all__ = ["init", "update"]
+
+
+def init(t: PyTree) -> PyTree:
+    """An average that starts from `t`: a copy, with its floating leaves in at least float32.
+
+    >>> init({"w": jnp.ones(2, jnp.bfloat16)})
+    {'w': Array([1., 1.], dtype=float32)}
+    """
+    return widened_copy(t)
+
+
+def update(average: PyTree, t: PyTree, decay: Scalar = 0.9998) -> PyTree:
+    """`average + (1 - decay) * (t - average)` for floating leaves; every other leaf is copied.
+
+    The detector's `ModelEMA.update`, and torch's `get_ema_multi_avg_fn`. There is no debiasing.
+
+    >>> update(init({"w": 1.0}), {"w": 3.0}, decay=0.75)
+    {'w': Array(1.5, dtype=float32)}
+    """
+    weight = 1 - checks.number("decay", decay, at_least=0, at_most=1)
+    leaves = flatten(average)
+    current = leaves.match(t, "the tree to average")
+    floating = leaves.floating()
+    refuse(
+        "the average would stall in low precision; make it with ema.init",
+        [
+            f"{shown(name)}: expected {working_dtype(leaf)}, found {dtype_of(leaf)}"
+            for name, leaf in floating.items()
+            if dtype_of(leaf) != working_dtype(leaf)
+        ],
+    )
+    return leaves.build(
+        {
+            name: _blend(leaves[name], leaf, weight) if name in floating else copy(leaf)
+            for name, leaf in current.items()
+        }
+    )
+
+
+def _blend(average: jax.Array, value: jax.Array, weight: Scalar) -> jax.Array:
+    dtype = dtype_of(average)
+    weight = weight.astype(dtype) if isinstance(weight, jax.Array) else weight
+    return lerp(jnp.asarray(average, dtype), jnp.asarray(value, dtype), weight)

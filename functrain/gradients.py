@@ -1,0 +1,105 @@
+"""Gradient norms and clipping, with PyTorch's arithmetic. `None` gradients are passed over."""
+
+import math
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+
+from functrain._core import checks, norms
+from functrain._core.leaves import flatten
+from functrain._core.numerics import dtype_of, increment, lerp, select, widest_float
+from functrain._core.placement import counter
+from functrain._core.records import Record
+from functrain._core.types import PyTree, Scalar
+
+__all__ = ["PercentileClip", "all_finite", "clip_grad_norm", "clip_grad_value", "total_norm"]
+
+
+def total_norm(grads: PyTree, norm_type: float = 2.0) -> jax.Array:
+    """The norm of all gradients as one vector, in at least float32: torch's `get_total_norm`.
+
+    >>> total_norm({"w": jnp.array([300, 400], jnp.float16)})
+    Array(500., dtype=float32)
+    """
+    return norms.global_norm(dict(flatten(grads).floating()), norms.check_norm_type(norm_type))
+
+
+def all_finite(grads: PyTree) -> jax.Array:
+    """Whether no gradient holds a NaN or an infinity: the opposite of GradScaler's `found_inf`.
+
+    >>> all_finite({"w": jnp.array([1.0, jnp.inf])})
+    Array(False, dtype=bool)
+    """
+    return norms.norm_and_finite(dict(flatten(grads).floating()))[1]
+
+
+def clip_grad_norm(
+    grads: PyTree, max_norm: Scalar, norm_type: float = 2.0
+) -> tuple[PyTree, jax.Array]:
+    """The gradients times `min(1, max_norm / (norm + 1e-6))`, and their norm before that.
+
+    torch's `clip_grad_norm_`. Each gradient keeps its dtype.
+
+    >>> clipped, norm = clip_grad_norm({"w": jnp.array([3.0, 4.0])}, 10.0)
+    >>> clipped["w"].tolist(), float(norm)
+    ([3.0, 4.0], 5.0)
+    """
+    max_norm = norms.check_max_norm("max_norm", max_norm)
+    leaves = flatten(grads).floating()
+    norm = norms.global_norm(dict(leaves), norms.check_norm_type(norm_type))
+    clipped = norms.scaled(dict(leaves), norms.clip_factor(norm, max_norm))
+    return leaves.merge({n: g.astype(dtype_of(leaves[n])) for n, g in clipped.items()}), norm
+
+
+def clip_grad_value(grads: PyTree, clip_value: Scalar) -> PyTree:
+    """Each element limited to `[-clip_value, clip_value]`: torch's `clip_grad_value_`.
+
+    >>> clip_grad_value({"w": jnp.array([-3.0, 0.5])}, 1.0)["w"].tolist()
+    [-1.0, 0.5]
+    """
+    limit = norms.check_max_norm("clip_value", clip_value)
+    leaves = flatten(grads).floating()
+    limits = {name: jnp.asarray(limit, dtype_of(g)) for name, g in leaves.items()}
+    return leaves.merge({n: jnp.clip(g, -limits[n], limits[n]) for n, g in leaves.items()})
+
+
+class PercentileClip(Record):
+    """AniGen's adaptive clipping threshold, as a pytree.
+
+    `threshold` is `max_norm` until `window` finite norms are known. From then on it is the smaller
+    of `max_norm` and the `percentile` of the last `window`, interpolated as numpy does. Clip with
+    the threshold first and `update` afterwards, or give it to `make_trainer` as `max_grad_norm`.
+
+    >>> clip = PercentileClip(10.0, percentile=50, window=2)
+    >>> float(clip.threshold), float(clip.update(1.0).update(3.0).threshold)
+    (10.0, 2.0)
+    """
+
+    _arrays = ("norms", "count")
+    _settings = ("max_norm", "percentile", "window")
+
+    def __init__(
+        self, max_norm: float = 1.0, *, percentile: float = 95.0, window: int = 1000
+    ) -> None:
+        self.max_norm = float(norms.check_max_norm("max_norm", max_norm))
+        self.percentile = float(checks.number("percentile", percentile, at_least=0, at_most=100))
+        self.window = checks.integer("window", window, at_least=1)
+        self.norms = jnp.zeros(self.window, widest_float())
+        self.count = counter()
+
+    @property
+    def threshold(self) -> jax.Array:
+        """The norm to clip the next gradients to."""
+        rank = self.percentile / 100 * (self.window - 1)
+        ordered = jnp.sort(self.norms)
+        value = lerp(ordered[math.floor(rank)], ordered[math.ceil(rank)], rank % 1)
+        return select(self.count < self.window, self.max_norm, jnp.minimum(value, self.max_norm))
+
+    def update(self, norm: Scalar) -> Self:
+        """The state after a step with this norm before clipping. One not finite is ignored."""
+        finite = jnp.isfinite(norm)
+        recorded = self.norms.at[self.count % self.window].set(jnp.asarray(norm, self.norms.dtype))
+        return self._with(
+            norms=select(finite, recorded, self.norms), count=increment(self.count, finite)
+        )

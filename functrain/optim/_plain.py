@@ -1,0 +1,66 @@
+"""A plain optax transformation as a stage."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from functrain._core.leaves import Leaves, flatten
+from functrain._core.numerics import (
+    both,
+    dtype_of,
+    negate,
+    select,
+    select_tree,
+    stack_flags,
+    widen,
+    working_dtype,
+)
+from functrain._core.placement import copy
+from functrain._core.types import Arrays, Flag
+from functrain.optim._stage import Call, Stage
+
+
+class PlainOptax(Stage):
+    """It sees trees in at least float32, with `None` for the leaves that are not its own.
+
+    A leaf without a gradient gets zeros, and its update is discarded. On a call that moves no leaf,
+    the whole state stays, schedules included: optax counts both kinds of step as one.
+    """
+
+    def __init__(self, transformation: Any) -> None:
+        self.transformation = optax.with_extra_args_support(transformation)
+
+    def init(self, params: Leaves) -> Any:
+        copies = {name: copy(p, working_dtype(p)) for name, p in params.items()}
+        return self.transformation.init(params.build(copies))
+
+    def step(self, grads: Arrays, state: Any, params: Leaves, call: Call) -> tuple[Arrays, Any]:
+        if not grads:
+            return {}, state
+        going = negate(call.skipped)
+        gates = {name: both(call.active[name], going) for name in grads}
+        wide = {name: widen(p) for name, p in params.items()}
+        filled = {name: jnp.zeros_like(p) for name, p in wide.items()}
+        for name, grad in grads.items():
+            filled[name] = select(gates[name], jnp.asarray(grad, wide[name].dtype), filled[name])
+        tree, next_state = self.transformation.update(
+            params.build(filled), state, params.build(wide), **call.extra
+        )
+        updates = flatten(tree)
+        moved = {
+            name: select(gate, wide[name] + updates[name], wide[name]).astype(
+                dtype_of(params[name])
+            )
+            for name, gate in gates.items()
+        }
+        flags = [call.active[name] for name in grads]
+        any_active: Flag = any(flag is True for flag in flags) or jnp.any(stack_flags(flags))
+        return moved, select_tree(both(any_active, going), next_state, state)
+
+    def rates(self, state: Any) -> dict[str, jax.Array]:
+        return {}
+
+    def __repr__(self) -> str:
+        return "<optax transformation>"

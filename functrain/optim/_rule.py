@@ -1,0 +1,86 @@
+"""What an update rule states, and the checks of the options that rules share."""
+
+import abc
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import jax
+
+from functrain._core import checks
+from functrain._core.types import Arrays, Scalar
+
+Options = SimpleNamespace
+"""A rule's options as attributes, with each schedule replaced by its value for this update."""
+
+
+class Slot(NamedTuple):
+    """One array of a leaf's state. By default it has the leaf's shape."""
+
+    fill: Scalar = 0.0
+    shape: tuple[int, ...] | None = None
+
+
+class Leaf(NamedTuple):
+    """One leaf as a rule sees it, in at least float32."""
+
+    name: str
+    param: jax.Array
+    grad: jax.Array
+    state: Arrays
+
+
+class Rule(abc.ABC):
+    """The arithmetic for one leaf. The driver does everything else.
+
+    `options` has the keys of a torch `param_group`.
+    """
+
+    state_type: ClassVar[type[Any]]
+    """A NamedTuple of `count`, `step` and one field for each slot that the rule may have."""
+
+    def __init__(self, name: str, **options: Any) -> None:
+        self.name = name
+        self.options: Mapping[str, Any] = {
+            key: _SHARED_CHECKS[key](value) if key in _SHARED_CHECKS else value
+            for key, value in options.items()
+        }
+
+    @property
+    def decay(self) -> Literal["gradient", "weight", "own"]:
+        """Whether the driver adds `weight_decay * p` to the gradient, first shrinks the weight by
+        `1 - lr * weight_decay`, or leaves decay to the rule."""
+        return "weight" if self.options.get("decoupled_weight_decay") else "gradient"
+
+    @abc.abstractmethod
+    def slots(self, name: str, shape: tuple[int, ...]) -> dict[str, Slot]:
+        """The state of a leaf, under torch's names."""
+
+    def factors(self, o: Options, t: jax.Array) -> dict[str, Scalar]:
+        """Numbers that depend on `t`, the vector of all leaves' update numbers, counted from 1.
+
+        They are computed once for all leaves. `update` finds its leaf's values among the options.
+        """
+        return {}
+
+    @abc.abstractmethod
+    def update(self, leaf: Leaf, o: Options) -> tuple[jax.Array, Arrays]:
+        """The new weight and the new state."""
+
+
+def _check_betas(betas: Any) -> tuple[Any, Any]:
+    if not isinstance(betas, tuple | list) or len(betas) != 2:
+        raise ValueError(f"betas must be a pair, got {betas!r}")
+    return (
+        checks.number_or_schedule("betas[0]", betas[0], at_least=0, below=1),
+        checks.number("betas[1]", betas[1], at_least=0, below=1),
+    )
+
+
+_SHARED_CHECKS: dict[str, Any] = {
+    "lr": lambda value: checks.number_or_schedule("lr", value, at_least=0),
+    "momentum": lambda value: checks.number_or_schedule("momentum", value, at_least=0),
+    "weight_decay": lambda value: checks.number_or_schedule("weight_decay", value, at_least=0),
+    "betas": _check_betas,
+    "eps": lambda value: checks.number("eps", value, at_least=0),
+}

@@ -1,0 +1,157 @@
+"""The private contract between the driver, the wrappers and the trainer.
+
+Trees are flattened once, at the outside. Stages pass leaves by name, and return new parameters,
+never updates. A leaf without a gradient is absent from `grads`.
+"""
+
+import abc
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+
+from functrain._core.leaves import Leaves
+from functrain._core.numerics import both, either
+from functrain._core.types import Arrays, Flag
+
+
+@dataclass(frozen=True)
+class Call:
+    """What holds for one call, besides its gradients."""
+
+    active: Mapping[str, Flag]
+    """For each gradient, whether it counts."""
+    skipped: Flag = False
+    """The call was found not finite: no leaf moves, and its window is dropped."""
+    held: Flag = False
+    """The call was skipped, and schedules must not advance."""
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """The caller's other keywords."""
+
+    def skipping(self, flag: Flag, advance_schedule: bool) -> "Call":
+        held = either(self.held, both(flag, not advance_schedule))
+        return replace(self, skipped=either(self.skipped, flag), held=held)
+
+
+class Child(NamedTuple):
+    group: str
+    """Empty unless the parent is `groups`."""
+    stage: "Stage"
+    state: Any
+    params: Leaves
+
+
+class Stage(abc.ABC):
+    """An update rule, a plain optax transformation, or a wrapper around other stages."""
+
+    window = 1
+    """How many calls make one call of the children."""
+
+    @abc.abstractmethod
+    def init(self, params: Leaves) -> Any: ...
+
+    @abc.abstractmethod
+    def step(self, grads: Arrays, state: Any, params: Leaves, call: Call) -> tuple[Arrays, Any]:
+        """The parameters that may have moved, and the next state."""
+
+    @abc.abstractmethod
+    def rates(self, state: Any) -> dict[str, jax.Array]:
+        """Each group's next rate. Without groups, the one key is the empty name."""
+
+    def trained(self, params: Leaves) -> Leaves:
+        """The leaves that can ever move. Every other method is given these alone."""
+        return params
+
+    def children(self, state: Any, params: Leaves) -> list[Child]:
+        return []
+
+    def with_children(self, state: Any, states: list[Any]) -> Any:
+        return state
+
+    def thawed(self, state: Any, params: Leaves) -> dict[str, Flag]:
+        """For leaves that are frozen for a time, whether the next call may move them.
+
+        It is asked at the outside, so a frozen leaf is out of every wrapper's norm and finite
+        check, whichever way round the wrappers are.
+        """
+        flags: dict[str, Flag] = {}
+        for child in self.children(state, params):
+            flags |= child.stage.thawed(child.state, child.params)
+        return flags
+
+    def flush(self, state: Any, params: Leaves) -> tuple[Arrays, Any]:
+        """Close every open window."""
+        moved: Arrays = {}
+        states = []
+        for child in self.children(state, params):
+            child_moved, child_state = child.stage.flush(child.state, child.params)
+            moved |= child_moved
+            states.append(child_state)
+        return moved, self.with_children(state, states)
+
+
+class Wrapper(Stage):
+    """A stage around one other. Its state is a NamedTuple with an `inner` field, or, if it keeps
+    nothing of its own, the inner state itself."""
+
+    state_type: type[Any] | None = None
+
+    def __init__(self, inner: Stage) -> None:
+        self.inner = inner
+
+    def init(self, params: Leaves) -> Any:
+        return self.inner.init(params)
+
+    def step(self, grads: Arrays, state: Any, params: Leaves, call: Call) -> tuple[Arrays, Any]:
+        return self.inner.step(grads, state, params, call)
+
+    def rates(self, state: Any) -> dict[str, jax.Array]:
+        return self.inner.rates(self._inner_state(state))
+
+    def trained(self, params: Leaves) -> Leaves:
+        return self.inner.trained(params)
+
+    def children(self, state: Any, params: Leaves) -> list[Child]:
+        return [Child("", self.inner, self._inner_state(state), params)]
+
+    def with_children(self, state: Any, states: list[Any]) -> Any:
+        return state._replace(inner=states[0]) if self.state_type else states[0]
+
+    def _inner_state(self, state: Any) -> Any:
+        if self.state_type is None:
+            return state
+        check_state_type(state, self.state_type)
+        return state.inner
+
+
+class Part(NamedTuple):
+    """An innermost stage, with what the wrappers around it add up to."""
+
+    group: str
+    window: int
+    stage: Stage
+    state: Any
+    params: Leaves
+
+
+def parts(stage: Stage, state: Any, params: Leaves) -> Iterator[Part]:
+    children = stage.children(state, params)
+    if not children:
+        yield Part("", 1, stage, state, params)
+    for child in children:
+        for part in parts(child.stage, child.state, child.params):
+            group = join_groups(child.group, part.group)
+            yield part._replace(group=group, window=stage.window * part.window)
+
+
+def join_groups(outer: str, inner: str) -> str:
+    return ".".join(name for name in (outer, inner) if name)
+
+
+def check_state_type(state: Any, expected: type[Any]) -> None:
+    if not isinstance(state, expected):
+        raise TypeError(
+            f"state must come from this optimizer's init: expected {expected.__name__}, found "
+            f"{type(state).__name__}. The order of the arguments is (grads, state, params)."
+        )

@@ -1,0 +1,56 @@
+"""The printed table of an optimizer's groups."""
+
+import math
+import textwrap
+from typing import Any
+
+import jax
+import numpy as np
+
+from functrain._core.leaves import Leaves, flatten
+from functrain._core.types import PyTree
+from functrain.optim._driver import Driver
+from functrain.optim._stage import Stage, parts
+
+_HEADER = ("group", "rule", "leaves", "elements", "window", "weight_decay", "lr")
+
+
+def table(stage: Stage, params: PyTree) -> str:
+    floating = flatten(params).floating()
+    trained = stage.trained(floating)
+    rows: list[tuple[tuple[str, ...], Leaves]] = []
+
+    def add(group: str, rule: str, leaves: Leaves, *settings: Any) -> None:
+        if leaves:
+            elements = sum(math.prod(np.shape(leaf)) for leaf in leaves.values())
+            cells = (group or "-", rule, str(len(leaves)), f"{elements:,}", *map(_text, settings))
+            rows.append((cells, leaves))
+
+    state = jax.eval_shape(lambda values: stage.init(trained.holding(values)), dict(trained))
+    for part in parts(stage, state, trained):
+        if isinstance(part.stage, Driver):
+            rule, undecayed = part.stage.rule, part.stage.undecayed(part.params)
+            lr, decay = rule.options["lr"], rule.options.get("weight_decay", 0.0)
+            add(part.group, rule.name, part.params.without(undecayed), part.window, decay, lr)
+            add(part.group, rule.name, undecayed, part.window, 0.0, lr)
+        else:
+            add(part.group, "optax", part.params, part.window, "?", "?")
+    add("", "frozen", floating.without(trained), "-", "-", "-")
+
+    columns = zip(_HEADER, *(cells for cells, _ in rows), strict=True)
+    widths = [max(map(len, column)) for column in columns]
+
+    def line(cells: tuple[str, ...]) -> str:
+        return "  ".join(c.ljust(width) for c, width in zip(cells, widths, strict=True)).rstrip()
+
+    lines = [line(_HEADER)]
+    for cells, leaves in rows:
+        names = textwrap.wrap(", ".join(leaves), 96, break_long_words=False, break_on_hyphens=False)
+        lines += [line(cells), *(f"    {text}" for text in names)]
+    return "\n".join(lines)
+
+
+def _text(setting: Any) -> str:
+    if isinstance(setting, float):
+        return f"{setting:g}"
+    return str(getattr(setting, "__name__", setting))

@@ -1,0 +1,121 @@
+"""Gradient accumulation over a window of calls."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from functrain._core import checks
+from functrain._core.leaves import Leaves, flatten
+from functrain._core.numerics import both, dtype_of, negate, select, stack_flags
+from functrain._core.placement import counter, filled_like
+from functrain._core.types import Arrays, PyTree
+from functrain.optim._optimizer import Optimizer, as_optimizer, as_stage
+from functrain.optim._stage import Call, Stage, Wrapper
+
+
+class AccumulateState(NamedTuple):
+    windows: jax.Array
+    """How many windows have closed."""
+    calls: jax.Array
+    """How many calls the open window has had."""
+    grad_sum: PyTree
+    has_grad: jax.Array
+    """For each leaf, in the order of their sorted names, whether the window has a gradient."""
+    skipped: jax.Array
+    held: jax.Array
+    inner: Any
+
+
+class _Accumulate(Wrapper):
+    state_type = AccumulateState
+
+    def __init__(self, inner: Stage, every: int, reduce: str, first: int) -> None:
+        super().__init__(inner)
+        self.window, self.reduce, self.first = every, reduce, first
+
+    def init(self, params: Leaves) -> AccumulateState:
+        return AccumulateState(
+            windows=counter(),
+            calls=counter(),
+            grad_sum=params.build({name: filled_like(p) for name, p in params.items()}),
+            has_grad=jnp.zeros(len(params), bool),
+            skipped=jnp.zeros((), bool),
+            held=jnp.zeros((), bool),
+            inner=self.inner.init(params),
+        )
+
+    def step(self, grads: Arrays, state: Any, params: Leaves, call: Call) -> tuple[Arrays, Any]:
+        sums = params.match(state.grad_sum, "the state's grad_sum")
+        going = negate(call.skipped)
+        gates = {name: both(call.active[name], going) for name in grads}
+        for name, grad in grads.items():
+            added = sums[name] + jnp.asarray(grad, sums[name].dtype)
+            sums[name] = select(gates[name], added, sums[name])
+        state = state._replace(
+            calls=state.calls + 1,
+            grad_sum=flatten(state.grad_sum).merge(sums),
+            has_grad=state.has_grad | stack_flags([gates.get(n, False) for n in sorted(params)]),
+            skipped=state.skipped | call.skipped,
+            held=state.held | call.held,
+        )
+        length = jnp.where(state.windows == 0, self.first, self.window)
+        return self._close_if(state.calls >= length, state, params, call.extra)
+
+    def flush(self, state: Any, params: Leaves) -> tuple[Arrays, Any]:
+        moved, state = self._close_if(state.calls > 0, state, params, {})
+        inner_moved, state = super().flush(state, params.holding(moved))
+        return moved | inner_moved, state
+
+    def _close_if(
+        self, due: jax.Array, state: AccumulateState, params: Leaves, extra: Mapping[str, Any]
+    ) -> tuple[Arrays, AccumulateState]:
+        def close(values: Arrays, state: AccumulateState) -> tuple[Arrays, AccumulateState]:
+            sums = flatten(state.grad_sum)
+            grads = {
+                name: total / state.calls.astype(total.dtype) if self.reduce == "mean" else total
+                for name, total in sums.items()
+            }
+            active = {name: state.has_grad[index] for index, name in enumerate(sorted(params))}
+            call = Call(active, state.skipped, state.held, extra)
+            moved, inner = self.inner.step(grads, state.inner, params.holding(values), call)
+            # Fresh zeros: multiplying by 0 would keep a NaN for good.
+            cleared = jax.tree.map(jnp.zeros_like, state._replace(inner=None))
+            return values | moved, cleared._replace(windows=state.windows + 1, inner=inner)
+
+        values = {name: jnp.asarray(p, dtype_of(p)) for name, p in params.items()}
+        result: tuple[Arrays, AccumulateState] = jax.lax.cond(
+            due, close, lambda values, state: (values, state), values, state
+        )
+        return result
+
+    def __repr__(self) -> str:
+        options = f"reduce={self.reduce!r}, first={self.first}"
+        return f"accumulate({self.inner!r}, {self.window}, {options})"
+
+
+def accumulate(
+    opt: optax.GradientTransformation,
+    every: int,
+    reduce: Literal["mean", "sum"] = "mean",
+    first: int | None = None,
+) -> Optimizer:
+    """Add up the gradients of `every` calls in float32, then call `opt` once with them.
+
+    What a PyTorch loop does by calling `backward()` several times. Schedules count updates, not
+    calls. `"mean"` divides by the number of calls in the window, and `first` is the length of the
+    first window. A leaf that got no gradient in a whole window stays. `flush` closes a last,
+    short window.
+
+    >>> from functrain import optim
+    >>> opt = accumulate(optim.sgd(0.5), every=4)
+    >>> param, state = opt.step(1.0, opt.init(1.0), 1.0)
+    >>> float(param), float(opt.flush(state, param)[0])
+    (1.0, 0.5)
+    """
+    inner, every = as_stage(opt), checks.integer("every", every, at_least=1)
+    first = every if first is None else checks.integer("first", first, at_least=1)
+    checks.one_of("reduce", reduce, ("mean", "sum"))
+    return as_optimizer(inner if every == first == 1 else _Accumulate(inner, every, reduce, first))

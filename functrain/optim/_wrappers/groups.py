@@ -1,0 +1,108 @@
+"""Different optimizers for different leaves."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import optax
+
+from functrain._core.leaves import Leaves, refuse, shown
+from functrain._core.selectors import check_selector
+from functrain._core.types import Arrays, Selector
+from functrain.optim._optimizer import Optimizer, as_optimizer, as_stage
+from functrain.optim._stage import Call, Child, Stage, check_state_type, join_groups
+
+_DEFAULT = "default"
+
+
+class _Groups(Stage):
+    """The state is a dict from each group's name to its optimizer's state."""
+
+    def __init__(self, selectors: dict[str, Selector], stages: dict[str, Stage]) -> None:
+        self.selectors, self.stages = selectors, stages
+
+    def _split(self, params: Leaves) -> dict[str, Leaves]:
+        members: dict[str, Leaves] = {}
+        owner: dict[str, str] = {}
+        overlaps = []
+        for group, selector in self.selectors.items():
+            members[group] = params.select(selector, f"group {group!r}")
+            for name in members[group]:
+                if owner.setdefault(name, group) != group:
+                    overlaps.append(f"{shown(name)} is in both {owner[name]!r} and {group!r}")
+        refuse("groups overlap", overlaps)
+        leftovers = params.without(owner)
+        if len(self.stages) > len(self.selectors):
+            members[_DEFAULT] = leftovers
+        else:
+            refuse("leaves are in no group, and there is no default", list(map(shown, leftovers)))
+        return members
+
+    def trained(self, params: Leaves) -> Leaves:
+        members = self._split(params)
+        return params.only(n for g, stage in self.stages.items() for n in stage.trained(members[g]))
+
+    def init(self, params: Leaves) -> dict[str, Any]:
+        return {g: self.stages[g].init(members) for g, members in self._split(params).items()}
+
+    def children(self, state: Any, params: Leaves) -> list[Child]:
+        check_state_type(state, dict)
+        if set(state) != set(self.stages):
+            raise ValueError(f"state: expected groups {list(self.stages)}, found {list(state)}")
+        return [Child(g, self.stages[g], state[g], own) for g, own in self._split(params).items()]
+
+    def with_children(self, state: Any, states: list[Any]) -> dict[str, Any]:
+        return dict(zip(self.stages, states, strict=True))
+
+    def step(self, grads: Arrays, state: Any, params: Leaves, call: Call) -> tuple[Arrays, Any]:
+        moved: Arrays = {}
+        states = {}
+        for group, stage, group_state, members in self.children(state, params):
+            own = {name: grad for name, grad in grads.items() if name in members}
+            group_moved, states[group] = stage.step(own, group_state, members, call)
+            moved |= group_moved
+        return moved, states
+
+    def rates(self, state: Any) -> dict[str, jax.Array]:
+        return {
+            join_groups(group, inner): rate
+            for group, stage in self.stages.items()
+            for inner, rate in stage.rates(state[group]).items()
+        }
+
+    def __repr__(self) -> str:
+        named = {group: (sel, self.stages[group]) for group, sel in self.selectors.items()}
+        default = None if _DEFAULT in named else self.stages.get(_DEFAULT)
+        return f"groups({named!r}, default={default!r})"
+
+
+def groups(
+    groups: Mapping[str, tuple[Selector, optax.GradientTransformation]],
+    default: optax.GradientTransformation | None = None,
+) -> Optimizer:
+    """One optimizer for each named `(selector, optimizer)` pair, like torch's `param_groups`.
+
+    Leaves in no group go to `default`, whose group is named `"default"`. A leaf in two groups,
+    or in none when there is no default, is an error.
+
+    >>> from functrain import optim
+    >>> opt = groups({"head": ("head.*", optim.sgd(0.5))}, default=optim.adamw(0.25))
+    >>> rates = opt.next_lr(opt.init({"body": 1.0, "head": {"w": 1.0}}))
+    >>> {name: float(rate) for name, rate in rates.items()}
+    {'head': 0.5, 'default': 0.25}
+    """
+    if not isinstance(groups, Mapping) or (not groups and default is None):
+        raise ValueError(f"groups must map names to (selector, optimizer) pairs, got {groups!r}")
+    selectors, stages = {}, {}
+    for name, pair in groups.items():
+        if not isinstance(name, str) or not name:
+            raise ValueError(f"groups must have non-empty strings as names, got {name!r}")
+        if type(pair) not in (tuple, list) or len(pair) != 2:
+            raise ValueError(f"groups[{name!r}] must be (selector, optimizer), got {pair!r}")
+        selectors[name] = check_selector(f"groups[{name!r}][0]", pair[0])
+        stages[name] = as_stage(pair[1], f"groups[{name!r}][1]")
+    if default is not None:
+        if _DEFAULT in stages:
+            raise ValueError(f"groups cannot have one named {_DEFAULT!r} beside the default")
+        stages[_DEFAULT] = as_stage(default, "default")
+    return as_optimizer(_Groups(selectors, stages))

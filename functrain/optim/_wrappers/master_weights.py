@@ -1,0 +1,58 @@
+"""Float32 master weights inside an optimizer's state."""
+
+from typing import Any, NamedTuple
+
+import optax
+
+from functrain._core.leaves import Leaves, flatten
+from functrain._core.numerics import dtype_of, working_dtype
+from functrain._core.placement import copy
+from functrain._core.types import Arrays, PyTree
+from functrain.optim._optimizer import Optimizer, as_optimizer, as_stage
+from functrain.optim._stage import Call, Child, Wrapper
+
+
+class MasterState(NamedTuple):
+    master: PyTree
+    inner: Any
+
+
+class _MasterWeights(Wrapper):
+    state_type = MasterState
+
+    def init(self, params: Leaves) -> MasterState:
+        masters = {name: copy(p, working_dtype(p)) for name, p in params.items()}
+        return MasterState(params.build(masters), self.inner.init(params.holding(masters)))
+
+    def children(self, state: Any, params: Leaves) -> list[Child]:
+        inner = self._inner_state(state)
+        masters = params.holding(params.match(state.master, "the state's master"))
+        return [Child("", self.inner, inner, masters)]
+
+    def step(self, grads: Arrays, state: Any, params: Leaves, call: Call) -> tuple[Arrays, Any]:
+        (child,) = self.children(state, params)
+        return _round(state, params, *self.inner.step(grads, child.state, child.params, call))
+
+    def flush(self, state: Any, params: Leaves) -> tuple[Arrays, Any]:
+        (child,) = self.children(state, params)
+        return _round(state, params, *self.inner.flush(child.state, child.params))
+
+    def __repr__(self) -> str:
+        return f"master_weights({self.inner!r})"
+
+
+def _round(state: MasterState, params: Leaves, masters: Arrays, inner: Any) -> tuple[Arrays, Any]:
+    moved = {name: copy(master, dtype_of(params[name])) for name, master in masters.items()}
+    return moved, MasterState(flatten(state.master).merge(masters), inner)
+
+
+def master_weights(opt: optax.GradientTransformation) -> Optimizer:
+    """`opt` on float32 copies of the weights, kept in `state.master`; `params` are their cast.
+
+    Steps too small for half precision then add up. `make_trainer` keeps masters itself. To change
+    a weight from outside, change its master.
+
+    >>> from functrain import optim
+    >>> opt = master_weights(optim.adamw(1e-4))
+    """
+    return as_optimizer(_MasterWeights(as_stage(opt)))

@@ -1,0 +1,17 @@
+"""Mixed precision: float32 master weights, their flat vector, and loss scales."""
+
+from functrain.precision._flat import flatten, unflatten
+from functrain.precision._masters import master_grads, to_master, to_model
+from functrain.precision._scales import DynamicScale, LogScale, LossScale, StaticScale
+
+__all__ = [
+    "DynamicScale",
+    "LogScale",
+    "LossScale",
+    "StaticScale",
+    "flatten",
+    "master_grads",
+    "to_master",
+    "to_model",
+    "unflatten",
+]

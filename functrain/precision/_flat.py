@@ -1,0 +1,63 @@
+"""All weights as one vector, for exchange with PyTorch."""
+
+import collections
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from functrain._core import leaves as named
+from functrain._core.numerics import dtype_of, working_dtype
+from functrain._core.selectors import near_names
+from functrain._core.types import PyTree
+
+
+def flatten(t: PyTree, order: Sequence[str] | None = None) -> jax.Array:
+    """The floating leaves of `t` as one vector in at least float32: AniGen's `make_master_params`.
+
+    `order` names every floating leaf once. JAX sorts dict keys and PyTorch does not, so for
+    PyTorch's vector give the names of its `named_parameters()`.
+
+    >>> flatten({"bias": jnp.zeros(1), "weight": jnp.ones(2)}, order=["weight", "bias"]).tolist()
+    [1.0, 1.0, 0.0]
+    """
+    leaves = named.flatten(t).floating()
+    dtype = max(map(working_dtype, leaves.values()), default=np.dtype(np.float32))
+    pieces = [jnp.asarray(leaves[name], dtype).ravel() for name in _ordered(leaves, order)]
+    return jnp.concatenate([jnp.zeros(0, dtype), *pieces])
+
+
+def unflatten(vector: jax.Array, like: PyTree, order: Sequence[str] | None = None) -> PyTree:
+    """The inverse of `flatten`: `like` with the values of `vector`, in the dtypes of `like`.
+
+    AniGen's `master_params_to_model_params`; with masters as `like`, `unflatten_master_params`.
+
+    >>> unflatten(jnp.array([1.0, 2.0]), {"a": 0.0, "b": jnp.zeros(1, jnp.float16)})
+    {'a': Array(1., dtype=float32), 'b': Array([2.], dtype=float16)}
+    """
+    leaves = named.flatten(like).floating()
+    sizes = {name: math.prod(np.shape(leaves[name])) for name in _ordered(leaves, order)}
+    if np.shape(vector) != (total := sum(sizes.values()),):
+        raise ValueError(f"vector must have shape ({total},) to fill like, got {np.shape(vector)}")
+    values, start = {}, 0
+    for name, size in sizes.items():
+        piece = jnp.array(vector[start : start + size], dtype_of(leaves[name]))
+        values[name] = piece.reshape(np.shape(leaves[name]))
+        start += size
+    return leaves.merge(values)
+
+
+def _ordered(leaves: named.Leaves, order: Sequence[str] | None) -> list[str]:
+    if order is None:
+        return list(leaves)
+    if isinstance(order, str):
+        raise TypeError(f"order must be a list of names, got {order!r}")
+    times = collections.Counter(list(order))
+    named.refuse(
+        "order must name every floating leaf once",
+        [f"{n!r} is no floating leaf. {near_names(n, leaves)}" for n in times if n not in leaves]
+        + [f"{name!r} is named {times[name]} times" for name in leaves if times[name] != 1],
+    )
+    return list(times)

@@ -1,0 +1,93 @@
+"""The warm-up schedules of AniGen, DPR, TransformerCVAE and the detector."""
+
+import jax
+import jax.numpy as jnp
+
+from functrain._core import checks
+from functrain._core.numerics import select
+from functrain._core.types import Scalar, Schedule
+from functrain.schedules._steps import (
+    as_float,
+    at_least,
+    check_length,
+    check_rate,
+    cosine_fall,
+    schedule_factory,
+    until,
+)
+
+
+@schedule_factory
+def linear_warmup(lr: Scalar, warmup_steps: Scalar) -> Schedule:
+    """`lr * (step + 1) / warmup_steps` during the warm-up, then `lr`.
+
+    The port of AniGen's `LinearWarmupLRScheduler`.
+
+    >>> linear_warmup(1.0, 4)(jnp.arange(5)).tolist()
+    [0.25, 0.5, 0.75, 1.0, 1.0]
+    """
+    lr, warmup = check_rate(lr), check_length("warmup_steps", warmup_steps)
+    return lambda step: lr * _after_warmup(warmup, step, 1.0)
+
+
+@schedule_factory
+def linear_warmup_decay(lr: Scalar, warmup_steps: Scalar, total_steps: Scalar) -> Schedule:
+    """`lr * step / W` during the warm-up `W`, then `lr * (T - step) / (T - W)` down to 0 at `T`.
+
+    transformers' `get_linear_schedule_with_warmup`, DPR's `get_schedule_linear` and
+    TransformerCVAE's `linear_schedule`. Both divisors are at least 1.
+
+    >>> linear_warmup_decay(1.0, 2, 6)(jnp.arange(7)).tolist()
+    [0.0, 0.5, 1.0, 0.75, 0.5, 0.25, 0.0]
+    """
+    lr, warmup = check_rate(lr), check_length("warmup_steps", warmup_steps)
+    total = check_length("total_steps", total_steps)
+
+    def value_at(step: jax.Array) -> jax.Array:
+        rising = as_float(step) / at_least(warmup, 1)
+        falling = jnp.maximum(until(total, step), 0) / at_least(total - warmup, 1)
+        return lr * jnp.where(until(warmup, step) > 0, rising, falling)
+
+    return value_at
+
+
+@schedule_factory
+def warmup_cosine(
+    lr: Scalar, warmup_steps: Scalar, total_steps: Scalar, min_ratio: Scalar = 0.0
+) -> Schedule:
+    """`linear_warmup`, then half a cosine from `lr` down to `lr * min_ratio`, where it stays.
+
+    The port of the detector's `learning_rate_factor`. After the warm-up `W` the factor is
+    `min_ratio + (1 - min_ratio) * (1 + cos(pi * (step - W) / max(T - W, 1))) / 2`.
+
+    >>> [round(float(warmup_cosine(1.0, 2, 6)(step)), 3) for step in range(7)]
+    [0.5, 1.0, 1.0, 0.854, 0.5, 0.146, 0.0]
+    """
+    lr, warmup = check_rate(lr), check_length("warmup_steps", warmup_steps)
+    span = at_least(check_length("total_steps", total_steps) - warmup, 1)
+    floor = checks.number("min_ratio", min_ratio, at_least=0, at_most=1)
+
+    def value_at(step: jax.Array) -> jax.Array:
+        remaining = jnp.clip(until(warmup + span, step) / span, 0, 1)
+        return lr * _after_warmup(warmup, step, floor + (1 - floor) * cosine_fall(remaining))
+
+    return value_at
+
+
+@schedule_factory
+def switch(schedule: Schedule, mult: Scalar, switch_step: Scalar) -> Schedule:
+    """`schedule` times `mult` before `switch_step`, and unchanged from there on.
+
+    The port of TransformerCVAE's `switch_schedule`.
+
+    >>> switch(lambda step: 1.0, 0.25, 2)(jnp.arange(4)).tolist()
+    [0.25, 0.25, 1.0, 1.0]
+    """
+    checks.function("schedule", schedule)
+    mult, end = check_rate(mult, "mult"), check_length("switch_step", switch_step)
+    return lambda step: as_float(schedule(step)) * jnp.where(until(end, step) > 0, mult, 1.0)
+
+
+def _after_warmup(warmup: Scalar, step: jax.Array, factor: Scalar) -> jax.Array:
+    rising = (as_float(step) + 1) / select(warmup > 0, warmup, 1)
+    return jnp.where(until(warmup, step) > 0, rising, factor)

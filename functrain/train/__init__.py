@@ -1,0 +1,6 @@
+"""The trainer: the other parts, composed in the order of a PyTorch loop."""
+
+from functrain.train._state import TrainerState
+from functrain.train._trainer import Trainer, make_trainer
+
+__all__ = ["Trainer", "TrainerState", "make_trainer"]

@@ -1,0 +1,56 @@
+"""Cutting a batch into microbatches, and each one's share of the mean."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from functrain._core.leaves import path_name, refuse, shown
+from functrain._core.numerics import widest_float
+from functrain._core.types import PyTree
+
+
+class Microbatches:
+    """`count` consecutive slices of every array's first axis. Scalars go to each unchanged."""
+
+    def __init__(self, batch: PyTree, count: int) -> None:
+        pairs, self._treedef = jax.tree_util.tree_flatten_with_path(batch)
+        self._leaves = [leaf for _, leaf in pairs]
+        sizes = {path_name(path): np.shape(leaf)[0] for path, leaf in pairs if np.ndim(leaf)}
+        if not sizes:
+            raise ValueError(f"the batch has no array to divide into microbatches={count}")
+        first, size = next(iter(sizes.items()))
+        refuse(
+            f"the batch does not divide into microbatches={count}",
+            [
+                f"{shown(name)} has {rows} rows"
+                + ("" if rows == size else f", but {shown(first)} has {size}")
+                for name, rows in sizes.items()
+                if rows != size or rows % count or not rows
+            ],
+        )
+        self.stacked = [_stack(leaf, count) if np.ndim(leaf) else None for leaf in self._leaves]
+
+    def assemble(self, pieces: list[Any]) -> PyTree:
+        """One microbatch, from one row of `stacked`."""
+        pairs = zip(self._leaves, pieces, strict=True)
+        leaves = [whole if piece is None else piece for whole, piece in pairs]
+        return jax.tree.unflatten(self._treedef, leaves)
+
+
+def _stack(leaf: Any, count: int) -> jax.Array:
+    return jnp.reshape(leaf, (count, leaf.shape[0] // count, *leaf.shape[1:]))
+
+
+def weight_of(weigh: Callable[[PyTree], Any], batch: PyTree) -> jax.Array:
+    weight = jnp.asarray(weigh(batch), widest_float())
+    if weight.shape != ():
+        raise ValueError(f"microbatch_weight must return a scalar, got shape {weight.shape}")
+    return weight
+
+
+def shares_of(weights: jax.Array) -> jax.Array:
+    total = jnp.sum(weights)
+    return weights / jnp.where(total == 0, 1, total)

@@ -1,0 +1,86 @@
+"""From gradients to the next state."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+
+from functrain import ema, gradients
+from functrain._core import norms
+from functrain._core.leaves import Leaves, flatten
+from functrain._core.numerics import increment, select_tree
+from functrain._core.types import Arrays, Flag, PyTree, Scalar, ScalarOrSchedule
+from functrain.optim._optimizer import next_lr, open_call
+from functrain.optim._stage import Stage
+from functrain.train._state import TrainerState
+
+
+@dataclass(frozen=True)
+class Updater:
+    """Unscale, clip, update unless a gradient is not finite, average, adjust the scale."""
+
+    stage: Stage
+    max_norm: Scalar | None
+    ema_decay: ScalarOrSchedule | tuple[ScalarOrSchedule, ...] | None
+    advance_on_skip: bool
+
+    def apply(
+        self, state: TrainerState, trained: Leaves, grads: Arrays, buffers: PyTree, active: PyTree
+    ) -> tuple[TrainerState, dict[str, Any]]:
+        scale, clip = state.loss_scale, state.clip
+        grads, call = open_call(self.stage, grads, state.opt_state, trained, active, {})
+        if scale is not None:
+            grads = scale.unscale(grads)
+        norm, finite = norms.norm_and_finite(grads, call.active)
+        max_norm = self.max_norm if clip is None else clip.threshold
+        if max_norm is not None:
+            grads = norms.scaled(grads, norms.clip_factor(norm, max_norm))
+        call = call.skipping(~finite, self.advance_on_skip)
+        moved, opt_state = self.stage.step(grads, state.opt_state, trained, call)
+        params = trained.merge(moved)
+        if flatten(buffers):
+            # As in PyTorch, a skipped step's statistics count, but one NaN would stay for good.
+            buffers = select_tree(finite | gradients.all_finite(buffers), buffers, state.buffers)
+
+        metrics = {
+            "grad_norm": norm,
+            "loss_scale": jnp.ones((), jnp.float32) if scale is None else scale.value,
+            "skipped": ~finite,
+        }
+        if (lr := next_lr(self.stage, state.opt_state)) is not None:
+            metrics["lr"] = lr
+        averaging: Flag = self.advance_on_skip or finite
+        next_state = state._replace(
+            params=params,
+            opt_state=opt_state,
+            ema=self._averaged(state, state.ema, params, averaging),
+            loss_scale=None if scale is None else scale.update(finite),
+            step=state.step + 1,
+            skipped_steps=increment(state.skipped_steps, ~finite),
+            buffers=buffers,
+            ema_buffers=self._averaged(state, state.ema_buffers, buffers, averaging),
+            clip=None if clip is None else clip.update(norm),
+        )
+        return next_state, metrics
+
+    def first_average(self, values: PyTree) -> PyTree:
+        if self.ema_decay is None or values is None:
+            return None
+        if isinstance(self.ema_decay, tuple):
+            return tuple(ema.init(values) for _ in self.ema_decay)
+        return ema.init(values)
+
+    def _averaged(
+        self, state: TrainerState, average: PyTree, values: PyTree, going: Flag
+    ) -> PyTree:
+        if self.ema_decay is None or values is None:
+            return average
+        updates = state.step if self.advance_on_skip else state.step - state.skipped_steps
+
+        def blend(one: PyTree, decay: ScalarOrSchedule) -> PyTree:
+            blended = ema.update(one, values, decay(updates) if callable(decay) else decay)
+            return select_tree(going, blended, one)
+
+        if isinstance(self.ema_decay, tuple):
+            return tuple(blend(*pair) for pair in zip(average, self.ema_decay, strict=True))
+        return blend(average, self.ema_decay)
