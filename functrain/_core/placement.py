@@ -39,7 +39,7 @@ def filled_like(param: Any, fill: Scalar = 0.0, shape: tuple[int, ...] | None = 
     filled = jnp.full_like(param, fill, dtype)
     if isinstance(param, jax.core.Tracer):
         # Under jit a constant would be replicated; sharding follows the flow of data.
-        return jax.lax.select(False, param.astype(dtype), filled)
+        return jnp.where(jnp.zeros_like(param, bool), param.astype(dtype), filled)
     return filled
 
 
