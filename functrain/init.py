@@ -49,6 +49,8 @@ def init_weights(
     >>> round(float(layer["kernel"].std()), 2), float(layer["bias"].sum())
     (0.02, 0.0)
     """
+    if not hasattr(key, "dtype"):
+        raise TypeError(f"key must be a JAX key such as jax.random.key(0), got {key!r}")
     std = checks.number("std", std, at_least=0)
     leaves = flatten(params).select(selector).floating()
     kinds = layer_kinds(params)

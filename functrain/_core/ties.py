@@ -9,6 +9,10 @@ from functrain._core.types import PyTree
 
 
 def check_ties(leaves: Leaves, ties: Mapping[str, str]) -> None:
+    if not isinstance(ties, Mapping) or not all(
+        isinstance(name, str) for pair in ties.items() for name in pair
+    ):
+        raise TypeError(f"ties must map each alias's name to its source's name, got {ties!r}")
     for alias, source in ties.items():
         if source in ties:
             raise ValueError(f"ties: the source of {alias!r}, {source!r}, is itself an alias")

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._core.leaves import path_name, shown
+from functrain._core.leaves import is_instance, path_name, shown
 from functrain._core.tensors import is_tensor, to_numpy
 
 
@@ -23,7 +24,18 @@ def put(t: Any, device: Any = None) -> Any:
     >>> put({"ids": np.arange(2), "meta": ("cat", [])})
     {'ids': Array([0, 1], dtype=int32), 'meta': ('cat', [])}
     """
-    return map_arrays(lambda name, array: jax.device_put(array, device), t)
+    if isinstance(device, str | int) or is_instance(device, "torch", "device"):
+        raise TypeError(
+            f"device must be a JAX device such as jax.devices()[0], or a sharding, got {device!r}"
+        )
+
+    def move(name: str, array: Any) -> Any:
+        try:
+            return jax.device_put(array, device)
+        except ValueError as error:
+            raise ValueError(f"cannot place {shown(name)}: {error}") from error
+
+    return map_arrays(move, t)
 
 
 def map_arrays(move: Callable[[str, Any], Any], node: Any, path: tuple[Any, ...] = ()) -> Any:
@@ -41,9 +53,15 @@ def map_arrays(move: Callable[[str, Any], Any], node: Any, path: tuple[Any, ...]
     # JAX's own walk would sort a dict's keys, and fail on keys of mixed types.
     if type(node) is dict or (isinstance(node, Mapping) and not is_pytree_node):
         return {key: visit(key, child) for key, child in node.items()}
+    if type(node) is defaultdict:
+        return defaultdict(node.default_factory, map_arrays(move, dict(node), path))
     if is_pytree_node:
         children, treedef = jax.tree_util.tree_flatten_with_path(node, lambda x: x is not node)
         return jax.tree.unflatten(treedef, [visit(key, child) for (key,), child in children])
+    if isinstance(node, list):  # a subclass, which JAX takes for a leaf
+        items = copy.copy(node)
+        items[:] = map_arrays(move, list(node), path)
+        return items
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         moved = copy.copy(node)
         for field in dataclasses.fields(node):
