@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
@@ -57,7 +58,7 @@ class Trainer:
         frozen = flatten(params).without(self._trained(params))
         masters = widened_copy(params, keep_dtype=frozen)
         trained = self._trained(masters)
-        buffers = jax.tree.map(copy, buffers)
+        buffers = jax.tree.map(lambda leaf: copy(jnp.asarray(leaf)), buffers)
         state = TrainerState(
             params=masters,
             opt_state=self._updater.stage.init(trained),
