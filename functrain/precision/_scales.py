@@ -16,6 +16,7 @@ from functrain._core.numerics import increment, select, widest_float
 from functrain._core.placement import counter
 from functrain._core.records import Record
 from functrain._core.types import Flag, PyTree, Scalar
+from functrain.precision._product import rounded_product
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -89,9 +90,8 @@ class DynamicScale(LossScale):
         finite = jnp.asarray(finite, bool)
         streak = select(finite, self.growth_tracker + 1, 0)
         due = streak >= self.growth_interval
-        wide = self.value.astype(widest_float())  # torch multiplies in float64
-        grown = (wide * self.growth_factor).astype(jnp.float32)
-        shrunk = (wide * self.backoff_factor).astype(jnp.float32)
+        grown = rounded_product(self.value, self.growth_factor)
+        shrunk = rounded_product(self.value, self.backoff_factor)
         value = select(finite, select(due & jnp.isfinite(grown), grown, self.value), shrunk)
         return self._with(value=value, growth_tracker=select(due, 0, streak))
 
