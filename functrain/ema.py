@@ -25,6 +25,7 @@ def update(average: PyTree, t: PyTree, decay: Scalar = 0.9998) -> PyTree:
     """`average + (1 - decay) * (t - average)` for floating leaves; every other leaf is copied.
 
     The detector's `ModelEMA.update`, and torch's `get_ema_multi_avg_fn`. There is no debiasing.
+    An infinite element of the average stays as it is.
 
     >>> update(init({"w": 1.0}), {"w": 3.0}, decay=0.75)
     {'w': Array(1.5, dtype=float32)}
@@ -52,4 +53,6 @@ def update(average: PyTree, t: PyTree, decay: Scalar = 0.9998) -> PyTree:
 def _blend(average: jax.Array, value: jax.Array, weight: Scalar) -> jax.Array:
     dtype = dtype_of(average)
     weight = weight.astype(dtype) if isinstance(weight, jax.Array) else weight
-    return lerp(jnp.asarray(average, dtype), jnp.asarray(value, dtype), weight)
+    start = jnp.asarray(average, dtype)
+    # A buffer may be infinite on purpose, as an attention mask is; inf - inf would make it NaN.
+    return jnp.where(jnp.isinf(start), start, lerp(start, jnp.asarray(value, dtype), weight))
