@@ -1,0 +1,92 @@
+"""Files that are whole or absent, and names for files that are not what was asked for."""
+
+import contextlib
+import errno
+import os
+import re
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+StrPath = str | os.PathLike[str]
+
+_TEMPORARY = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp")
+_SIGNATURES = {
+    b"version https://git-lfs": "a Git LFS pointer, not the file itself (run `git lfs pull`)",
+    b"/annex/objects/": "a git-annex pointer, not the file itself (run `git annex get`)",
+    b"<!doctype html": "an HTML page, as a failed download leaves",
+    b"<html": "an HTML page, as a failed download leaves",
+    b"<?xml": "an XML document, as a failed download leaves",
+    b"\x1f\x8b\x08": "a gzip archive (unpack it first)",
+    b"\x89hdf\r\n": "an HDF5 file",
+    b"\x93numpy": "a numpy .npy file",
+    b"gguf": "a GGUF file",
+}
+
+
+def foreign_format(head: bytes) -> str | None:
+    """What a file that starts with `head` is, to follow "the file is", or `None` if unknown."""
+    if not head:
+        return "empty"
+    start = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    return next((what for magic, what in _SIGNATURES.items() if start.startswith(magic)), None)
+
+
+@contextlib.contextmanager
+def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
+    """A binary file that takes the place of `path` once it is whole and on the disk."""
+    target = Path(os.path.realpath(path))  # Write through a link, as `open` does.
+    if target.is_dir():
+        raise IsADirectoryError(errno.EISDIR, "cannot write a file over a folder", str(path))
+    make_folders(target.parent)
+    temporary = temporary_beside(target)
+    try:
+        # Unlike the tempfile module, `open` honours the umask.
+        with open(temporary, "xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, target)
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            cause = "over the size limit" if error.errno == errno.EFBIG else "the disk is full"
+            raise OSError(
+                error.errno, f"cannot write {path}: {cause}. Existing files are unchanged."
+            ) from error
+        raise
+    sync_folder(target.parent)
+
+
+def temporary_beside(path: Path) -> Path:
+    # The name is cut so that a long one stays within the file system's limit.
+    return path.with_name(f".{path.name[:60]}.{secrets.token_hex(4)}.tmp")
+
+
+def temporary_of(path: Path) -> str | None:
+    """How the name starts that `path` was to get, if `path` is one of our temporary files."""
+    match = _TEMPORARY.fullmatch(path.name)
+    return match[1] if match else None
+
+
+def make_folders(folder: Path) -> None:
+    """Make `folder` and its parents so that they outlast a power cut."""
+    missing = [each for each in (folder, *folder.parents) if not each.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    for each in missing:
+        sync_folder(each.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    if os.name != "posix":  # Windows cannot open a folder.
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network mounts cannot.
+            raise
+    finally:
+        os.close(descriptor)
