@@ -1,0 +1,1 @@
+"""Measurements: one harness, and one module for each question."""

@@ -1,0 +1,120 @@
+"""State that spans hosts: a folder with orbax's shards, and an index file that vouches for them.
+
+The index is written last and names the shards' folder, so replacing it switches from one
+whole checkpoint to the next.
+"""
+
+import contextlib
+import os
+import secrets
+import shutil
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from functrain._core.extras import require
+from functrain._core.files import make_folders, sync_folder
+from functrain.checkpoint import _format
+
+INDEX = "index.safetensors"
+SHARDS = "shards-" + "[0-9a-f]" * 8
+
+
+def spans_hosts(array: Any) -> bool:
+    return isinstance(array, jax.Array) and not array.is_fully_addressable
+
+
+def write(path: Path, index: _format.Index, arrays: Mapping[str, Any]) -> None:
+    """Every process calls this. Leaves that do not span hosts are taken from the first."""
+    orbax = require("orbax.checkpoint", "orbax")
+    names = [name for name, array in arrays.items() if spans_hosts(array) and array.size]
+    token = multihost_utils.broadcast_one_to_all(np.uint32(secrets.randbits(32)))
+    folder = path.absolute() / f"shards-{int(token):08x}"
+    with _together(f"create {path}"):
+        make_folders(path)
+    if names:
+        with orbax.PyTreeCheckpointer() as checkpointer:
+            checkpointer.save(folder, {str(i): arrays[name] for i, name in enumerate(names)})
+    files = sorted(f.relative_to(folder).as_posix() for f in folder.rglob("*") if f.is_file())
+    sums = _checksums(folder, files, together=True, sync=True)
+    with _together(f"write {path}"):
+        if jax.process_index() == 0:
+            for each in {
+                parent for f in files for parent in (folder / f).parents[: f.count("/") + 1]
+            }:
+                sync_folder(each)
+            shards = {"folder": folder.name, "names": names, "files": sums}
+            rest = {name: arrays[name] for name in sorted(arrays.keys() - set(names))}
+            _format.write(path / INDEX, index._replace(shards=shards), rest)
+            for stale in path.glob(f"{SHARDS}*"):
+                if stale.name != folder.name:
+                    shutil.rmtree(stale)
+
+
+def verify(path: Path, shards: Any, *, together: bool = False) -> None:
+    folder = path / shards["folder"]
+    if not all((folder / f).resolve().is_relative_to(path.resolve()) for f in shards["files"]):
+        raise ValueError(f"{path} is damaged: its index names files outside its folder")
+    found = _checksums(folder, list(shards["files"]), together=together)
+    for name, expected in shards["files"].items():
+        if found[name] != expected:
+            raise ValueError(f"{path} is damaged: {name} is missing or fails its checksum")
+
+
+def read(path: Path, shards: Any, shardings: Mapping[str, Any]) -> dict[str, Any]:
+    """The named arrays that orbax holds, each with its sharding, or on the host for `None`."""
+    orbax = require("orbax.checkpoint", "orbax")
+    names = {str(i): name for i, name in enumerate(shards["names"]) if name in shardings}
+    if not names:
+        return {}
+    verify(path, shards, together=jax.process_count() > 1)
+    how = {
+        key: orbax.RestoreArgs(restore_type=np.ndarray)
+        if shardings[name] is None
+        else orbax.ArrayRestoreArgs(sharding=shardings[name])
+        for key, name in names.items()
+    }
+    args = orbax.args.PyTreeRestore(dict.fromkeys(how, 0), restore_args=how, partial_restore=True)
+    with orbax.PyTreeCheckpointer() as checkpointer:
+        arrays = checkpointer.restore(path.absolute() / shards["folder"], args=args)
+    return {
+        name: np.asarray(arrays[key]) if shardings[name] is None else arrays[key]
+        for key, name in names.items()
+    }
+
+
+def _checksums(
+    folder: Path, files: list[str], *, together: bool, sync: bool = False
+) -> dict[str, int]:
+    """CRC-32 by file, -1 for a missing one. Together, each process reads a share of the files."""
+    first, stride = (jax.process_index(), jax.process_count()) if together else (0, 1)
+    sums = np.zeros((len(files), 2), np.uint32)  # Whether the file is there, and its checksum.
+    with _together(f"read {folder}") if together else contextlib.nullcontext():
+        for i in range(first, len(files), stride):
+            with contextlib.suppress(FileNotFoundError), open(folder / files[i], "rb") as file:
+                crc = 0
+                while chunk := file.read(1 << 20):
+                    crc = zlib.crc32(chunk, crc)
+                sums[i] = 1, crc
+                if sync:
+                    os.fsync(file.fileno())
+    if together and files:
+        sums = multihost_utils.process_allgather(sums).max(axis=0)
+    return {f: int(crc) if there else -1 for f, (there, crc) in zip(files, sums, strict=True)}
+
+
+@contextlib.contextmanager
+def _together(action: str) -> Iterator[None]:
+    """A barrier at which an error on one process raises on all, so that none is left waiting."""
+    try:
+        yield
+    except Exception:
+        multihost_utils.process_allgather(np.int32(1))
+        raise
+    if failed := np.flatnonzero(multihost_utils.process_allgather(np.int32(0))).tolist():
+        raise OSError(f"process {failed[0]} could not {action}; see its error")

@@ -1,0 +1,113 @@
+"""From a checkpoint to a tree."""
+
+import contextlib
+import textwrap
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from functrain._core.files import StrPath
+from functrain._core.leaves import Leaves, flatten
+from functrain._core.types import PyTree
+from functrain.checkpoint import _hosts, _leaf, _structure
+from functrain.checkpoint._format import Reader
+from functrain.checkpoint._match import LeftOut, compare
+
+
+def load(path: StrPath, like: PyTree = None) -> PyTree:
+    """The tree that was saved at `path`, after its checksums have held.
+
+    With `like`, the result has that tree's structure, and each array lies where its counterpart
+    does. Leaves are matched by name and never cast; one `ValueError` lists every difference in
+    names, shapes and dtypes. `like` may hold `jax.ShapeDtypeStruct`s.
+
+    Without it, leaves come back as they were saved, JAX arrays on the default device. Modules
+    and other classes become dicts, and flax's boxes their arrays.
+
+    >>> from functrain import checkpoint
+    >>> path = getfixture("tmp_path") / "state.safetensors"
+    >>> checkpoint.save(path, {"w": jnp.ones(2)})
+    >>> checkpoint.load(path, like={"w": jnp.zeros(2)})
+    {'w': Array([1., 1.], dtype=float32)}
+    """
+    with opened(path) as reader:
+        if like is None:
+            values = _read(Path(path), reader, dict.fromkeys(reader.index.leaves))
+            return _structure.decode(reader.index.structure, values)
+        template = flatten(like)
+        if left_out := compare(reader.index.leaves, template):
+            raise ValueError(
+                f"{path} does not fit the template:\n{textwrap.indent(str(left_out), '  ')}\n"
+                "To load the leaves that fit, use checkpoint.load_partial."
+            )
+        return _fill(Path(path), reader, template)
+
+
+def load_partial(path: StrPath, like: PyTree) -> tuple[PyTree, LeftOut]:
+    """Load the leaves that fit `like`, keep its own for the rest, and say what was left out.
+
+    >>> from functrain import checkpoint
+    >>> path = getfixture("tmp_path") / "state.safetensors"
+    >>> checkpoint.save(path, {"body": np.ones(2), "head": np.ones(10)})
+    >>> t, left_out = checkpoint.load_partial(path, {"body": np.zeros(2), "head": np.zeros(3)})
+    >>> t
+    {'body': array([1., 1.]), 'head': array([0., 0., 0.])}
+    >>> print(left_out)
+    'head': expected float64[3], found float64[10]
+    """
+    with opened(path) as reader:
+        template = flatten(like)
+        left_out = compare(reader.index.leaves, template)
+        fitting = template.without([*left_out.missing, *left_out.mismatched])
+        return _fill(Path(path), reader, fitting), left_out
+
+
+def verify(path: StrPath) -> None:
+    """Read the whole checkpoint, and raise a `ValueError` unless every checksum holds.
+
+    >>> from functrain import checkpoint
+    >>> path = getfixture("tmp_path") / "state.safetensors"
+    >>> checkpoint.save(path, {"w": jnp.ones(2)})
+    >>> _ = path.write_bytes(path.read_bytes()[:-1] + b"!")
+    >>> checkpoint.verify(path)
+    Traceback (most recent call last):
+    ValueError: ...state.safetensors is damaged: 'w' fails its checksum
+    """
+    with opened(path) as reader:
+        for _ in reader.arrays(reader.index.leaves):
+            pass
+        if reader.index.shards:
+            _hosts.verify(Path(path), reader.index.shards)
+
+
+@contextlib.contextmanager
+def opened(path: StrPath) -> Iterator[Reader]:
+    path = Path(path)
+    if path.is_dir():
+        if not (path / _hosts.INDEX).exists():
+            raise ValueError(
+                f"{path} is a folder without a finished checkpoint of its own. "
+                "To pick one of the checkpoints in a folder, use checkpoint.latest."
+            )
+        path /= _hosts.INDEX
+    with open(path, "rb") as file:
+        yield Reader(file, path)
+
+
+def _fill(path: Path, reader: Reader, template: Leaves) -> PyTree:
+    stored = [name for name, leaf in reader.index.leaves.items() if leaf.kind != "code"]
+    return template.merge(_read(path, reader, template.only(stored)))
+
+
+def _read(path: Path, reader: Reader, templates: Mapping[str, Any]) -> dict[str, Any]:
+    leaves = reader.index.leaves
+    values = {name: leaves[name].value() for name in templates if not leaves[name].is_array}
+    for name, array in reader.arrays(templates):
+        values[name] = _leaf.restore(array, leaves[name], templates[name])
+    if reader.index.shards:
+        shardings = {name: _leaf.sharding_of(template) for name, template in templates.items()}
+        for name, array in _hosts.read(path, reader.index.shards, shardings).items():
+            values[name] = _leaf.restore(array, leaves[name], templates[name])
+    if lacking := sorted(templates.keys() - values.keys()):
+        raise ValueError(f"{path} is damaged: it has no array for {lacking[0]!r}")
+    return values

@@ -1,0 +1,103 @@
+"""A tree's containers as JSON, and back without importing or calling anything that it names."""
+
+import collections
+import functools
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from functrain._core.leaves import is_box, path_name, unbox
+from functrain._core.records import Record
+from functrain._core.types import PyTree
+from functrain.checkpoint._leaf import Leaf, describe, is_plain
+
+
+def encode(node: PyTree, path: tuple[Any, ...] = ()) -> Any:
+    """`None`, a leaf's name, or a dict with a container's `type` and its `items`."""
+    if unbox(node) is None:
+        return None
+    if is_box(node) or not jax.tree_util.is_tree_node(type(node)):
+        return path_name(path)
+    children, _ = jax.tree_util.flatten_one_level_with_keys(node)
+    items = {_key(entry): encode(child, (*path, entry)) for entry, child in children}
+    cls = type(node)
+    if cls in (list, tuple):
+        return {"type": cls.__name__, "items": list(items.values())}
+    named = {"module": cls.__module__, "name": cls.__qualname__, "items": list(items.items())}
+    if isinstance(node, tuple) and list(items) == list(getattr(cls, "_fields", [None])):
+        return {"type": "namedtuple", **named}
+    if isinstance(node, Record):
+        settings = {name: getattr(node, name) for name in node._settings}
+        if all(map(is_plain, settings.values())):
+            pairs = [[name, _encode_key(value)] for name, value in settings.items()]
+            return {"type": "record", **named, "settings": pairs}
+    keys = node if cls is dict else items  # JAX sorts a dict's keys; keep the user's order.
+    return {
+        "type": "ordered" if cls is collections.OrderedDict else "dict",
+        "items": [[_encode_key(key), items[key]] for key in keys],
+    }
+
+
+def decode(node: Any, leaves: Mapping[str, Any]) -> PyTree:
+    if node is None or isinstance(node, str):
+        return None if node is None else leaves[node]
+    if node["type"] in ("list", "tuple"):
+        values = [decode(child, leaves) for child in node["items"]]
+        return values if node["type"] == "list" else tuple(values)
+    items = {_decode_key(key): decode(child, leaves) for key, child in node["items"]}
+    if node["type"] == "namedtuple":
+        cls = _imported(node, tuple)
+        if getattr(cls, "_fields", None) != tuple(items):
+            cls = _stand_in(node["name"].rpartition(".")[2], tuple(items))
+        return tuple.__new__(cls, items.values())
+    if node["type"] == "record" and (cls := _imported(node, Record)):
+        settings = {name: _decode_key(value) for name, value in node["settings"]}
+        if (cls._arrays, cls._settings) == (tuple(items), tuple(settings)):
+            record = object.__new__(cls)
+            vars(record).update(items, **settings)
+            return record
+    return collections.OrderedDict(items) if node["type"] == "ordered" else items
+
+
+def _key(entry: Any) -> Any:
+    return next((getattr(entry, a) for a in ("key", "name", "idx") if hasattr(entry, a)), entry)
+
+
+def _encode_key(key: Any) -> Any:
+    key = key.item() if isinstance(key, np.generic) else key
+    if key is None or type(key) is str:
+        return key
+    if isinstance(key, tuple):
+        return [_encode_key(part) for part in key]
+    if is_plain(key):
+        leaf = describe("", key)
+        return {leaf.kind: leaf.text}
+    return str(key)
+
+
+def _decode_key(key: Any) -> Any:
+    if isinstance(key, dict):
+        [(kind, text)] = key.items()
+        return Leaf(kind, text=text).value()
+    return tuple(map(_decode_key, key)) if isinstance(key, list) else key
+
+
+def _imported(node: Any, base: type) -> Any:
+    """The class that `node` names, if the program already has it and it derives from `base`."""
+    found: Any = sys.modules.get(node["module"])
+    for name in node["name"].split("."):
+        # Plain `getattr` would run a lazy module's hooks.
+        try:
+            found = object.__getattribute__(found, "__dict__")[name]
+        except (AttributeError, KeyError):
+            return None
+    return found if issubclass(type(found), type) and issubclass(found, base) else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _stand_in(name: str, fields: tuple[str, ...]) -> Any:
+    """Cached, so that two loads of one file have the same structure."""
+    return collections.namedtuple(name, fields, rename=True)
