@@ -21,8 +21,9 @@ def encode(node: PyTree, path: tuple[Any, ...] = ()) -> Any:
         return None
     if is_box(node) or not jax.tree_util.is_tree_node(type(node)):
         return path_name(path)
-    children, _ = jax.tree_util.flatten_one_level_with_keys(node)
-    items = {_key(entry): encode(child, (*path, entry)) for entry, child in children}
+    # In jax 0.10, flatten_one_level_with_keys gives all fields of a NamedTuple the first name.
+    children, _ = jax.tree_util.tree_flatten_with_path(node, lambda child: child is not node)
+    items = {_key(entry): encode(child, (*path, entry)) for (entry,), child in children}
     cls = type(node)
     if cls in (list, tuple):
         return {"type": cls.__name__, "items": list(items.values())}

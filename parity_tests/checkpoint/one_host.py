@@ -1,0 +1,44 @@
+"""One of two processes on this machine that save and load a state which spans both."""
+
+import sys
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from functrain import checkpoint
+
+
+def main(folder, address, process):
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 1)
+    jax.distributed.initialize(
+        coordinator_address=address,
+        coordinator_bind_address=address,
+        num_processes=2,
+        process_id=int(process),
+        cluster_detection_method="deactivate",
+    )
+    mesh = Mesh(jax.devices(), ("x",))
+
+    def spread(array, *spec):
+        sharding = NamedSharding(mesh, PartitionSpec(*spec))
+        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+    def state(step):
+        w, bits = np.arange(4, dtype=np.float32) * step, np.array([0, step], np.uint32)
+        key = jax.random.wrap_key_data(spread(bits))
+        return {"w": spread(w, "x"), "key": key, "rest": (step, None, np.float64(step))}
+
+    with checkpoint.Manager(folder, keep_last=1) as manager:
+        for step, value in [(1, 1), (2, 5), (2, 2)]:
+            manager.save(step, state(value))
+    like = state(0)
+    loaded = manager.load(like)
+    assert loaded["w"].sharding == like["w"].sharding
+    assert loaded["key"].sharding.is_equivalent_to(like["key"].sharding, 0)
+    print(loaded["w"].addressable_data(0), jax.random.key_data(loaded["key"]), loaded["rest"][0])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,49 @@
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from functrain import checkpoint
+from parity_tests.checkpoint.trees import assert_same
+
+pytest.importorskip("orbax.checkpoint")
+
+
+def run_two_hosts(folder):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    command = [sys.executable, Path(__file__).with_name("one_host.py"), folder, address]
+    hosts = [subprocess.Popen([*command, i], stdout=subprocess.PIPE, text=True) for i in "01"]
+    try:
+        return [host.communicate(timeout=90)[0].strip().rpartition("\n")[2] for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+            host.wait()
+
+
+def test_state_that_spans_two_processes(tmp_path):
+    assert run_two_hosts(tmp_path) == ["[0. 2.] [0 2] 2", "[4. 6.] [0 2] 2"]
+    [path] = tmp_path.iterdir()
+    [shards] = path.glob("shards-*")
+    assert checkpoint.latest(tmp_path) == path
+
+    t = {"w": 2 * jnp.arange(4.0), "key": jax.random.key(2), "rest": (2, None, np.float64(2))}
+    assert_same(checkpoint.load(path), t)
+    placed = {"w": jax.device_put(t["w"], jax.devices()[1])}
+    assert_same(checkpoint.load_partial(path, placed)[0], placed)
+    with pytest.raises(ValueError, match=r"'w': expected float32\[3\], found float32\[4\]"):
+        checkpoint.load(path, {**t, "w": jnp.zeros(3)})
+
+    for file in filter(Path.is_file, shards.rglob("*")):
+        whole = file.read_bytes()
+        file.write_bytes(whole[:-1] + bytes([sum(whole[-1:]) ^ 1]))
+        for read in (checkpoint.load, checkpoint.verify):
+            with pytest.raises(ValueError, match="fails its checksum"):
+                read(path)
+        file.write_bytes(whole)
