@@ -1,0 +1,75 @@
+"""Hugging Face's model folders: one file of weights, or an index and its shards."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from functrain._core.files import foreign_format
+from functrain._core.leaves import refuse
+from functrain.interop._files.reading import Contents
+
+INDEX_SUFFIX = ".index.json"
+_WEIGHTS = (  # in the order of preference
+    "model.safetensors",
+    "pytorch_model.bin",
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.bin",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+)
+_MAX_INDEX_BYTES = 100_000_000
+
+
+def weights_in(folder: Path) -> Path:
+    for name in _WEIGHTS:
+        for path in (folder / name, folder / (name + INDEX_SUFFIX)):
+            if path.is_file():
+                return path
+    found = sorted(path.name for path in folder.iterdir())[:10]
+    raise FileNotFoundError(
+        f"cannot load {folder}: the folder has no {_WEIGHTS[0]}, {_WEIGHTS[1]} or index of "
+        f"shards. Name one of its files: {found}"
+    )
+
+
+def read_shards(index: Path, read: Callable[[Path], Contents]) -> Contents:
+    places = _weight_map(index)
+    files = sorted(set(places.values()))
+    missing = [file for file in files if not (index.parent / file).is_file()]
+    refuse(f"cannot load {index}: shards are missing", missing)
+    shards = {file: read(index.parent / file) for file in files}
+    weights: dict[str, Any] = {}
+    problems = []
+    for file, shard in shards.items():
+        held = shard.value if isinstance(shard.value, dict) else {}
+        problems += [f"{name!r} is in {file} too" for name in held if name in weights]
+        problems += [
+            f"{n!r} is not in {f}" for n, f in places.items() if f == file and n not in held
+        ]
+        weights.update(held)
+    refuse(f"cannot load {index}: its shards do not match it", problems)
+    return Contents(
+        weights,
+        f"{shards[files[0]].format}, {len(files)} shards",
+        frozenset().union(*(shard.placeholders for shard in shards.values())),
+        all(shard.verified for shard in shards.values()),
+    )
+
+
+def _weight_map(index: Path) -> dict[str, str]:
+    if index.stat().st_size > _MAX_INDEX_BYTES:
+        raise ValueError(f"cannot load {index}: it is over {_MAX_INDEX_BYTES:,} bytes long.")
+    text = index.read_bytes()
+    try:
+        places = dict(json.loads(text)["weight_map"].items())
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        what = foreign_format(text[:512]) or "not JSON with a weight_map"
+        raise ValueError(f"cannot load {index}: it is {what}.") from error
+    if not places:
+        raise ValueError(f"cannot load {index}: its weight_map is empty.")
+    for file in places.values():
+        # Links are followed, since Hugging Face's cache is made of them.
+        if not isinstance(file, str) or Path(file).name != file:
+            raise ValueError(f"cannot load {index}: the shard {file!r} is not in its folder.")
+    return places

@@ -1,0 +1,113 @@
+"""The format of torch 1.6 and later: a zip archive of one pickle and a record for each storage."""
+
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+import numpy as np
+
+from functrain.interop._files.dtypes import Array
+from functrain.interop._files.limits import BadFile, Budget, cut_off
+from functrain.interop._files.tensors import StorageId
+from functrain.interop._files.unpickler import Cursor, Unpickler
+
+MAGIC = b"PK\x03\x04"
+_LOCAL_HEADER = struct.Struct("<4s22xHH")  # the magic, then the lengths of name and extra field
+_EXTRA_HEADER = struct.Struct("<2sH")
+_ZIP64_EXTRA_SIZE = 20
+_ALIGNMENT = 64
+
+
+class Archive:
+    """The records of one file, as views of `data`."""
+
+    def __init__(self, file: IO[bytes], data: memoryview, budget: Budget) -> None:
+        self._data, self._budget = data, budget
+        self._storages: dict[str, Array] = {}
+        try:
+            with zipfile.ZipFile(file) as archive:
+                entries = archive.infolist()
+        except (zipfile.BadZipFile, OSError) as error:
+            raise cut_off("the zip archive's directory, at its end, cannot be read") from error
+        # Every record lies in one folder, which is named after the file as it was first saved.
+        self._entries = {entry.filename.partition("/")[2]: entry for entry in entries}
+        if "constants.pkl" in self._entries:
+            raise BadFile(
+                "it is a TorchScript archive, which holds a program. "
+                "Save torch.jit.load(path).state_dict() with torch.save instead"
+            )
+        if "data.pkl" not in self._entries:
+            names = [entry.filename for entry in entries[:3]]
+            raise BadFile(f"it is a zip archive that torch.save did not write, holding {names}")
+
+    def load(self) -> tuple[Any, set[str]]:
+        if "byteorder" in self._entries and self._record("byteorder") != b"little":
+            raise BadFile("it was saved on a big-endian machine")
+        self._check("data.pkl", pickled := self._record("data.pkl"))
+        unpickler = Unpickler(Cursor(pickled, self._budget), self._storage)
+        return unpickler.load(), unpickler.unknown
+
+    def verify(self) -> bool:
+        """Raise if a checksum fails. False if torch was told to write none."""
+        if sum(entry.compress_size for entry in self._entries.values()) > len(self._data):
+            raise cut_off("its records are larger than the file")
+        for name in self._entries:
+            self._check(name, self._record(name))
+        return self._entries["data.pkl"].CRC != 0
+
+    def _check(self, name: str, record: memoryview) -> None:
+        expected = self._entries[name].CRC
+        if expected and zlib.crc32(record) != expected:
+            raise BadFile(f"it is damaged: the checksum of its record {name!r} does not hold")
+
+    def _storage(self, wanted: StorageId) -> Array:
+        if wanted.key not in self._storages:
+            self._storages[wanted.key] = np.frombuffer(self._record(f"data/{wanted.key}"), np.uint8)
+        held = self._storages[wanted.key]
+        if wanted.nbytes > held.nbytes:
+            raise cut_off(f"a storage of {wanted.nbytes:,} bytes has a record of {held.nbytes:,}")
+        return held[: wanted.nbytes].view(wanted.dtype)
+
+    def _record(self, name: str) -> memoryview:
+        if name not in self._entries:
+            raise cut_off(f"its record {name!r} is missing")
+        entry, cursor = self._entries[name], Cursor(self._data, self._budget)
+        cursor.take(entry.header_offset)
+        magic, name_size, extra_size = _LOCAL_HEADER.unpack(cursor.take(_LOCAL_HEADER.size))
+        if magic != MAGIC:
+            raise cut_off(f"its record {name!r} is not where the directory says")
+        cursor.take(name_size + extra_size)
+        stored = cursor.take(entry.compress_size)
+        if entry.flag_bits & 1 or entry.compress_type not in (0, zipfile.ZIP_DEFLATED):
+            raise BadFile("it is encrypted, or compressed in a way that torch cannot read either")
+        if entry.compress_type == zipfile.ZIP_STORED:
+            return stored
+        self._budget.charge(entry.file_size, f"unpacking its record {name!r}")
+        inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+        return memoryview(inflater.decompress(stored, entry.file_size + 1))  # 0 means no limit
+
+
+def write(file: IO[bytes], pickled: bytes, storages: Iterable[Array]) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, record in _records(pickled, storages):
+            entry = zipfile.ZipInfo(f"archive/{name}")
+            zip64 = len(record) > 2**30
+            # Padding in the extra field aligns the data, so that it can be memory-mapped.
+            start = file.tell() + _LOCAL_HEADER.size + len(entry.filename)
+            padding = -(start + _EXTRA_HEADER.size + zip64 * _ZIP64_EXTRA_SIZE) % _ALIGNMENT
+            entry.extra = _EXTRA_HEADER.pack(b"FB", padding) + bytes(padding)
+            with archive.open(entry, "w", force_zip64=zip64) as stream:
+                stream.write(record)
+
+
+def _records(pickled: bytes, storages: Iterable[Array]) -> Iterator[tuple[str, memoryview]]:
+    yield "data.pkl", memoryview(pickled)
+    yield "byteorder", memoryview(b"little")
+    for key, storage in enumerate(storages):
+        little = np.asarray(
+            storage, storage.dtype if storage.dtype.isnative else storage.dtype.name
+        )
+        yield f"data/{key}", little.ravel().view(np.uint8).data
+    yield "version", memoryview(b"3\n")
