@@ -3,7 +3,6 @@
 Python's pickler cannot do this without torch: it imports every function that it names.
 """
 
-import argparse
 import collections
 import math
 import pathlib
@@ -13,6 +12,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from functrain._core.leaves import is_box, is_instance, path_name, shown, unbox
@@ -20,6 +20,7 @@ from functrain._core.tensors import is_tensor, to_numpy
 from functrain.interop._files.dtypes import DTYPES, STORAGE_CLASSES
 from functrain.interop._files.limits import MAX_DEPTH
 from functrain.interop._files.placeholder import Placeholder
+from functrain.interop._files.plain import describe_change, plain_data
 
 _Path = tuple[Any, ...]
 
@@ -101,32 +102,17 @@ class Pickler:
 
     def _simplify(self, value: Any, path: _Path) -> Any:
         """The plain data of a value whose class `weights_only=True` would refuse."""
-        plain: Any
-        name = type(value).__name__
-        if isinstance(value, Placeholder):
-            name, plain = value.name, value.contents
-            plain = name if isinstance(plain, tuple) and not plain else plain
-        elif isinstance(value, argparse.Namespace):
-            plain = vars(value)
-        elif isinstance(value, tuple):
-            plain = dict(zip(getattr(value, "_fields", ()), value, strict=True))
-        elif isinstance(value, pathlib.PurePath | np.dtype):
-            plain = str(value)
-        elif isinstance(value, frozenset):
-            plain = set(value)
-        elif isinstance(value, np.ndarray) and value.dtype.kind in "OSU":
-            plain = value.tolist()
-        elif isinstance(value, np.ndarray | jax.Array):
-            is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        if (plain := plain_data(value)) is not value:
+            self.simplified.add(describe_change(value, plain))
+            return plain
+        if isinstance(value, np.ndarray | jax.Array):
+            is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
             remedy = "Save jax.random.key_data(key)" if is_key else "Cast it first"
             raise TypeError(f"{_name(path)} has dtype {value.dtype}, which torch lacks. {remedy}.")
-        else:
-            raise TypeError(
-                f"{_name(path)} is a {name}, which torch.load(weights_only=True) cannot read. "
-                "Turn it into dicts, lists, arrays and plain values."
-            )
-        self.simplified.add(f"{name} as {type(plain).__name__}")
-        return plain
+        raise TypeError(
+            f"{_name(path)} is a {type(value).__name__}, which torch.load(weights_only=True) "
+            "cannot read. Turn it into dicts, lists, arrays and plain values."
+        )
 
     def _key(self, key: Any, path: _Path) -> Any:
         if isinstance(key, tuple | frozenset):

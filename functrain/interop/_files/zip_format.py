@@ -43,7 +43,7 @@ class Archive:
             raise BadFile(f"it is a zip archive that torch.save did not write, holding {names}")
 
     def load(self) -> tuple[Any, set[str]]:
-        if "byteorder" in self._entries and self._record("byteorder") != b"little":
+        if "byteorder" in self._entries and bytes(self._record("byteorder")[:8]) != b"little":
             raise BadFile("it was saved on a big-endian machine")
         self._check("data.pkl", pickled := self._record("data.pkl"))
         unpickler = Unpickler(Cursor(pickled, self._budget), self._storage)
