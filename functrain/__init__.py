@@ -2,10 +2,12 @@
 
 from functrain import (
     bundles,
+    checkpoint,
     devices,
     ema,
     gradients,
     init,
+    interop,
     optim,
     precision,
     schedules,
@@ -16,10 +18,12 @@ from functrain.train import make_trainer
 
 __all__ = [
     "bundles",
+    "checkpoint",
     "devices",
     "ema",
     "gradients",
     "init",
+    "interop",
     "make_trainer",
     "optim",
     "precision",

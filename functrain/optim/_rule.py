@@ -39,6 +39,11 @@ class Rule(abc.ABC):
     state_type: ClassVar[type[Any]]
     """A NamedTuple of `count`, `step` and one field for each slot that the rule may have."""
 
+    # How torch's `state_dict()` of this rule looks, beyond the options and the slots.
+    torch_flags: ClassVar[tuple[str, ...]] = ("foreach", "differentiable", "capturable")
+    torch_step: ClassVar[Literal["tensor", "int"] | None] = "tensor"
+    torch_state_is_eager: ClassVar[bool] = False
+
     def __init__(self, name: str, **options: Any) -> None:
         self.name = name
         self.options: Mapping[str, Any] = {

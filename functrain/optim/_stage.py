@@ -5,7 +5,7 @@ never updates. A leaf without a gradient is absent from `grads`.
 """
 
 import abc
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -90,6 +90,20 @@ class Stage(abc.ABC):
             states.append(child_state)
         return moved, self.with_children(state, states)
 
+    # The rest places a wrapper in a run that PyTorch began, and works on concrete states only.
+
+    def calls_for(self, inner_calls: int) -> int:
+        """The fewest calls that make `inner_calls` calls of the children."""
+        return inner_calls
+
+    def at_call(self, state: Any, calls: int) -> tuple[Any, int]:
+        """A fresh `state` with its counters as after `calls` calls, and the children's calls."""
+        return state, calls
+
+    def is_open(self, state: Any) -> bool:
+        """Whether the state holds gradients that are not applied yet."""
+        return False
+
 
 class Wrapper(Stage):
     """A stage around one other. Its state is a NamedTuple with an `inner` field, or, if it keeps
@@ -143,6 +157,19 @@ def parts(stage: Stage, state: Any, params: Leaves) -> Iterator[Part]:
         for part in parts(child.stage, child.state, child.params):
             group = join_groups(child.group, part.group)
             yield part._replace(group=group, window=stage.window * part.window)
+
+
+def replace_parts(stage: Stage, state: Any, params: Leaves, new: Callable[[Part], Any]) -> Any:
+    """`state` with `new(part)` as the state of each innermost stage."""
+    states = iter([new(part) for part in parts(stage, state, params)])
+
+    def rebuild(stage: Stage, state: Any, params: Leaves) -> Any:
+        children = stage.children(state, params)
+        if not children:
+            return next(states)
+        return stage.with_children(state, [rebuild(*child[1:]) for child in children])
+
+    return rebuild(stage, state, params)
 
 
 def join_groups(outer: str, inner: str) -> str:

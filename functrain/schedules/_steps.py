@@ -46,6 +46,14 @@ def schedule_factory(factory: Callable[_Arguments, Schedule]) -> Callable[_Argum
     return build
 
 
+def base_rate(schedule: Any) -> float | None:
+    """What torch calls `initial_lr`: the `lr` argument of one of our schedules."""
+    arguments = schedule._arguments if isinstance(schedule, _Described) else {}
+    if "schedule" in arguments:
+        return base_rate(arguments["schedule"])
+    return float(arguments["lr"]) if "lr" in arguments else None
+
+
 def check_rate(value: Any, name: str = "lr") -> Scalar:
     rate: Scalar = checks.number(name, value, at_least=0)
     return rate

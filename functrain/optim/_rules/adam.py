@@ -39,6 +39,8 @@ class AdamFamily(Rule):
 
 
 class _Adam(AdamFamily):
+    torch_flags = (*Rule.torch_flags, "fused")
+
     def factors(self, o: Options, t: jax.Array) -> dict[str, Scalar]:
         return {
             "step_size": o.lr / one_minus_power(o.betas[0], t),

@@ -14,6 +14,9 @@ from functrain.optim._rules.adam import AdamFamily
 
 
 class _HFAdamW(AdamFamily):
+    torch_flags = ()
+    torch_step = "int"
+
     @property
     def decay(self) -> Literal["own"]:
         return "own"

@@ -21,6 +21,8 @@ class SGDState(NamedTuple):
 
 class _SGD(Rule):
     state_type = SGDState
+    torch_flags = ("foreach", "differentiable", "fused")
+    torch_step = None
 
     def slots(self, name: str, shape: tuple[int, ...]) -> dict[str, Slot]:
         return {} if is_zero(self.options["momentum"]) else {"momentum_buffer": Slot()}

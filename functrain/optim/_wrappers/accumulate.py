@@ -69,6 +69,17 @@ class _Accumulate(Wrapper):
         inner_moved, state = super().flush(state, params.holding(moved))
         return moved | inner_moved, state
 
+    def calls_for(self, inner_calls: int) -> int:
+        return self.first + (inner_calls - 1) * self.window if inner_calls else 0
+
+    def at_call(self, state: Any, calls: int) -> tuple[Any, int]:
+        windows = 0 if calls < self.first else 1 + (calls - self.first) // self.window
+        pending = calls - self.calls_for(windows)
+        return state._replace(windows=state.windows + windows, calls=state.calls + pending), windows
+
+    def is_open(self, state: Any) -> bool:
+        return bool(state.has_grad.any())
+
     def _close_if(
         self, due: jax.Array, state: AccumulateState, params: Leaves, extra: Mapping[str, Any]
     ) -> tuple[Arrays, AccumulateState]:

@@ -52,6 +52,9 @@ class _FrozenUntil(Wrapper):
         moved, inner = self.inner.step(grads, state.inner, params, call)
         return moved, FreezeState(state.calls + 1, inner)
 
+    def at_call(self, state: Any, calls: int) -> tuple[Any, int]:
+        return state._replace(calls=state.calls + calls), calls
+
     def __repr__(self) -> str:
         return f"freeze({self.inner!r}, {self.selector!r}, until={self.until})"
 

@@ -1,0 +1,1 @@
+"""Short programs to copy. Run one with `python -m examples.NAME`."""

@@ -1,0 +1,41 @@
+"""PyTorch's files and objects: a run handed from PyTorch to JAX, and back.
+
+Everything here takes torch tensors or numpy arrays and returns numpy arrays, so it works without
+torch. `to_torch` makes tensors of a result.
+"""
+
+from functrain.interop._export_optimizer import export_optimizer_state, export_scheduler_state
+from functrain.interop._files import Placeholder, load, save
+from functrain.interop._import_optimizer import import_optimizer_state
+from functrain.interop._layouts import Layout
+from functrain.interop._loss_scale import export_loss_scale, import_loss_scale
+from functrain.interop._tensors import to_torch
+from functrain.interop._weights import (
+    export_ema,
+    export_flat,
+    export_weights,
+    import_ema,
+    import_flat,
+    import_weights,
+    resolve_mapping,
+)
+
+__all__ = [
+    "Layout",
+    "Placeholder",
+    "export_ema",
+    "export_flat",
+    "export_loss_scale",
+    "export_optimizer_state",
+    "export_scheduler_state",
+    "export_weights",
+    "import_ema",
+    "import_flat",
+    "import_loss_scale",
+    "import_optimizer_state",
+    "import_weights",
+    "load",
+    "resolve_mapping",
+    "save",
+    "to_torch",
+]

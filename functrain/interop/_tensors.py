@@ -1,0 +1,49 @@
+"""Single arrays, between the host and either framework."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from functrain._core.extras import require
+from functrain._core.numerics import dtype_of
+from functrain._core.tensors import is_tensor, to_numpy
+
+HostArray = np.ndarray[Any, Any]
+
+
+def on_host(value: Any) -> HostArray:
+    return to_numpy(value) if is_tensor(value) else np.asarray(value)
+
+
+def owned(array: HostArray) -> HostArray:
+    """A contiguous, writable copy, which is what `torch.from_numpy` needs."""
+    return np.array(array, order="C")
+
+
+def as_leaf(array: HostArray, like: Any) -> jax.Array:
+    """A copy of `array` with the dtype and the sharding of `like`."""
+    sharding = getattr(like, "sharding", None) if getattr(like, "committed", True) else None
+    leaf: jax.Array = jax.device_put(np.array(array, dtype_of(like), order="C"), sharding)
+    return leaf
+
+
+def to_torch(obj: Any) -> Any:
+    """`obj` with a CPU tensor for each numpy or JAX array, ready for a `load_state_dict`.
+
+    >>> to_torch({"bias": np.zeros(2, np.float32), "lr": 0.1})  # doctest: +SKIP
+    {'bias': tensor([0., 0.]), 'lr': 0.1}
+    """
+    if isinstance(obj, Mapping):
+        return {key: to_torch(value) for key, value in obj.items()}
+    if type(obj) in (list, tuple):
+        return type(obj)(map(to_torch, obj))
+    if not isinstance(obj, np.ndarray | jax.Array):
+        return obj
+    torch, array = require("torch", "torch"), owned(np.asarray(obj))
+    if jnp.issubdtype(array.dtype, jnp.floating) and not np.issubdtype(array.dtype, np.floating):
+        bits = torch.from_numpy(array.view(f"int{8 * array.itemsize}"))
+        return bits.view(getattr(torch, array.dtype.name))
+    return torch.from_numpy(array)
