@@ -54,7 +54,7 @@ class Device:
         """Each leaf's largest error at each step is at most `BOUNDS[bound] * scale(step, leaf)`."""
         worst = 0.0
         for step, leaf, mine, expected in _pairs(ours, theirs):
-            error, unit = _largest(mine, expected), scale(step, leaf)
+            error, unit = _distance(mine, expected, bound), scale(step, leaf)
             share = error / unit if unit else (np.inf if error else 0.0)
             if not share <= BOUNDS[bound]:
                 raise ParityError(step, leaf, f"error {share:.3g}, bound {BOUNDS[bound]:g}")
@@ -67,7 +67,7 @@ class Device:
         For a run that follows the weights, such as an average, `weights` is the weights' run.
         """
         travelled = {
-            leaf: max(_largest(step[leaf], first) for step in weights or theirs)
+            leaf: max(_distance(step[leaf], first, bound) for step in weights or theirs)
             for leaf, first in start.items()
         }
         assert any(travelled.values()), "nothing moved, so nothing was compared"
@@ -90,8 +90,11 @@ def _pairs(ours, theirs):
             yield step, leaf, a, b
 
 
-def _largest(a, b):
-    return float(np.max(np.abs(np.asarray(a, np.float64) - np.asarray(b, np.float64)), initial=0))
+def _distance(a, b, bound):
+    difference = np.abs(np.asarray(a, np.float64) - np.asarray(b, np.float64))
+    if bound == "bfloat16 products":
+        return float(np.linalg.norm(difference))
+    return float(np.max(difference, initial=0))
 
 
 def random_weights(shapes, dtype, seed=0):

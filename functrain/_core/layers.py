@@ -47,6 +47,20 @@ def layer_kinds(tree: PyTree) -> dict[str, Kind]:
     return {layer: kind for layer, kind in kinds.items() if kind}
 
 
+def is_kernel(name: str) -> bool:
+    """Whether the leaf is in flax's layout, `(*window, inputs, outputs)`."""
+    return name.rpartition(".")[2] == "kernel"
+
+
+def torch_axes(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The leaf's axes in the order in which its torch counterpart has them."""
+    axes = tuple(range(len(shape)))
+    if is_kernel(name):
+        return axes[:-3:-1] + axes[:-2]
+    is_padded_bias = name.rpartition(".")[2] == "bias" and set(shape[1:]) == {1}  # equinox's Conv
+    return axes[:1] if is_padded_bias else axes
+
+
 def _nodes(node: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
     yield path, node
     if is_box(node):

@@ -26,7 +26,7 @@ from functrain.interop._tensors import owned
 from functrain.interop._translation import Translation
 from functrain.optim._optimizer import as_stage, trained_leaves
 from functrain.optim._stage import Part, Stage, parts
-from functrain.schedules._steps import base_rate
+from functrain.schedules._described import base_rate
 
 # The entries of a param_group that choose an implementation and change no number.
 _FLAG_DEFAULTS = {"foreach": None, "differentiable": False, "capturable": False, "fused": None}
@@ -164,7 +164,7 @@ def _settings(part: Part) -> dict[str, tuple[str, dict[str, Any]]]:
     rule = driver_of(part).rule
     extra: dict[str, Any] = {flag: _FLAG_DEFAULTS[flag] for flag in rule.torch_flags}
     if (initial := base_rate(rule.options["lr"])) is not None:
-        extra["initial_lr"] = initial  # torch's schedulers want it when they resume
+        extra["initial_lr"] = float(initial)  # torch's schedulers want it when they resume
     return {name: (part.group, own | extra) for name, own in options_by_leaf(part).items()}
 
 

@@ -1,9 +1,20 @@
 """PyTorch's optimizers as pure functions, and wrappers that compose them."""
 
 from functrain.optim._optimizer import Optimizer
+from functrain.optim._rules.adadelta import adadelta
+from functrain.optim._rules.adafactor import adafactor
+from functrain.optim._rules.adagrad import adagrad
 from functrain.optim._rules.adam import adam, adamw
+from functrain.optim._rules.adamax import adamax
+from functrain.optim._rules.asgd import asgd
 from functrain.optim._rules.hf_adamw import hf_adamw
+from functrain.optim._rules.muon import muon
+from functrain.optim._rules.nadam import nadam
+from functrain.optim._rules.radam import radam
+from functrain.optim._rules.rmsprop import rmsprop
+from functrain.optim._rules.rprop import rprop
 from functrain.optim._rules.sgd import sgd
+from functrain.optim._rules.sparse_adam import sparse_adam
 from functrain.optim._wrappers.accumulate import accumulate
 from functrain.optim._wrappers.clipped import clipped
 from functrain.optim._wrappers.freeze import freeze
@@ -14,13 +25,24 @@ from functrain.optim._wrappers.skip_nonfinite import skip_nonfinite
 __all__ = [
     "Optimizer",
     "accumulate",
+    "adadelta",
+    "adafactor",
+    "adagrad",
     "adam",
+    "adamax",
     "adamw",
+    "asgd",
     "clipped",
     "freeze",
     "groups",
     "hf_adamw",
     "master_weights",
+    "muon",
+    "nadam",
+    "radam",
+    "rmsprop",
+    "rprop",
     "sgd",
     "skip_nonfinite",
+    "sparse_adam",
 ]

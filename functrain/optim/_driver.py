@@ -23,6 +23,7 @@ from functrain._core.numerics import (
 from functrain._core.placement import counter, filled_like
 from functrain._core.selectors import check_selector
 from functrain._core.types import Arrays, Flag, Selector
+from functrain.optim._rows import touched_rows
 from functrain.optim._rule import Leaf, Options, Rule
 from functrain.optim._stage import Call, Stage, check_state_type
 
@@ -36,7 +37,7 @@ class Driver(Stage):
     """
 
     def __init__(self, rule: Rule, no_decay: Selector | None) -> None:
-        self.rule = rule
+        self.rule, self.takes_rows = rule, rule.takes_rows
         self.no_decay = () if no_decay is None else check_selector("no_decay", no_decay)
 
     def init(self, params: Leaves) -> Any:
@@ -77,6 +78,9 @@ class Driver(Stage):
             slots = {field: values[name] for field, values in fields.items() if name in values}
             leaf = Leaf(name, param, jnp.asarray(grads[name], param.dtype), slots)
             new_param, new_slots = self._update(leaf, Options(**{**shared, **own}))
+            if self.takes_rows:
+                rows = touched_rows(call.rows, name, leaf.grad)
+                gate = both(gate, jnp.expand_dims(rows, range(1, param.ndim)))
             moved[name] = select(gate, new_param.astype(dtype_of(params[name])), params[name])
             for field, value in new_slots.items():
                 written[field][name] = select(gate, value, slots[field])

@@ -13,6 +13,7 @@ from functrain._core.numerics import both, widen, working_dtype
 from functrain._core.placement import beside
 from functrain._core.types import Arrays, Flag, PyTree
 from functrain.optim._plain import PlainOptax
+from functrain.optim._rows import row_masks
 from functrain.optim._stage import Call, Stage
 from functrain.optim._table import table
 
@@ -39,7 +40,8 @@ class Optimizer(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
 
         A leaf whose gradient is `None`, or whose `active` is false, keeps its value, its moments
         and its step count. `active` is a bool, traced or not, or a tree of them, in which one bool
-        may stand for a whole branch. Leaves that are not floating pass through.
+        may stand for a whole branch. Leaves that are not floating pass through. Other keywords
+        go on to the rule, such as the `rows` of `sparse_adam`, or to an optax transformation.
         """
         leaves, moved, state = _step(as_stage(self), grads, state, params, active, extra)
         return leaves.merge(moved), state
@@ -135,7 +137,7 @@ def open_call(
     asked, thawed = _flags(active, params), stage.thawed(state, params)
     flags = {name: both(asked[name], thawed.get(name, True)) for name in grads}
     counted = {name: grad for name, grad in grads.items() if flags[name] is not False}
-    return counted, Call(flags, extra=extra)
+    return counted, Call(flags, extra=extra, rows=row_masks(extra.get("rows"), params))
 
 
 def _step(

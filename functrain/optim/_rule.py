@@ -1,14 +1,13 @@
 """What an update rule states, and the checks of the options that rules share."""
 
 import abc
-from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 
 from functrain._core import checks
-from functrain._core.types import Arrays, Scalar
+from functrain._core.types import Arrays, Scalar, Schedule
 
 Options = SimpleNamespace
 """A rule's options as attributes, with each schedule replaced by its value for this update."""
@@ -39,6 +38,9 @@ class Rule(abc.ABC):
     state_type: ClassVar[type[Any]]
     """A NamedTuple of `count`, `step` and one field for each slot that the rule may have."""
 
+    takes_rows: ClassVar[bool] = False
+    """Whether the driver keeps the result only in the rows that the gradient touched."""
+
     # How torch's `state_dict()` of this rule looks, beyond the options and the slots.
     torch_flags: ClassVar[tuple[str, ...]] = ("foreach", "differentiable", "capturable")
     torch_step: ClassVar[Literal["tensor", "int"] | None] = "tensor"
@@ -46,10 +48,24 @@ class Rule(abc.ABC):
 
     def __init__(self, name: str, **options: Any) -> None:
         self.name = name
-        self.options: Mapping[str, Any] = {
+        self.options: dict[str, Any] = {
             key: _SHARED_CHECKS[key](value) if key in _SHARED_CHECKS else value
             for key, value in options.items()
         }
+        if (momentum := getattr(options["lr"], "momentum", None)) is not None:
+            self._cycle(momentum)
+
+    def _cycle(self, momentum: Schedule) -> None:
+        """As in torch, a schedule that cycles the momentum overrides the optimizer's own."""
+        if "betas" in self.options:
+            self.options["betas"] = momentum, self.options["betas"][1]
+        elif "momentum" in self.options:
+            self.options["momentum"] = momentum
+        else:
+            raise ValueError(
+                f"{self.name} has no momentum for lr={self.options['lr']!r} to cycle. "
+                "Give the schedule cycle_momentum=False."
+            )
 
     @property
     def decay(self) -> Literal["gradient", "weight", "own"]:
@@ -73,9 +89,14 @@ class Rule(abc.ABC):
         """The new weight and the new state."""
 
 
+def pair(name: str, value: Any) -> tuple[Any, Any]:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise ValueError(f"{name} must be a pair, got {value!r}")
+    return value[0], value[1]
+
+
 def _check_betas(betas: Any) -> tuple[Any, Any]:
-    if not isinstance(betas, tuple | list) or len(betas) != 2:
-        raise ValueError(f"betas must be a pair, got {betas!r}")
+    betas = pair("betas", betas)
     return (
         checks.number_or_schedule("betas[0]", betas[0], at_least=0, below=1),
         checks.number("betas[1]", betas[1], at_least=0, below=1),

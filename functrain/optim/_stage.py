@@ -28,6 +28,8 @@ class Call:
     """The call was skipped, and schedules must not advance."""
     extra: Mapping[str, Any] = field(default_factory=dict)
     """The caller's other keywords."""
+    rows: Arrays = field(default_factory=dict)
+    """For sparse rules, a bool for each row of the leaves whose touched rows the caller gave."""
 
     def skipping(self, flag: Flag, advance_schedule: bool) -> "Call":
         held = either(self.held, both(flag, not advance_schedule))
@@ -47,6 +49,9 @@ class Stage(abc.ABC):
 
     window = 1
     """How many calls make one call of the children."""
+
+    takes_rows = False
+    """Whether this stage reads `Call.rows`."""
 
     @abc.abstractmethod
     def init(self, params: Leaves) -> Any: ...

@@ -1,57 +1,18 @@
-"""What all schedules share: exact arithmetic on steps, and a readable `repr`."""
+"""Exact arithmetic on steps, and the checks that schedules share."""
 
-import functools
-import inspect
 import math
-from collections.abc import Callable
-from typing import Any, ParamSpec
+from fractions import Fraction
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from functrain._core import checks
-from functrain._core.numerics import widest_float
-from functrain._core.types import Scalar, Schedule
+from functrain._core.numerics import log, widest_float
+from functrain._core.types import Scalar
 
-_Arguments = ParamSpec("_Arguments")
-
-
-class _Described:
-    """A schedule that prints as the call that made it."""
-
-    def __init__(self, value_at: Schedule, name: str, arguments: dict[str, Any]) -> None:
-        self._value_at, self._name, self._arguments = value_at, name, arguments
-
-    def __call__(self, step: Any) -> jax.Array:
-        step = jnp.asarray(step)
-        if jnp.issubdtype(step.dtype, jnp.integer) and step.dtype != np.int64:
-            step = step.astype(jnp.int32)  # differences of unsigned steps would wrap around
-        return jnp.broadcast_to(as_float(self._value_at(step)), step.shape)
-
-    def __repr__(self) -> str:
-        arguments = ", ".join(f"{name}={value!r}" for name, value in self._arguments.items())
-        return f"{self._name}({arguments})"
-
-
-def schedule_factory(factory: Callable[_Arguments, Schedule]) -> Callable[_Arguments, Schedule]:
-    """Make the factory's schedules take any kind of step and return the widest float."""
-
-    @functools.wraps(factory)
-    def build(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Schedule:
-        value_at = factory(*args, **kwargs)
-        arguments = inspect.signature(factory).bind(*args, **kwargs).arguments
-        return _Described(value_at, factory.__name__, arguments)
-
-    return build
-
-
-def base_rate(schedule: Any) -> float | None:
-    """What torch calls `initial_lr`: the `lr` argument of one of our schedules."""
-    arguments = schedule._arguments if isinstance(schedule, _Described) else {}
-    if "schedule" in arguments:
-        return base_rate(arguments["schedule"])
-    return float(arguments["lr"]) if "lr" in arguments else None
+LAST_STEP = int(np.iinfo(np.int32).max)
 
 
 def check_rate(value: Any, name: str = "lr") -> Scalar:
@@ -72,7 +33,7 @@ def until(end: Scalar, step: jax.Array) -> jax.Array:
     """`end - step`. Whole parts are subtracted as integers: float32 holds none above 2^24."""
     if isinstance(end, jax.Array):
         return as_float(end - step) if end.dtype == step.dtype else as_float(end) - as_float(step)
-    whole = min(math.floor(end), np.iinfo(np.int32).max)
+    whole = min(math.floor(end), LAST_STEP)
     return as_float(whole - step) + (end - whole)
 
 
@@ -84,3 +45,50 @@ def at_least(value: Scalar, floor: float) -> Scalar:
 def cosine_fall(remaining: jax.Array) -> jax.Array:
     """`(1 + cos(pi * (1 - remaining))) / 2`, in the form that keeps its digits near the end."""
     return jnp.sin(math.pi / 2 * remaining) ** 2
+
+
+def between(start: Scalar, end: Scalar, remaining: jax.Array) -> jax.Array:
+    """`start` where `remaining` is 1, and `end` where it is 0, with all its digits."""
+    return end + (start - end) * remaining
+
+
+def power(base: Scalar, exponent: jax.Array) -> jax.Array:
+    """`base**exponent` for a whole exponent, as a product of one float64 power for each byte.
+
+    In float32 both `base**n` and `exp(n * log(base))` lose digits as `n` grows.
+    """
+    if isinstance(base, jax.Array) or not jnp.issubdtype(exponent.dtype, jnp.integer):
+        return jnp.where(exponent == 0, 1, jnp.exp(as_float(exponent) * as_float(log(base))))
+    result = as_float(1)
+    for shift in (0, 8, 16, 24):
+        with np.errstate(over="ignore"):
+            table = (base ** (np.arange(256.0) * 2**shift)).astype(widest_float())
+        result *= jnp.asarray(table)[exponent >> shift & 255]
+    return result
+
+
+class Phase(NamedTuple):
+    """`cycle` whole periods have passed, and `elapsed / length` of the next."""
+
+    cycle: jax.Array
+    elapsed: jax.Array
+    length: Scalar
+
+
+def phase(step: jax.Array, period: Scalar) -> Phase:
+    """Reduced in integers wherever the period is a simple fraction."""
+    if not isinstance(period, jax.Array):
+        ratio = Fraction(period).limit_denominator(1000)
+        length, parts = ratio.numerator, ratio.denominator
+        if math.isclose(ratio, period, rel_tol=1e-14) and length * parts <= LAST_STEP:
+            rounds, rest = jnp.divmod(step, length)
+            cycle, elapsed = jnp.divmod(rest * parts, length)
+            return Phase(rounds * parts + cycle, elapsed, length)
+    cycle, elapsed = jnp.divmod(as_float(step), as_float(period))
+    return Phase(cycle, elapsed, period)
+
+
+def cosine_wave(step: jax.Array, period: Scalar) -> jax.Array:
+    """`(1 + cos(2 * pi * step / period)) / 2`."""
+    _, elapsed, length = phase(step, period)
+    return cosine_fall(until(length / 2, elapsed) / (length / 2))

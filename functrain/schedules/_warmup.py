@@ -6,13 +6,13 @@ import jax.numpy as jnp
 from functrain._core import checks
 from functrain._core.numerics import select
 from functrain._core.types import Scalar, Schedule
+from functrain.schedules._described import Curve, schedule_factory
 from functrain.schedules._steps import (
     as_float,
     at_least,
     check_length,
     check_rate,
     cosine_fall,
-    schedule_factory,
     until,
 )
 
@@ -85,7 +85,10 @@ def switch(schedule: Schedule, mult: Scalar, switch_step: Scalar) -> Schedule:
     """
     checks.function("schedule", schedule)
     mult, end = check_rate(mult, "mult"), check_length("switch_step", switch_step)
-    return lambda step: as_float(schedule(step)) * jnp.where(until(end, step) > 0, mult, 1.0)
+    return Curve(
+        lambda step: as_float(schedule(step)) * jnp.where(until(end, step) > 0, mult, 1.0),
+        momentum=getattr(schedule, "momentum", None),
+    )
 
 
 def _after_warmup(warmup: Scalar, step: jax.Array, factor: Scalar) -> jax.Array:

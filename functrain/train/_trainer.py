@@ -85,18 +85,24 @@ class Trainer:
         return state, {"loss": back.loss, **metrics, **aux}
 
     def apply_gradients(
-        self, state: TrainerState, grads: PyTree, *, buffers: PyTree = None, active: PyTree = True
+        self,
+        state: TrainerState,
+        grads: PyTree,
+        *,
+        buffers: PyTree = None,
+        active: PyTree = True,
+        **extra: Any,
     ) -> tuple[TrainerState, dict[str, Any]]:
         """The part of a step after the backward pass, for gradients as they come: still scaled.
 
-        `buffers` are the new buffers, if they changed; `active` is the optimizer's. The metrics
-        are `grad_norm` (unscaled, before clipping), `loss_scale` and `lr` (those just used; `lr`
-        is a dict for groups and absent for plain optax), and `skipped`.
+        `buffers` are the new buffers, if they changed; the other keywords are the optimizer's.
+        The metrics are `grad_norm` (unscaled, before clipping), `loss_scale` and `lr` (those just
+        used; `lr` is a dict for groups and absent for plain optax), and `skipped`.
         """
         trained = self._trained(_checked(state).params)
         given = trained.match(grads, "grads", none_ok=True)
         buffers = state.buffers if buffers is None else conformed(buffers, state.buffers)
-        return self._updater.apply(state, trained, given, buffers, active)
+        return self._updater.apply(state, trained, given, buffers, active, **extra)
 
     def flush(self, state: TrainerState) -> TrainerState:
         """Apply what `optim.accumulate` still holds. The averages and `step` do not move."""

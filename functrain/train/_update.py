@@ -25,10 +25,16 @@ class Updater:
     advance_on_skip: bool
 
     def apply(
-        self, state: TrainerState, trained: Leaves, grads: Arrays, buffers: PyTree, active: PyTree
+        self,
+        state: TrainerState,
+        trained: Leaves,
+        grads: Arrays,
+        buffers: PyTree,
+        active: PyTree,
+        **extra: Any,
     ) -> tuple[TrainerState, dict[str, Any]]:
         scale, clip = state.loss_scale, state.clip
-        grads, call = open_call(self.stage, grads, state.opt_state, trained, active, {})
+        grads, call = open_call(self.stage, grads, state.opt_state, trained, active, extra)
         if scale is not None:
             grads = scale.unscale(grads)
         norm, finite = norms.norm_and_finite(grads, call.active)

@@ -9,20 +9,20 @@ torch = pytest.importorskip("torch")
 from functrain import bundles, interop, optim, precision, schedules
 from parity_tests.harness import gradient_stream, random_weights
 from parity_tests.interop.relay import SHAPES, TorchRun, as_ours, relay
+from parity_tests.optim.torch_rules import TORCH, WITHOUT_DECAY, bound_for
 from parity_tests.reference import schedulers
-from parity_tests.reference.hf_adamw import HFAdamW
 
 RATE = schedules.warmup_cosine(0.01, 5, 40)
 START = random_weights(SHAPES, np.float32)
 STREAM = gradient_stream(SHAPES, np.float32, 12)
 
 
-def builder(optimizer_class=torch.optim.AdamW, **options):
+def builder(optimizer_class=torch.optim.AdamW, spared=("weight_decay",), **options):
     def build(params):
         bias = params["fc.bias"]
         rest = [param for param in params.values() if param is not bias]
-        groups = [{"params": [bias], "weight_decay": 0.0}, {"params": rest}]
-        optimizer = optimizer_class(groups, lr=0.01, **{"weight_decay": 0.1, **options})
+        groups = [{"params": [bias], **dict.fromkeys(spared, 0.0)}, {"params": rest}]
+        optimizer = optimizer_class(groups, lr=0.01, **dict.fromkeys(spared, 0.1), **options)
         return optimizer, schedulers.warmup_cosine(optimizer, 5, 40)
 
     return build
@@ -32,19 +32,28 @@ def ours(name="adamw", lr=RATE, **options):
     return getattr(optim, name)(lr, no_decay="*.bias", **{"weight_decay": 0.1, **options})
 
 
+OPTIONS = {
+    "sgd": {"momentum": 0.9, "dampening": 0.5},
+    "adam": {"amsgrad": True},
+    "asgd": {"t0": 5},
+    "adadelta": {"eps": 0.01},
+    "rmsprop": {"momentum": 0.5, "centered": True},
+}
+
+
 @pytest.mark.parametrize(
-    ("name", "optimizer_class", "options"),
-    [
-        ("sgd", torch.optim.SGD, {}),
-        ("sgd", torch.optim.SGD, {"momentum": 0.9, "dampening": 0.5}),
-        ("adam", torch.optim.Adam, {"amsgrad": True}),
-        ("adamw", torch.optim.AdamW, {}),
-        ("hf_adamw", HFAdamW, {}),
-    ],
+    ("name", "options"), [("sgd", {}), *((n, OPTIONS.get(n, {})) for n in TORCH)]
 )
-def test_there_and_back(device, name, optimizer_class, options):
-    runs = relay(device, ours(name, **options), builder(optimizer_class, **options))
-    device.assert_same_path(*runs, "float32")
+def test_there_and_back(device, name, options):
+    if name in WITHOUT_DECAY:
+        opt, build = getattr(optim, name)(RATE), builder(TORCH[name], spared=())
+    else:
+        opt, build = ours(name, **options), builder(TORCH[name], **options)
+    shapes = SHAPES
+    if name == "muon":
+        shapes = {key: (3, 3) for key in SHAPES}
+    runs = relay(device, opt, build, shapes, use_like=name in WITHOUT_DECAY)
+    device.assert_same_path(*runs, bound_for(name, "float32"))
 
 
 def test_there_and_back_through_wrappers_and_groups(device):

@@ -28,6 +28,9 @@ ANSWERS = {
     "adam decays through the gradient": (optim.adam(0.1, weight_decay=0.1), [0], 0.9),
     "adamw's default decay": (optim.adamw(0.1), [0], 0.999),
     "amsgrad": (optim.adam(0.1, amsgrad=True), [1, 0.1, 0.1], 0.7626046),
+    "rmsprop adds eps outside the root": (optim.rmsprop(0.1, eps=0.01), [0.1], 0.5),
+    "adagrad starts from nothing": (optim.adagrad(0.1), [0.1], 0.9),
+    "nadam warms its momentum up": (optim.nadam(0.1), [1, 1, 1], 0.742765),
     "None is not zeros": (optim.adamw(0.1, weight_decay=0.1), [1, None], 0.89),
     "skip inside a window": (
         optim.accumulate(optim.skip_nonfinite(SGD), 2),

@@ -12,9 +12,9 @@ def torch_optimizer(lr, **options):
 def torch_rates(scheduler, steps, key="lr"):
     """The value that each of the next `steps` updates would use."""
     optimizer, rates = scheduler.optimizer, []
+    optimizer.step()  # or torch warns
     for step in range(steps):
         if step:
-            optimizer.step()
             scheduler.step()
         rates.append(optimizer.param_groups[0][key])
     return np.array(rates, np.float64)

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from functrain._core import checks
@@ -13,7 +14,8 @@ from functrain._core.numerics import both, dtype_of, negate, select, stack_flags
 from functrain._core.placement import counter, filled_like
 from functrain._core.types import Arrays, PyTree
 from functrain.optim._optimizer import Optimizer, as_optimizer, as_stage
-from functrain.optim._stage import Call, Stage, Wrapper
+from functrain.optim._rows import touched_rows
+from functrain.optim._stage import Call, Stage, Wrapper, parts
 
 
 class AccumulateState(NamedTuple):
@@ -24,6 +26,8 @@ class AccumulateState(NamedTuple):
     grad_sum: PyTree
     has_grad: jax.Array
     """For each leaf, in the order of their sorted names, whether the window has a gradient."""
+    rows: PyTree
+    """For the leaves of sparse rules, the rows that the window has touched."""
     skipped: jax.Array
     held: jax.Array
     inner: Any
@@ -37,14 +41,22 @@ class _Accumulate(Wrapper):
         self.window, self.reduce, self.first = every, reduce, first
 
     def init(self, params: Leaves) -> AccumulateState:
+        inner = self.inner.init(params)
+        rows = {
+            name: jnp.zeros(np.shape(param)[:1], bool)
+            for part in parts(self.inner, inner, params)
+            if part.stage.takes_rows
+            for name, param in part.params.items()
+        }
         return AccumulateState(
             windows=counter(),
             calls=counter(),
             grad_sum=params.build({name: filled_like(p) for name, p in params.items()}),
             has_grad=jnp.zeros(len(params), bool),
+            rows=params.build(rows) if rows else None,
             skipped=jnp.zeros((), bool),
             held=jnp.zeros((), bool),
-            inner=self.inner.init(params),
+            inner=inner,
         )
 
     def step(self, grads: Arrays, state: Any, params: Leaves, call: Call) -> tuple[Arrays, Any]:
@@ -54,7 +66,13 @@ class _Accumulate(Wrapper):
         for name, grad in grads.items():
             added = sums[name] + jnp.asarray(grad, sums[name].dtype)
             sums[name] = select(gates[name], added, sums[name])
+        rows = flatten(state.rows)
+        touched = {
+            name: rows[name] | both(gates[name], touched_rows(call.rows, name, grads[name]))
+            for name in rows.only(grads)
+        }
         state = state._replace(
+            rows=rows.merge(touched),
             calls=state.calls + 1,
             grad_sum=flatten(state.grad_sum).merge(sums),
             has_grad=state.has_grad | stack_flags([gates.get(n, False) for n in sorted(params)]),
@@ -90,7 +108,7 @@ class _Accumulate(Wrapper):
                 for name, total in sums.items()
             }
             active = {name: state.has_grad[index] for index, name in enumerate(sorted(params))}
-            call = Call(active, state.skipped, state.held, extra)
+            call = Call(active, state.skipped, state.held, extra, dict(flatten(state.rows)))
             moved, inner = self.inner.step(grads, state.inner, params.holding(values), call)
             # Fresh zeros: multiplying by 0 would keep a NaN for good.
             cleared = jax.tree.map(jnp.zeros_like, state._replace(inner=None))

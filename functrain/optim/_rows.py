@@ -1,0 +1,40 @@
+"""Which rows of a leaf a sparse gradient touches."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from functrain._core.leaves import Leaves, flatten, refuse, shown
+from functrain._core.types import Arrays, PyTree
+
+
+def row_masks(rows: PyTree, params: Leaves) -> Arrays:
+    """The user's `rows`, as a bool for each row of each leaf that it names."""
+    if rows is None:
+        return {}
+    given = flatten(rows)
+    unknown = [name for name in given if name not in params.source.leaves]
+    refuse("rows does not fit params", [f"{shown(n)}: expected no such leaf" for n in unknown])
+    return {
+        name: _mask(name, given[name], np.shape(params[name])[:1]) for name in given.only(params)
+    }
+
+
+def touched_rows(masks: Arrays, name: str, grad: jax.Array) -> jax.Array:
+    return masks[name] if name in masks else jnp.any(grad != 0, tuple(range(1, np.ndim(grad))))
+
+
+def _mask(name: str, rows: Any, shape: tuple[int, ...]) -> jax.Array:
+    rows = jnp.asarray(rows)
+    if rows.dtype == bool and rows.shape == shape:
+        return rows
+    if not shape or not jnp.issubdtype(rows.dtype, jnp.integer):
+        raise ValueError(
+            f"rows of {shown(name)} must be indices, or bools of shape {shape}; "
+            f"got {rows.dtype} of shape {rows.shape}"
+        )
+    if not isinstance(rows, jax.core.Tracer) and jnp.any((rows < -shape[0]) | (rows >= shape[0])):
+        raise ValueError(f"rows of {shown(name)} must be below {shape[0]}, got {rows}")
+    return jnp.zeros(shape, bool).at[rows.ravel()].set(True, mode="drop")
