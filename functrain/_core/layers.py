@@ -21,6 +21,7 @@ _CLASS_KINDS: tuple[tuple[Kind, tuple[str, ...]], ...] = (
     ("layer_norm", ("LayerNorm",)),
     ("norm", ("BatchNorm", "GroupNorm", "InstanceNorm", "RMSNorm")),
 )
+LINEN_CONV_TRANSPOSE = re.compile(r"(^|\.)ConvTranspose_\d+$")
 _OTHER_NORM_NAME = re.compile(r"(batch|group|instance|rms)_?norm|^bn_?\d*$", re.IGNORECASE)
 
 
@@ -85,7 +86,9 @@ def _kind_of_names(layer: str, leaves: Mapping[str, Any]) -> Kind | None:
     if weight is None or np.ndim(weight) == 0:
         return None
     if "scale" not in leaves and np.ndim(weight) > 1:
-        return "linear" if np.ndim(weight) == 2 else "conv"
+        if np.ndim(weight) == 2:
+            return "linear"
+        return "conv_transpose" if LINEN_CONV_TRANSPOSE.search(layer) else "conv"
     has_statistics = "mean" in leaves or "running_mean" in leaves
     is_other_norm = has_statistics or _OTHER_NORM_NAME.search(layer.rpartition(".")[2])
     return "norm" if is_other_norm else "layer_norm"

@@ -1,12 +1,12 @@
 """How a weight's axes lie in PyTorch and here."""
 
 import math
-import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from functrain._core.layers import LINEN_CONV_TRANSPOSE
 from functrain._core.leaves import is_instance
 from functrain.interop._tensors import HostArray
 
@@ -43,7 +43,6 @@ NAMED = {
     ),
     "conv1d": SAME,  # GPT-2's Conv1D is a Linear that is stored as flax stores one
 }
-_LINEN_CONV_TRANSPOSE = re.compile(r"(^|\.)ConvTranspose_\d+$")
 
 
 def default_layout(name: str, shape: tuple[int, ...], module: Any) -> Layout:
@@ -57,7 +56,7 @@ def default_layout(name: str, shape: tuple[int, ...], module: Any) -> Layout:
     if field == "kernel" and len(shape) > 2:
         if is_instance(module, "flax.nnx", "ConvTranspose"):
             return NAMED["conv" if module.transpose_kernel else "conv_transpose"]
-        return NAMED["conv_transpose" if _LINEN_CONV_TRANSPOSE.search(layer) else "conv"]
+        return NAMED["conv_transpose" if LINEN_CONV_TRANSPOSE.search(layer) else "conv"]
     if field == "kernel" and len(shape) == 2:
         return NAMED["linear"]
     transposed = is_instance(module, "equinox.nn", "ConvTranspose")

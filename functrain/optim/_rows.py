@@ -26,8 +26,8 @@ def touched_rows(masks: Arrays, name: str, grad: jax.Array) -> jax.Array:
     return masks[name] if name in masks else jnp.any(grad != 0, tuple(range(1, np.ndim(grad))))
 
 
-def _mask(name: str, rows: Any, shape: tuple[int, ...]) -> jax.Array:
-    rows = jnp.asarray(rows)
+def _mask(name: str, given: Any, shape: tuple[int, ...]) -> jax.Array:
+    rows = jnp.asarray(given)
     if rows.dtype == bool and rows.shape == shape:
         return rows
     if not shape or not jnp.issubdtype(rows.dtype, jnp.integer):

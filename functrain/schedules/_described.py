@@ -3,7 +3,8 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec
+from dataclasses import dataclass
+from typing import Any, ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,8 @@ from functrain.schedules._steps import as_float
 _Arguments = ParamSpec("_Arguments")
 
 
-class Curve(NamedTuple):
+@dataclass(frozen=True)
+class Curve:
     """A schedule's values, for a factory that has more to say about them."""
 
     value_at: Schedule

@@ -83,7 +83,7 @@ def linear_lr(
     def factor(step: jax.Array) -> jax.Array:
         # Each end weighted apart, so that a start of 1e-8 keeps its digits too.
         done, remaining = _progress(total, step)
-        return start * remaining + end * done
+        return as_float(start * remaining + end * done)
 
     return scaled(lr, factor)
 

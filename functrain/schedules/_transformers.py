@@ -152,7 +152,7 @@ def _polynomial(
     lr_end: float = 1e-7,
     power: float = 1.0,
 ) -> Schedule:
-    checks.number("lr", lr, above=check_rate(lr_end, "lr_end"))
+    checks.number("lr", lr, above=checks.number("lr_end", lr_end, at_least=0))
     span = num_training_steps - num_warmup_steps or 1
 
     def factor(step: jax.Array) -> jax.Array:
@@ -189,7 +189,7 @@ def _warmup_stable_decay(
         start = num_training_steps - num_decay_steps
     else:
         raise ValueError("warmup_stable_decay needs num_training_steps or num_stable_steps")
-    length = max(check_length("num_decay_steps", num_decay_steps), 1)
+    length = max(checks.number("num_decay_steps", num_decay_steps, at_least=0), 1)
 
     def shaped(kind: str, share: jax.Array, rest: jax.Array) -> jax.Array:
         # share / (1 + sqrt(rest)) is 1 - sqrt(rest), without the cancellation.

@@ -84,7 +84,7 @@ class Updater:
         updates = state.step if self.advance_on_skip else state.step - state.skipped_steps
 
         def blend(one: PyTree, decay: ScalarOrSchedule) -> PyTree:
-            blended = ema.update(one, values, decay(updates) if callable(decay) else decay)
+            blended = ema.update(one, values, decay, step=updates)
             return select_tree(going, blended, one)
 
         if isinstance(self.ema_decay, tuple):

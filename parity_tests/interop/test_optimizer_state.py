@@ -51,7 +51,7 @@ def test_there_and_back(device, name, options):
         opt, build = ours(name, **options), builder(TORCH[name], **options)
     shapes = SHAPES
     if name == "muon":
-        shapes = {key: (3, 3) for key in SHAPES}
+        shapes = dict.fromkeys(SHAPES, (3, 3))
     runs = relay(device, opt, build, shapes, use_like=name in WITHOUT_DECAY)
     device.assert_same_path(*runs, bound_for(name, "float32"))
 

@@ -1,6 +1,6 @@
 """Adam (Kingma and Ba, 2015), AMSGrad (Reddi et al., 2018) and AdamW (Loshchilov and Hutter)."""
 
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ class AdamState(NamedTuple):
 class AdamFamily(Rule):
     """A rule that keeps Adam's two moments."""
 
-    state_type = AdamState
+    state_type: ClassVar[type[Any]] = AdamState
 
     def slots(self, name: str, shape: tuple[int, ...]) -> dict[str, Slot]:
         largest = {"max_exp_avg_sq": Slot()} if self.options.get("amsgrad") else {}

@@ -32,7 +32,9 @@ class _Rprop(Rule):
         # Signs first: the product of two tiny gradients would be flushed to zero.
         agreement = jnp.sign(leaf.grad) * jnp.sign(leaf.state["prev"])
         size = jnp.where(o.first, o.lr, leaf.state["step_size"])
-        size = jnp.where(agreement == 0, size, size * jnp.where(agreement < 0, *o.etas))
+        size = jnp.where(
+            agreement == 0, size, size * jnp.where(agreement < 0, o.etas[0], o.etas[1])
+        )
         size = jnp.clip(size, *o.step_sizes)
         grad = jnp.where(agreement < 0, 0, leaf.grad)
         return leaf.param - jnp.sign(grad) * size, {"prev": grad, "step_size": size}

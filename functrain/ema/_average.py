@@ -1,15 +1,13 @@
-"""Exponential moving averages of weights and buffers."""
+"""Starting an average, and moving it."""
 
 import jax
 import jax.numpy as jnp
 
-from functrain._core import checks
 from functrain._core.leaves import flatten, refuse, shown
 from functrain._core.numerics import dtype_of, lerp, working_dtype
 from functrain._core.placement import copy, widened_copy
-from functrain._core.types import PyTree, Scalar
-
-__all__ = ["init", "update"]
+from functrain._core.types import PyTree, Scalar, ScalarOrSchedule
+from functrain.ema._decay import weight_of
 
 
 def init(t: PyTree) -> PyTree:
@@ -21,16 +19,19 @@ def init(t: PyTree) -> PyTree:
     return widened_copy(t)
 
 
-def update(average: PyTree, t: PyTree, decay: Scalar = 0.9998) -> PyTree:
+def update(
+    average: PyTree, t: PyTree, decay: ScalarOrSchedule = 0.9998, *, step: Scalar | None = None
+) -> PyTree:
     """`average + (1 - decay) * (t - average)` for floating leaves; every other leaf is copied.
 
     The detector's `ModelEMA.update`, and torch's `get_ema_multi_avg_fn`. There is no debiasing.
-    An infinite element of the average stays as it is.
+    An infinite element of the average stays as it is. `decay` may be a schedule, such as
+    `decay_schedule` or `equal_weights`; then `step` is the number of this call, from 0.
 
     >>> update(init({"w": 1.0}), {"w": 3.0}, decay=0.75)
     {'w': Array(1.5, dtype=float32)}
     """
-    weight = 1 - checks.number("decay", decay, at_least=0, at_most=1)
+    weight = weight_of(decay, step)
     leaves = flatten(average)
     current = leaves.match(t, "the tree to average")
     floating = leaves.floating()
