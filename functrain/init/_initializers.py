@@ -200,7 +200,7 @@ def dirac(groups: int = 1, *, layout: Layout = "conv") -> Initializer:
         if shape[0] % groups:
             raise ValueError(f"groups={groups} must divide the {shape[0]} outputs")
         weight, centre = np.zeros(shape), tuple(size // 2 for size in shape[2:])
-        weight[(slice(None), slice(None), *centre)] = np.tile(
+        weight.transpose(*range(2, len(shape)), 0, 1)[centre] = np.tile(
             np.eye(shape[0] // groups, shape[1]), (groups, 1)
         )
         return jnp.asarray(weight, dtype)
