@@ -1,11 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+WORKERS ?= 2
 
 .PHONY: test demo lint format
 
 test: lint
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n $(WORKERS)
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/digits.py
@@ -26,3 +27,5 @@ $(BIN)/python:
 $(VENV)/.installed-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[$*]'
 	touch $@
+
+include make/*.mk
