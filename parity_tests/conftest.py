@@ -1,26 +1,42 @@
-import hypothesis
+import contextlib
+import sys
+
 import jax
 import numpy as np
 import pytest
 
+from parity_tests.bounds import BOUNDS, NOT_APPLICABLE
 from parity_tests.harness import Device
 
-hypothesis.settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, max_examples=25
-)
-hypothesis.settings.load_profile("seeded")
+with contextlib.suppress(ModuleNotFoundError):
+    import hypothesis
+
+    hypothesis.settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, max_examples=25
+    )
+    hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture
-def device():
-    """Where both sides of a parity test run."""
-    device = Device("cpu", jax.devices("cpu")[0], "cpu")
+def device(request):
+    """Where both sides of a parity test run, with float32 products in full precision."""
+    device = Device.find(request.config.getoption("platform") or "cpu")
+    if torch := sys.modules.get("torch"):
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     with jax.default_device(device.jax), jax.default_matmul_precision("highest"):
         yield device
+    request.node.user_properties.append(("comparisons", device.comparisons))
 
 
 @pytest.fixture(params=["float32", "float64"])
 def dtype(request):
     """Runs a test in float32 without float64 at hand, as on a TPU, and again in float64."""
+    if "device" in request.fixturenames:
+        platform = request.getfixturevalue("device").platform
+        if BOUNDS[request.param].on(platform) is None:
+            pytest.skip(f"{NOT_APPLICABLE}: a {platform.upper()} has no {request.param}")
     with jax.enable_x64(request.param == "float64"):
         yield np.dtype(request.param)

@@ -3,7 +3,7 @@
 A run is a list with one `{leaf name: numpy array}` for each step.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import numpy as np
@@ -19,11 +19,33 @@ class ParityError(AssertionError):
         self.step, self.leaf = step, leaf
 
 
+class AbsentPlatformError(RuntimeError):
+    pass
+
+
 @dataclass
 class Device:
     platform: str
     jax: jax.Device
     torch: str
+    comparisons: list = field(default_factory=list)  # for the report
+
+    @classmethod
+    def find(cls, platform):
+        """The first device of `platform`. Nothing stands in for one that is absent."""
+        try:
+            found = jax.devices("cuda" if platform == "gpu" else platform)[0]
+        except RuntimeError as error:
+            raise AbsentPlatformError(f"JAX finds no {platform}: {error}") from error
+        if platform != "gpu":
+            return cls(platform, found, "cpu")
+        try:
+            import torch
+        except ModuleNotFoundError as error:
+            raise AbsentPlatformError("parity on a gpu needs torch with CUDA") from error
+        if not torch.cuda.is_available():
+            raise AbsentPlatformError(f"torch {torch.__version__} finds no gpu")
+        return cls(platform, found, "cuda")
 
     def put(self, arrays):
         """A tree of numpy arrays, for the JAX side."""
@@ -40,10 +62,12 @@ class Device:
 
     def fetch(self, arrays):
         """One step of the JAX side's run. Each array must be on this platform."""
-        leaves = tree.named_leaves(arrays)
+        return self.fetch_named(tree.named_leaves(arrays))
+
+    def fetch_named(self, leaves):
         for name, leaf in leaves.items():
             platforms = {device.platform for device in leaf.devices()}
-            assert platforms == {self.jax.platform}, f"{name!r} is on {platforms}"
+            assert platforms == {self.platform}, f"{name!r} is on {platforms}"
         return {name: np.array(leaf) for name, leaf in leaves.items()}
 
     def fetch_torch(self, tensors):
@@ -51,14 +75,27 @@ class Device:
         return {name: np.array(to_numpy(tensor)) for name, tensor in dict(tensors).items()}
 
     def assert_within(self, ours, theirs, bound, scale):
-        """Each leaf's largest error at each step is at most `BOUNDS[bound] * scale(step, leaf)`."""
-        worst = 0.0
-        for step, leaf, mine, expected in _pairs(ours, theirs):
-            error, unit = _distance(mine, expected, bound), scale(step, leaf)
-            share = error / unit if unit else (np.inf if error else 0.0)
-            if not share <= BOUNDS[bound]:
-                raise ParityError(step, leaf, f"error {share:.3g}, bound {BOUNDS[bound]:g}")
-            worst = max(worst, share)
+        """Each leaf's largest error at each step is at most `bound` times `scale(step, leaf)`."""
+        limit = BOUNDS[bound].on(self.platform)
+        columns = {}
+        for order, (step, leaf, mine, expected) in enumerate(_pairs(ours, theirs)):
+            row = (order, step, mine, expected, scale(step, leaf))
+            columns.setdefault((leaf, mine.shape), []).append(row)
+        worst, failures = [0.0], []
+        for (leaf, _), rows in columns.items():
+            orders, steps, mine, expected, units = zip(*rows, strict=True)
+            errors = _distances(mine, expected, bound)
+            with np.errstate(divide="ignore", invalid="ignore"):
+                shares = np.where(errors == 0, 0, errors / np.abs(np.array(units, np.float64)))
+            shares[np.isnan(np.array(units, np.float64))] = np.nan
+            worst.append(shares.max())
+            for i in np.flatnonzero(~(shares <= limit))[:1]:
+                failures.append((orders[i], steps[i], leaf, shares[i]))
+        worst = float(np.max(worst))
+        self.comparisons.append((bound, worst, limit))
+        if failures:
+            _, step, leaf, share = min(failures)
+            raise ParityError(step, leaf, f"error {share:.3g}, bound {limit:g}")
         return worst
 
     def assert_same_path(self, ours, theirs, start, bound, weights=None):
@@ -67,7 +104,7 @@ class Device:
         For a run that follows the weights, such as an average, `weights` is the weights' run.
         """
         travelled = {
-            leaf: max(_distance(step[leaf], first, bound) for step in weights or theirs)
+            leaf: np.nanmax(_distances([step[leaf] for step in weights or theirs], first, bound))
             for leaf, first in start.items()
         }
         assert any(travelled.values()), "nothing moved, so nothing was compared"
@@ -77,12 +114,13 @@ class Device:
         for step, leaf, mine, expected in _pairs(ours, theirs):
             if mine.dtype != expected.dtype or mine.tobytes() != expected.tobytes():
                 raise ParityError(step, leaf, f"{mine!r} is not {expected!r}")
+        self.comparisons.append(("same bits", 0.0, 0.0))
 
 
 def _pairs(ours, theirs):
     assert len(ours) == len(theirs) > 0
     for step, (mine, expected) in enumerate(zip(ours, theirs, strict=True)):
-        assert set(mine) == set(expected), f"other leaves at step {step}"
+        assert mine.keys() == expected.keys(), f"other leaves at step {step}"
         for leaf in expected:
             a, b = np.asarray(mine[leaf]), np.asarray(expected[leaf])
             if a.shape != b.shape:
@@ -90,11 +128,13 @@ def _pairs(ours, theirs):
             yield step, leaf, a, b
 
 
-def _distance(a, b, bound):
-    difference = np.abs(np.asarray(a, np.float64) - np.asarray(b, np.float64))
+def _distances(steps, others, bound):
+    """One leaf's distance at each step."""
+    difference = np.abs(np.asarray(steps, np.float64) - np.asarray(others, np.float64))
+    difference = difference.reshape(len(steps), difference[0].size)
     if bound == "bfloat16 products":
-        return float(np.linalg.norm(difference))
-    return float(np.max(difference, initial=0))
+        return np.linalg.norm(difference, axis=1)
+    return np.max(difference, axis=1, initial=0)
 
 
 def random_weights(shapes, dtype, seed=0):

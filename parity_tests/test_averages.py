@@ -111,6 +111,7 @@ def test_update_bn(device, momentum):
     buffers = ema.update_bn(
         forward, {"stats": stats, "offset": jnp.ones(3)}, (x - 1 for x in batches)
     )
+    device.fetch(buffers)
     ours = interop.export_weights(buffers["stats"])
     np.testing.assert_allclose(ours["running_mean"], theirs.running_mean.cpu(), rtol=2e-6)
     # flax keeps the biased variance, and torch the unbiased one.

@@ -6,12 +6,15 @@ PyTorch.
 
 import functools
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+
+eqx = pytest.importorskip("equinox")
+pytest.importorskip("flax")
+
 from flax import linen, nnx
 from flax.training.train_state import TrainState
 

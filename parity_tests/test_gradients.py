@@ -86,7 +86,8 @@ def test_all_finite_decides_as_grad_scaler_does(torch, device, value):
     scaler.scale(device.tensor(np.float32(1)))
     scaler.unscale_(torch.optim.SGD(holders(device, grads).values()))
     scaler.update()
-    assert bool(jax.jit(gradients.all_finite)(device.put(grads))) == (scaler.get_scale() == 1)
+    ours = device.fetch({"finite": jax.jit(gradients.all_finite)(device.put(grads))})
+    assert ours["finite"] == (scaler.get_scale() == 1)
 
 
 @pytest.mark.parametrize(("percentile", "window"), [(95, 100), (50, 4), (0, 3), (100, 1)])

@@ -2,11 +2,14 @@ import random
 import subprocess
 import sys
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+
+eqx = pytest.importorskip("equinox")
+pytest.importorskip("flax")
+
 from flax import linen, nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 

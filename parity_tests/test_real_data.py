@@ -6,6 +6,7 @@ import optax
 import pytest
 
 torch = pytest.importorskip("torch")
+pytest.importorskip("sklearn")
 
 from sklearn.datasets import load_digits
 

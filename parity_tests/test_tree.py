@@ -1,10 +1,14 @@
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+
+eqx = pytest.importorskip("equinox")
+pytest.importorskip("flax")
+pytest.importorskip("hypothesis")
+
 from flax import linen, nnx
 from flax.core import FrozenDict
 from hypothesis import given

@@ -41,6 +41,8 @@ def link_dependencies(distribution, site):
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     """A directory that holds the installed wheel and its dependencies."""
+    pytest.importorskip("build.__main__")
+    pytest.importorskip("setuptools", minversion="77")
     work = tmp_path_factory.mktemp("wheel")
     # From a copy, so that the build leaves nothing in the checkout and finds nothing stale there.
     shutil.copytree(ROOT / "functrain", work / "source" / "functrain")

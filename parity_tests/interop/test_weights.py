@@ -158,7 +158,9 @@ def test_equinox_batch_norm_statistics(device, mode, paired):
         )
         state = eqx.nn.State(model)
     output, _ = model(x.numpy(), state, inference=True)
-    np.testing.assert_allclose(output, layer(x[None])[0].detach(), atol=1e-6)
+    np.testing.assert_allclose(
+        device.fetch({"y": output})["y"], layer(x[None])[0].detach(), atol=1e-6
+    )
     assert_exports(device, ours, layer)
 
 
@@ -167,7 +169,8 @@ def test_attention_projections_keep_their_heads(device):
     ours = interop.import_weights(
         layer.state_dict(), nnx.LinearGeneral(4, (2, 2), rngs=nnx.Rngs(0))
     )
-    np.testing.assert_allclose(ours(x.numpy()).reshape(3, 4), layer(x).detach(), atol=1e-6)
+    output = device.fetch({"y": ours(x.numpy())})["y"]
+    np.testing.assert_allclose(output.reshape(3, 4), layer(x).detach(), atol=1e-6)
     assert_exports(device, ours, layer)
 
 

@@ -15,12 +15,14 @@ def inputs(dtype, shapes=SHAPES, steps=STEPS, sometimes=()):
 
 
 def run_ours(device, opt, start, stream):
+    """`start` and each step of `stream` are flat dicts of numpy arrays."""
     params = device.put(start)
     state, step = opt.init(params), jax.jit(opt.step, donate_argnums=(1, 2))
     run = []
+    # Not a scan: this is the call that users make, with donation and with None for a gradient.
     for grads in stream:
-        params, state = step(device.put(grads), state, params)
-        run.append(device.fetch(params))
+        params, state = step(grads, state, params)  # jit moves numpy arrays faster than device_put
+        run.append(device.fetch_named(params))
     return run
 
 
