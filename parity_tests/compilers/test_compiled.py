@@ -1,0 +1,86 @@
+"""What the real TPU or GPU compiler makes of the library. Run by `make compile-check`."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from parity_tests.compilers import targets
+from parity_tests.compilers.census import census
+from parity_tests.compilers.programs import PROGRAMS, transformer, whole_update
+
+CHIPS = {"tpu": 256, "cuda": 8}[targets.platform()]
+LAYERS = 32
+PARAMETERS = sum(leaf.size for leaf in transformer(LAYERS).values())
+SHARE = PARAMETERS // CHIPS
+# A TPU stores rows in tiles of 8, so a chip's 43 rows of a matrix take the room of 48.
+PADDING = {"tpu": 1.03, "cuda": 1.001}[targets.platform()]
+# In bytes a parameter. The TPU's compiler reserves some for optax's update too, so there the bound
+# only rules out a float32 copy of the weights.
+TEMPORARY = {"tpu": 4, "cuda": 0.01}[targets.platform()]
+
+
+@functools.cache
+def update(layers):
+    program = whole_update(transformer(layers))
+    compiled = targets.compile_for(*program, chips=CHIPS, donate_argnums=(0, 1))
+    return compiled, census(compiled)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_compiles(name):
+    compiled = targets.compile_for(*PROGRAMS[name]())
+    (device,) = jax.tree.leaves(compiled.output_shardings)[0].device_set
+    assert device.platform == {"tpu": "tpu", "cuda": "gpu"}[targets.platform()]
+    assert census(compiled).kernels > 0
+
+
+def test_state_is_split_evenly():
+    compiled, counts = update(LAYERS)
+    shapes, shardings = map(jax.tree.leaves, (compiled.out_info, compiled.output_shardings))
+    whole = [
+        leaf.size
+        for leaf, sharding in zip(shapes, shardings, strict=True)
+        if math.prod(sharding.shard_shape(leaf.shape)) * CHIPS != leaf.size
+    ]
+    assert max(whole) <= len(transformer(LAYERS)), "only scalars and step counts may be replicated"
+    # Float32 weights, two moments and an average; the gradient or the cast weight in bfloat16.
+    for held in (counts.argument_bytes, counts.output_bytes):
+        assert 1 <= held / (18 * SHARE) <= PADDING
+
+
+def test_donated_buffers_are_reused():
+    _, counts = update(LAYERS)
+    print(
+        f"{PARAMETERS:,} parameters on {CHIPS} x {targets.mesh(CHIPS).devices[0].device_kind}:",
+        f"{counts.total_bytes / 2**20:,.1f} MiB per chip,",
+        f"of which {counts.temporary_bytes / 2**20:,.1f} MiB are temporary.\n{counts}",
+    )
+    assert counts.reused_bytes == counts.argument_bytes
+    assert counts.temporary_bytes < TEMPORARY * SHARE
+
+
+def test_nothing_is_gathered():
+    assert set(update(LAYERS)[1].collectives) == {"all-reduce"}
+
+
+def test_all_reduces_do_not_grow_with_the_leaves():
+    few, many = (update(layers)[1].collectives["all-reduce"] for layers in (1, LAYERS))
+    assert 0 < many <= few
+
+
+def test_the_census_sees_a_gather_a_conditional_and_a_buffer_that_is_not_reused():
+    def wasteful(x, n):
+        # Branches with a loop, since the GPU's compiler turns cheap ones into a select.
+        x = jax.lax.cond(n > 0, lambda: jax.lax.fori_loop(0, n, lambda _, y: y * y, x), lambda: -x)
+        return jax.lax.with_sharding_constraint(x, NamedSharding(targets.mesh(CHIPS), P()))
+
+    shapes = jax.ShapeDtypeStruct((4096, 4096), jnp.float32), jax.ShapeDtypeStruct((), jnp.int32)
+    counts = census(targets.compile_for(wasteful, *shapes, chips=CHIPS))
+    assert counts.collectives["all-gather"] > 0
+    assert (counts.conditionals, counts.loops, counts.reused_bytes) == (1, 1, 0)
+    assert counts.kernels >= 3
