@@ -21,12 +21,14 @@ with contextlib.suppress(ModuleNotFoundError):
 def device(request):
     """Where both sides of a parity test run, with float32 products in full precision."""
     device = Device.find(request.config.getoption("platform") or "cpu")
+    convolutions = contextlib.nullcontext()
     if torch := sys.modules.get("torch"):
         torch.set_float32_matmul_precision("highest")
-        torch.backends.cudnn.allow_tf32 = False
+        # A context, since torch's own test utilities forbid setting cuDNN's flags for good.
+        convolutions = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
-    with jax.default_device(device.jax), jax.default_matmul_precision("highest"):
+    with jax.default_device(device.jax), jax.default_matmul_precision("highest"), convolutions:
         yield device
     request.node.user_properties.append(("comparisons", device.comparisons))
 
