@@ -17,6 +17,13 @@ with contextlib.suppress(ModuleNotFoundError):
     hypothesis.settings.load_profile("seeded")
 
 
+def pytest_ignore_collect(collection_path):
+    """Helpers have no doctests, and looking for some would import torch where it is missing."""
+    if collection_path.suffix == ".py" and not collection_path.name.startswith("test_"):
+        return True
+    return None
+
+
 @pytest.fixture
 def device(request):
     """Where both sides of a parity test run, with float32 products in full precision."""
