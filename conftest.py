@@ -35,6 +35,8 @@ def pytest_configure(config):
 
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # torch shares the GPU
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # on tiny tensors, torch's threads only spin
+    # Splitting a tiny program among threads costs more than it saves. The numbers stay the same.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
     # Child processes stay off the accelerator, and find a checkout that is not installed.
     os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
