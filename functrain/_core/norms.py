@@ -1,8 +1,7 @@
 """Global reductions over gradients: their norm, and whether they are finite."""
 
-import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 
 from functrain._core import checks
 from functrain._core.numerics import select, widen, working_dtype
+from functrain._core.sharding import varying_axes
 from functrain._core.types import Arrays, Flag, Scalar
 
 _CLIP_EPS = 1e-6  # torch adds it to the norm
@@ -29,7 +29,7 @@ def global_norm(
 ) -> jax.Array:
     if norm_type == math.inf:
         largest = {name: jnp.max(jnp.abs(widen(g)), initial=0) for name, g in grads.items()}
-        return jnp.max(_stack(largest, active))
+        return _combined(largest, active, jnp.max, _largest_across)
     if norm_type == 2:
         return jnp.sqrt(_total({name: jnp.square(widen(g)) for name, g in grads.items()}, active))
     powers = {name: jnp.abs(widen(g)) ** norm_type for name, g in grads.items()}
@@ -60,12 +60,27 @@ def scaled(grads: Arrays, factor: jax.Array) -> Arrays:
 
 
 def _total(terms: Arrays, active: Mapping[str, Flag] | None) -> jax.Array:
-    return jnp.sum(_stack({name: jnp.sum(term) for name, term in terms.items()}, active))
+    sums = {name: jnp.sum(term) for name, term in terms.items()}
+    return _combined(sums, active, jnp.sum, jax.lax.psum)
 
 
-def _stack(scalars: Arrays, active: Mapping[str, Flag] | None) -> jax.Array:
-    if not scalars:
-        return jnp.zeros(1, jnp.float32)
-    dtype = functools.reduce(max, (scalar.dtype for scalar in scalars.values()))
-    gated = [s if active is None else select(active[n], s, 0) for n, s in scalars.items()]
-    return jnp.stack([jnp.asarray(scalar, dtype) for scalar in gated])
+def _combined(
+    scalars: Arrays,
+    active: Mapping[str, Flag] | None,
+    reduce: Callable[[jax.Array], jax.Array],
+    across: Callable[[jax.Array, Any], jax.Array],
+) -> jax.Array:
+    """One scalar from each active leaf, reduced; under `shard_map`, also across a leaf's pieces."""
+    dtype = max((scalar.dtype for scalar in scalars.values()), default=jnp.float32)
+    by_axes: dict[tuple[Any, ...], list[jax.Array]] = {(): [jnp.zeros((), dtype)]}
+    for name, scalar in scalars.items():
+        gated = select(active is None or active[name], scalar, 0)
+        by_axes.setdefault(varying_axes(scalar), []).append(jnp.asarray(gated, dtype))
+    local = {axes: reduce(jnp.stack(group)) for axes, group in by_axes.items()}
+    return reduce(jnp.stack([across(x, axes) if axes else x for axes, x in local.items()]))
+
+
+def _largest_across(value: jax.Array, axes: Any) -> jax.Array:
+    # pmax may drop a NaN; a sum cannot.
+    largest: jax.Array = jax.lax.pmax(value, axes) + jax.lax.psum(jnp.minimum(value, 0), axes)
+    return largest

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from functrain._core.sharding import in_place_of, typed_like
 from functrain._core.types import Flag, PyTree, Scalar
 
 
@@ -55,13 +56,14 @@ def select(flag: Flag, if_true: Any, if_false: Any) -> jax.Array:
     chosen: jax.Array = (
         (if_true if flag else if_false)
         if isinstance(flag, bool)
-        else jnp.where(flag, if_true, if_false)
+        else jnp.where(flag, typed_like(if_true, if_false), if_false)
     )
     return chosen
 
 
-def select_tree(flag: Flag, if_true: PyTree, if_false: PyTree) -> PyTree:
-    return jax.tree.map(lambda a, b: select(flag, a, b), if_true, if_false)
+def replace_if(flag: Flag, new: PyTree, old: PyTree) -> PyTree:
+    """`new` if `flag` and otherwise `old`, either way with the shardings of `old`."""
+    return jax.tree.map(lambda a, b: in_place_of(select(flag, a, b), b), new, old)
 
 
 def both(a: Flag, b: Flag) -> Flag:

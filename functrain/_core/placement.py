@@ -32,10 +32,16 @@ def widened_copy(tree: PyTree, keep_dtype: Iterable[str] = ()) -> PyTree:
 
 
 def filled_like(param: Any, fill: Scalar = 0.0, shape: tuple[int, ...] | None = None) -> jax.Array:
-    """State for `param`, in its working dtype and, if it has its shape, sharded like it."""
+    """State for `param`, in its working dtype and sharded like it.
+
+    `shape` is that of a scalar, or the parameter's with some axes reduced to 1.
+    """
     dtype = working_dtype(param)
     if shape is not None and shape != np.shape(param):
-        return jnp.full(shape, fill, dtype)
+        if not shape:
+            return jnp.full(shape, fill, dtype)
+        averaged = tuple(i for i, size in enumerate(np.shape(param)) if size != shape[i])
+        return filled_like(param, fill).max(averaged, keepdims=True, initial=fill)
     filled = jnp.full_like(param, fill, dtype)
     if isinstance(param, jax.core.Tracer):
         # Under jit a constant would be replicated; sharding follows the flow of data.

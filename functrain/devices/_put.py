@@ -44,7 +44,7 @@ def map_arrays(move: Callable[[str, Any], Any], node: Any, path: tuple[Any, ...]
         return move(path_name(path), node)
     if is_tensor(node) or (isinstance(node, np.ndarray) and _is_numeric(node.dtype)):
         name = path_name(path)
-        return move(name, _host_copy(name, to_numpy(node) if is_tensor(node) else node))
+        return move(name, host_copy(name, to_numpy(node) if is_tensor(node) else node))
 
     def visit(key: Any, child: Any) -> Any:
         return map_arrays(move, child, (*path, key))
@@ -74,7 +74,7 @@ def _is_numeric(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biufc" or bool(jnp.issubdtype(dtype, jnp.floating))
 
 
-def _host_copy(name: str, array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+def host_copy(name: str, array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     """JAX may keep or read host memory after the call, while a data loader reuses it."""
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")))
     with np.errstate(over="ignore"):

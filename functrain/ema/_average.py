@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from functrain._core.leaves import flatten, refuse, shown
 from functrain._core.numerics import dtype_of, lerp, working_dtype
 from functrain._core.placement import copy, widened_copy
+from functrain._core.sharding import in_place_of, typed_like
 from functrain._core.types import PyTree, Scalar, ScalarOrSchedule
 from functrain.ema._decay import weight_of
 
@@ -55,5 +56,6 @@ def _blend(average: jax.Array, value: jax.Array, weight: Scalar) -> jax.Array:
     dtype = dtype_of(average)
     weight = weight.astype(dtype) if isinstance(weight, jax.Array) else weight
     start = jnp.asarray(average, dtype)
+    blended = lerp(start, typed_like(jnp.asarray(value, dtype), start), weight)
     # A buffer may be infinite on purpose, as an attention mask is; inf - inf would make it NaN.
-    return jnp.where(jnp.isinf(start), start, lerp(start, jnp.asarray(value, dtype), weight))
+    return in_place_of(jnp.where(jnp.isinf(start), start, blended), start)

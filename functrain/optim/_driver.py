@@ -14,7 +14,7 @@ from functrain._core.numerics import (
     increment,
     is_zero,
     negate,
-    select,
+    replace_if,
     stack_flags,
     widen,
     widest_float,
@@ -22,6 +22,7 @@ from functrain._core.numerics import (
 )
 from functrain._core.placement import counter, filled_like
 from functrain._core.selectors import check_selector
+from functrain._core.sharding import varying_axes
 from functrain._core.types import Arrays, Flag, Selector
 from functrain.optim._rows import touched_rows
 from functrain.optim._rule import Leaf, Options, Rule
@@ -73,6 +74,11 @@ class Driver(Stage):
             if gate is False:
                 continue
             param = widen(params[name])
+            if self.rule.needs_whole_leaf and (axes := varying_axes(param)):
+                raise ValueError(
+                    f"{self.rule.name} needs all of {shown(name)}, but shard_map split it along "
+                    f"{axes}. Step outside the shard_map."
+                )
             shared, vectors = numbers(working_dtype(param), name not in undecayed)
             own = {key: value[index] if np.ndim(value) else value for key, value in vectors.items()}
             slots = {field: values[name] for field, values in fields.items() if name in values}
@@ -81,9 +87,9 @@ class Driver(Stage):
             if self.takes_rows:
                 rows = touched_rows(call.rows, name, leaf.grad)
                 gate = both(gate, jnp.expand_dims(rows, range(1, param.ndim)))
-            moved[name] = select(gate, new_param.astype(dtype_of(params[name])), params[name])
+            moved[name] = replace_if(gate, new_param.astype(dtype_of(params[name])), params[name])
             for field, value in new_slots.items():
-                written[field][name] = select(gate, value, slots[field])
+                written[field][name] = replace_if(gate, value, slots[field])
         return moved, state._replace(
             count=increment(state.count, negate(call.held)),
             step=increment(state.step, stack_flags(gates)),

@@ -11,8 +11,8 @@ from functrain._core.numerics import (
     both,
     dtype_of,
     negate,
+    replace_if,
     select,
-    select_tree,
     stack_flags,
     widen,
     working_dtype,
@@ -50,14 +50,14 @@ class PlainOptax(Stage):
         )
         updates = flatten(tree)
         moved = {
-            name: select(gate, wide[name] + updates[name], wide[name]).astype(
-                dtype_of(params[name])
+            name: replace_if(
+                gate, (wide[name] + updates[name]).astype(dtype_of(params[name])), params[name]
             )
             for name, gate in gates.items()
         }
         flags = [call.active[name] for name in grads]
         any_active: Flag = any(flag is True for flag in flags) or jnp.any(stack_flags(flags))
-        return moved, select_tree(both(any_active, going), next_state, state)
+        return moved, replace_if(both(any_active, going), next_state, state)
 
     def rates(self, state: Any) -> dict[str, jax.Array]:
         return {}

@@ -38,6 +38,9 @@ class Rule(abc.ABC):
     state_type: ClassVar[type[Any]]
     """A NamedTuple of `count`, `step` and one field for each slot that the rule may have."""
 
+    needs_whole_leaf: ClassVar[bool] = False
+    """Whether an element's update depends on the others."""
+
     takes_rows: ClassVar[bool] = False
     """Whether the driver keeps the result only in the rows that the gradient touched."""
 

@@ -11,7 +11,7 @@ import numpy as np
 from functrain import tree
 from functrain._core import checks
 from functrain._core.leaves import Leaves, flatten, is_array
-from functrain._core.numerics import select, select_tree, widen
+from functrain._core.numerics import replace_if, select, widen
 from functrain._core.placement import filled_like
 from functrain._core.types import Arrays, Flag, PyTree, Scalar
 from functrain.train._microbatches import Microbatches, shares_of, weight_of
@@ -98,7 +98,7 @@ class Objective:
         return Backward(
             select(has_data, loss, 0),
             {name: select(has_data, grad, 0) for name, grad in grads.items()},
-            select_tree(has_data, buffers, state.buffers),
+            replace_if(has_data, buffers, state.buffers),
             aux,
             has_data,
         )

@@ -41,7 +41,11 @@ class Microbatches:
 
 
 def _stack(leaf: Any, count: int) -> jax.Array:
-    return jnp.reshape(leaf, (count, leaf.shape[0] // count, *leaf.shape[1:]))
+    shape, sharding = (count, leaf.shape[0] // count, *leaf.shape[1:]), jax.typeof(leaf).sharding
+    if not sharding.mesh.explicit_axes:
+        return jnp.reshape(leaf, shape)
+    # Each microbatch is split as the batch was.
+    return jnp.reshape(leaf, shape, out_sharding=sharding.update(spec=jax.P(None, *sharding.spec)))
 
 
 def weight_of(weigh: Callable[[PyTree], Any], batch: PyTree) -> jax.Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from functrain import ema, gradients
 from functrain._core import norms
 from functrain._core.leaves import Leaves, flatten
-from functrain._core.numerics import increment, select_tree
+from functrain._core.numerics import increment, replace_if
 from functrain._core.types import Arrays, Flag, PyTree, Scalar, ScalarOrSchedule
 from functrain.optim._optimizer import next_lr, open_call
 from functrain.optim._stage import Stage
@@ -46,7 +46,7 @@ class Updater:
         params = trained.merge(moved)
         if flatten(buffers):
             # As in PyTorch, a skipped step's statistics count, but one NaN would stay for good.
-            buffers = select_tree(finite | gradients.all_finite(buffers), buffers, state.buffers)
+            buffers = replace_if(finite | gradients.all_finite(buffers), buffers, state.buffers)
 
         metrics = {
             "grad_norm": norm,
@@ -85,7 +85,7 @@ class Updater:
 
         def blend(one: PyTree, decay: ScalarOrSchedule) -> PyTree:
             blended = ema.update(one, values, decay, step=updates)
-            return select_tree(going, blended, one)
+            return replace_if(going, blended, one)
 
         if isinstance(self.ema_decay, tuple):
             return tuple(blend(*pair) for pair in zip(average, self.ema_decay, strict=True))

@@ -24,6 +24,7 @@ class AdafactorState(NamedTuple):
 
 class _Adafactor(Rule):
     state_type = AdafactorState
+    needs_whole_leaf = True
     torch_flags = ("foreach",)
 
     @property

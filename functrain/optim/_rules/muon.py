@@ -25,6 +25,7 @@ class MuonState(NamedTuple):
 
 class _Muon(Rule):
     state_type = MuonState
+    needs_whole_leaf = True
     torch_flags = ()
     torch_step = None
 

@@ -10,8 +10,9 @@ import optax
 
 from functrain._core import checks
 from functrain._core.leaves import Leaves, flatten
-from functrain._core.numerics import both, dtype_of, negate, select, stack_flags
+from functrain._core.numerics import both, dtype_of, negate, replace_if, stack_flags
 from functrain._core.placement import counter, filled_like
+from functrain._core.sharding import in_place_of
 from functrain._core.types import Arrays, PyTree
 from functrain.optim._optimizer import Optimizer, as_optimizer, as_stage
 from functrain.optim._rows import touched_rows
@@ -65,7 +66,7 @@ class _Accumulate(Wrapper):
         gates = {name: both(call.active[name], going) for name in grads}
         for name, grad in grads.items():
             added = sums[name] + jnp.asarray(grad, sums[name].dtype)
-            sums[name] = select(gates[name], added, sums[name])
+            sums[name] = replace_if(gates[name], added, sums[name])
         rows = flatten(state.rows)
         touched = {
             name: rows[name] | both(gates[name], touched_rows(call.rows, name, grads[name]))
@@ -115,9 +116,8 @@ class _Accumulate(Wrapper):
             return values | moved, cleared._replace(windows=state.windows + 1, inner=inner)
 
         values = {name: jnp.asarray(p, dtype_of(p)) for name, p in params.items()}
-        result: tuple[Arrays, AccumulateState] = jax.lax.cond(
-            due, close, lambda values, state: (values, state), values, state
-        )
+        after = jax.lax.cond(due, close, lambda *same: same, values, state)
+        result: tuple[Arrays, AccumulateState] = jax.tree.map(in_place_of, after, (values, state))
         return result
 
     def __repr__(self) -> str:

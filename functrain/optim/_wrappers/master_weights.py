@@ -7,6 +7,7 @@ import optax
 from functrain._core.leaves import Leaves, flatten
 from functrain._core.numerics import dtype_of, working_dtype
 from functrain._core.placement import copy
+from functrain._core.sharding import in_place_of
 from functrain._core.types import Arrays, PyTree
 from functrain.optim._optimizer import Optimizer, as_optimizer, as_stage
 from functrain.optim._stage import Call, Child, Wrapper
@@ -42,7 +43,11 @@ class _MasterWeights(Wrapper):
 
 
 def _round(state: MasterState, params: Leaves, masters: Arrays, inner: Any) -> tuple[Arrays, Any]:
-    moved = {name: copy(master, dtype_of(params[name])) for name, master in masters.items()}
+    # Times 1, so that a float32 weight is an array of its own, with a sharding of its own.
+    moved = {
+        name: in_place_of((master * 1).astype(dtype_of(params[name])), params[name])
+        for name, master in masters.items()
+    }
     return moved, MasterState(flatten(state.master).merge(masters), inner)
 
 

@@ -1,0 +1,77 @@
+"""Several processes, through `jax.distributed`."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+
+from functrain._core import checks
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def join_cluster(
+    coordinator_address: str | None = None,
+    num_processes: int | None = None,
+    process_id: int | None = None,
+    **options: Any,
+) -> None:
+    """Connect this process to the others of its run: torch's `init_process_group`.
+
+    Call it before anything else uses JAX. Without arguments it reads the variables that `torchrun`
+    sets, or lets JAX find a SLURM, Open MPI or TPU cluster. Alone, or called again, it does
+    nothing. `options` go to `jax.distributed.initialize`.
+
+    >>> join_cluster()
+    """
+    if jax.distributed.is_initialized():
+        return
+    if coordinator_address is None and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        # torchrun's own store listens on MASTER_PORT.
+        coordinator_address = f"{_variable('MASTER_ADDR')}:{int(_variable('MASTER_PORT')) + 1}"
+        num_processes, process_id = int(_variable("WORLD_SIZE")), int(_variable("RANK"))
+        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+            options.setdefault("local_device_ids", [int(_variable("LOCAL_RANK"))])
+    if num_processes is not None and process_id is not None:
+        checks.number("process_id", process_id, at_least=0, below=num_processes)
+        options.setdefault("cluster_detection_method", "deactivate")
+    elif coordinator_address is None and not options and not _in_known_cluster():
+        return
+    if coordinator_address and coordinator_address.startswith(("127.", "localhost:")):
+        options.setdefault("coordinator_bind_address", coordinator_address)  # not every interface
+    jax.distributed.initialize(coordinator_address, num_processes, process_id, **options)
+
+
+def on_first_process(
+    function: Callable[_Arguments, _Result],
+) -> Callable[_Arguments, _Result | None]:
+    """`function` on process 0, and nothing on the others: torch's `if rank == 0`.
+
+    It must not compute on arrays that span hosts, since the other processes would not join in.
+
+    >>> on_first_process(print)("step 1")
+    step 1
+    """
+
+    @functools.wraps(function)
+    def guarded(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result | None:
+        return function(*args, **kwargs) if jax.process_index() == 0 else None
+
+    return guarded
+
+
+def _variable(name: str) -> str:
+    if name not in os.environ:
+        raise RuntimeError(f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but {name} is not set")
+    return os.environ[name]
+
+
+def _in_known_cluster() -> bool:
+    sizes = (
+        int(os.environ.get(name, 1)) for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
+    )
+    several_tpu_hosts = "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
+    return max(sizes) > 1 or several_tpu_hosts or "JAX_COORDINATOR_ADDRESS" in os.environ
