@@ -1,7 +1,7 @@
 PLATFORM ?= cpu
 REPORTS ?= reports
 
-PARITY_VENV := $(if $(filter cpu,$(PLATFORM)),$(VENV),.venv-$(PLATFORM))
+PARITY_VENV := $(if $(filter cpu,$(PLATFORM)),$(VENV),.venv-parity-$(PLATFORM))
 PARITY_STAMP := $(if $(filter cpu,$(PLATFORM)),.installed-dev,.installed)
 # One process holds a TPU at a time.
 PARITY_WORKERS := $(if $(filter tpu,$(PLATFORM)),0,$(WORKERS))
@@ -20,7 +20,7 @@ parity: $(PARITY_VENV)/$(PARITY_STAMP)
 		--report $(REPORTS) $(TESTS); \
 	status=$$?; $(PARITY_VENV)/bin/python -m parity_tests.report && exit $$status
 
-.venv-gpu/.installed .venv-tpu/.installed: .venv-%/.installed: pyproject.toml constraints.txt
+.venv-parity-gpu/.installed .venv-parity-tpu/.installed: .venv-parity-%/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --constraint constraints.txt \
 		--editable '.[parity]' 'jax[$(JAX_EXTRA_$*)]'

@@ -5,8 +5,12 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.experimental.shard_alike import shard_alike
 from jax.experimental.xla_metadata import set_xla_metadata
+
+try:
+    from jax.experimental.shard_alike import shard_alike
+except ImportError:  # gone in jax 0.12, where only explicit axes or `out_shardings` can say it
+    shard_alike = None  # type: ignore[assignment]
 
 _Array = TypeVar("_Array")
 _PAIRS = itertools.count()
@@ -39,7 +43,7 @@ def in_place_of(new: _Array, old: Any) -> _Array:
     if not isinstance(old, jax.Array) or not np.ndim(old):
         return new
     new = typed_like(new, old)
-    if not jax.typeof(old).sharding.mesh.auto_axes:
+    if shard_alike is None or not jax.typeof(old).sharding.mesh.auto_axes:
         return new
     placed: _Array
     if isinstance(new, jax.core.Tracer) or isinstance(old, jax.core.Tracer):

@@ -10,6 +10,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from functrain import devices, gradients, make_trainer, optim, precision, tree
+from functrain._core.sharding import shard_alike
 from parity_tests.harness import random_weights
 
 START = random_weights({"w": (16, 8), "b": (8,), "odd": (3,)}, np.float32)
@@ -69,6 +70,13 @@ def assert_lies_as_before(t, before):
         assert sharding.is_equivalent_to(before[name][0], ndim), name
 
 
+def told_where(t, explicit):
+    """Later versions of JAX must be told to keep mixed shardings along automatic axes."""
+    if explicit or shard_alike is not None:
+        return None
+    return jax.tree.map(lambda leaf: leaf.sharding, t)
+
+
 LAYOUTS = {
     "data parallel": lambda init, mesh: init(devices.replicate(START, mesh)),
     "fully sharded": lambda init, mesh: init(devices.shard(START, mesh)),
@@ -83,7 +91,8 @@ LAYOUTS = {
 def test_eight_devices_match_one(layout, explicit):
     mesh, trainer, expected = mesh_of(explicit), trainer_of(), on_one_device()
     state = LAYOUTS[layout](trainer.init, mesh)
-    before, step = shardings(state), jax.jit(trainer.step, donate_argnums=0)
+    before, where = shardings(state), told_where(state, explicit or "rest" not in layout)
+    step = jax.jit(trainer.step, donate_argnums=0, out_shardings=(where, None))
     with jax.set_mesh(mesh if explicit else None):
         result = train(step, state, lambda batch: devices.split_batch(batch, mesh))
     assert_close(result, expected)
@@ -100,7 +109,9 @@ def test_eight_devices_match_one(layout, explicit):
 def test_split_moments_beside_replicated_weights(opt, explicit):
     mesh = mesh_of(explicit)
     params, state = devices.replicate(START, mesh), devices.shard(opt.init(START), mesh)
-    result = jax.jit(opt.step)(params, state, params)
+    result = jax.jit(opt.step, out_shardings=told_where((params, state), explicit))(
+        params, state, params
+    )
     assert_lies_as_before(result, shardings((params, state)))
     assert_close(result, jax.jit(opt.step)(START, opt.init(START), START))
 

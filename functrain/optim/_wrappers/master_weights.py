@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import optax
 
 from functrain._core.leaves import Leaves, flatten
@@ -43,9 +44,11 @@ class _MasterWeights(Wrapper):
 
 
 def _round(state: MasterState, params: Leaves, masters: Arrays, inner: Any) -> tuple[Arrays, Any]:
-    # Times 1, so that a float32 weight is an array of its own, with a sharding of its own.
+    # The barrier makes a float32 weight an array of its own, which can have its own sharding.
     moved = {
-        name: in_place_of((master * 1).astype(dtype_of(params[name])), params[name])
+        name: in_place_of(
+            jax.lax.optimization_barrier(master).astype(dtype_of(params[name])), params[name]
+        )
         for name, master in masters.items()
     }
     return moved, MasterState(flatten(state.master).merge(masters), inner)
