@@ -7,11 +7,12 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from functrain.cli import _convert, _inspect
+from functrain.cli import _compare, _convert, _inspect
 from functrain.cli._terminal import report
 
 # A command is a module with `add_arguments(parser)` and `run(args)`, whose docstring is its help.
-_COMMANDS = {"inspect": _inspect, "convert": _convert}
+# `run` may return an exit status, and the module may name another than 1 as its `FAILURE`.
+_COMMANDS = {"inspect": _inspect, "convert": _convert, "compare": _compare}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -30,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        command.set_defaults(run=module.run)
+        command.set_defaults(run=module.run, failure=getattr(module, "FAILURE", 1))
         module.add_arguments(command)
     try:
         args = parser.parse_args(argv)
@@ -39,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: report("warning", str(message))
-            args.run(args)
+            status = args.run(args)
         sys.stdout.flush()
     except BrokenPipeError:  # as under `| head`; Python would fail again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -49,8 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     except (OSError, ValueError, TypeError, ImportError, MemoryError) as error:
         report("error", _reason(error))
-        return 1
-    return 0
+        return int(args.failure)
+    return int(status or 0)
 
 
 def _reason(error: Exception) -> str:

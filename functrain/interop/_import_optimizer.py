@@ -22,6 +22,7 @@ from functrain.interop._optimizer_parts import (
 )
 from functrain.interop._tensors import as_leaf, on_host
 from functrain.interop._translation import Translation
+from functrain.optim._driver import Driver
 from functrain.optim._optimizer import as_stage, trained_leaves
 from functrain.optim._stage import Part, Stage, parts, replace_parts
 
@@ -93,7 +94,7 @@ def import_optimizer_state(
         )
 
     state = replace_parts(stage, optimizer.init(params), leaves, restore)
-    state = _at_call(stage, state, leaves, _calls_made(stage, state, leaves), notes)
+    state = positioned(stage, state, leaves, notes)
     for part in parts(stage, state, leaves):
         notes += _disagreements(part, entries)
     if notes:
@@ -109,7 +110,7 @@ def _read(saved: Any, scheduler: Any) -> Iterator[_Saved]:
         raise ValueError(f"got {len(optimizers)} optimizers but {len(schedulers)} schedulers")
     for one, its_scheduler in zip(optimizers, schedulers, strict=True):
         check_optimizer_dict("saved", one)
-        position = None if its_scheduler is None else _position(its_scheduler)
+        position = None if its_scheduler is None else scheduler_position(its_scheduler)
         for group in one["param_groups"]:
             for index in group["params"]:
                 slots = {k: v for k, v in one["state"].get(index, {}).items() if v is not None}
@@ -118,11 +119,11 @@ def _read(saved: Any, scheduler: Any) -> Iterator[_Saved]:
                 yield _Saved({k: on_host(v) for k, v in slots.items()}, step, group, position)
 
 
-def _position(scheduler: Any) -> int:
+def scheduler_position(scheduler: Any) -> int:
     if isinstance(scheduler, Mapping) and "last_epoch" in scheduler:
         return int(scheduler["last_epoch"])
     if isinstance(scheduler, Mapping) and scheduler.get("_schedulers"):  # ChainedScheduler
-        return _position(scheduler["_schedulers"][0])
+        return scheduler_position(scheduler["_schedulers"][0])
     raise ValueError(f"scheduler must be a torch scheduler's state_dict(), got {scheduler!r:.200}")
 
 
@@ -168,11 +169,16 @@ def _slots(part: Part, entries: Mapping[str, _Saved], translation: Translation) 
     return {field: fields[field].merge(values[field]) for field in fields}
 
 
+def positioned(stage: Stage, state: Any, params: Leaves, notes: list[str]) -> Any:
+    """`state` with its fresh wrappers' counters set to fit the rules' counts."""
+    return _at_call(stage, state, params, _calls_made(stage, state, params), notes)
+
+
 def _calls_made(stage: Stage, state: Any, params: Leaves) -> int:
     """The fewest calls that explain every rule's count."""
     children = stage.children(state, params)
     if not children:
-        return int(state.count)
+        return int(state.count) if isinstance(stage, Driver) else 0
     return stage.calls_for(max(_calls_made(*child[1:]) for child in children))
 
 

@@ -12,7 +12,7 @@ from functrain._core import checks
 from functrain._core.leaves import Leaves, flatten
 from functrain._core.norms import check_max_norm
 from functrain._core.placement import beside, copy, counter, widened_copy
-from functrain._core.types import PyTree, Scalar, ScalarOrSchedule, Selector
+from functrain._core.types import Arrays, PyTree, Scalar, ScalarOrSchedule, Selector
 from functrain.gradients import PercentileClip
 from functrain.optim._optimizer import Optimizer, as_optimizer, as_stage, trained_leaves
 from functrain.optim._wrappers.freeze import FrozenForGood
@@ -76,13 +76,18 @@ class Trainer:
 
     def step(self, state: TrainerState, batch: PyTree) -> tuple[TrainerState, dict[str, Any]]:
         """One training step. The metrics are those of `apply_gradients`, `loss`, and any `aux`."""
+        return self._step_and_gradients(state, batch)[:2]
+
+    def _step_and_gradients(
+        self, state: TrainerState, batch: PyTree
+    ) -> tuple[TrainerState, dict[str, Any], Arrays]:
         trained = self._trained(_checked(state).params)
         back = self._objective.backward(state, trained, batch)
         state, metrics = self._updater.apply(
             state, trained, back.grads, back.buffers, back.has_data
         )
         aux = {"aux": back.aux} if self._objective.has_aux else {}
-        return state, {"loss": back.loss, **metrics, **aux}
+        return state, {"loss": back.loss, **metrics, **aux}, back.grads
 
     def apply_gradients(
         self,

@@ -3,10 +3,11 @@
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from functrain._core.leaves import Leaves, flatten
-from functrain._core.numerics import dtype_of, working_dtype
+from functrain._core.numerics import dtype_of, widen, working_dtype
 from functrain._core.placement import copy
 from functrain._core.sharding import in_place_of
 from functrain._core.types import Arrays, PyTree
@@ -52,6 +53,20 @@ def _round(state: MasterState, params: Leaves, masters: Arrays, inner: Any) -> t
         for name, master in masters.items()
     }
     return moved, MasterState(flatten(state.master).merge(masters), inner)
+
+
+def with_masters(state: Any, params: Leaves) -> Any:
+    """If `state` holds masters, those that no longer round to `params` start again from them."""
+    if not isinstance(state, MasterState):
+        return state
+    masters = flatten(state.master)
+    kept = {
+        name: jnp.where(
+            master.astype(dtype_of(params[name])) == params[name], master, widen(params[name])
+        )
+        for name, master in masters.items()
+    }
+    return state._replace(master=masters.merge(kept))
 
 
 def master_weights(opt: optax.GradientTransformation) -> Optimizer:

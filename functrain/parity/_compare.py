@@ -1,0 +1,199 @@
+"""Two traces, side by side."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from functrain._core.files import StrPath
+from functrain.interop._mapping import NameMapping
+from functrain.parity._findings import Findings
+from functrain.parity._gradients import GradientJudge
+from functrain.parity._measure import (
+    Difference,
+    best_factor,
+    beyond_rounding,
+    difference,
+    norm,
+    ratio,
+    wide,
+)
+from functrain.parity._names import Names, placeholders
+from functrain.parity._one_leaf import State, updated
+from functrain.parity._report import Report
+from functrain.parity._trace import Array, Step, Trace
+from functrain.parity._updates import UpdateJudge
+
+
+def compare(path_a: StrPath, path_b: StrPath, mapping: NameMapping | None = None) -> Report:
+    """The first difference between two traces, in the order in which one thing causes the next.
+
+    That is: initial weights, loss, gradients, rate, optimizer state, weights, average. The
+    reference is the PyTorch trace, or else the first. Its optimizer is run on the port's own
+    gradients, so a wrong model and a wrong optimizer are told apart, and drift raises no alarm.
+    `mapping` is `interop`'s.
+
+    >>> print(compare("torch_trace", "jax_trace"))  # doctest: +SKIP
+    """
+    reference, port = sorted((Trace(path_a), Trace(path_b)), key=lambda t: t.framework != "torch")
+    gradients, updates, findings = GradientJudge(), UpdateJudge(), Findings()
+    carried: dict[str, State] = {}
+    following = None
+    for a, b in _common_steps(reference, port, mapping, findings.notes):
+        differences = [] if following is not None else list(_initial_weights(a, b))
+        if a.number != following:
+            carried = {}
+        was_comparable = not gradients.has_drifted_apart
+        differences += gradients.judge(a, b)
+        if (
+            was_comparable
+            and gradients.has_drifted_apart
+            and max(d.excess for d in differences) <= 1
+        ):
+            findings.notes.append(
+                f"after step {a.number} rounding has parted the gradients; only updates are judged"
+            )
+        expected = _reference_update(a, b, gradients.factor, carried, findings.notes)
+        findings.add(
+            a.number, [*differences, *updates.judge(expected, b, gradients.slack), *_averages(a, b)]
+        )
+        following = a.number + 1
+    if following is None:
+        raise ValueError(f"{path_a} and {path_b} have no step in common")
+    return findings.report()
+
+
+def _common_steps(
+    reference: Trace, port: Trace, mapping: NameMapping | None, notes: list[str]
+) -> Iterator[tuple[Step, Step]]:
+    if reference.framework == port.framework and reference.shapes != port.shapes:
+        odd = min(set(reference.shapes.items()) ^ set(port.shapes.items()))
+        raise ValueError(
+            f"the traces have different parameters, such as {odd[0]!r} of shape {odd[1]}"
+        )
+    torch_side = reference if reference.framework == "torch" else None
+    streams = [
+        map(
+            Names(placeholders(t) if t.framework == "jax" else None, mapping, torch_side).to_torch,
+            t,
+        )
+        for t in (reference, port)
+    ]
+    a, b = (next(stream, None) for stream in streams)
+    alone = 0
+    while a is not None and b is not None:
+        if a.number == b.number:
+            if not a.weights.keys() & b.weights.keys():
+                raise ValueError(f"at step {a.number} the traces have no leaf in common")
+            yield a, b
+        alone += a.number != b.number
+        first = min(a.number, b.number)
+        a, b = (
+            next(s, None) if x.number == first else x for s, x in zip(streams, (a, b), strict=True)
+        )
+    if alone or a is not None or b is not None:
+        notes.append("steps that only one trace has were left out")
+
+
+def _initial_weights(a: Step, b: Step) -> Iterator[Difference]:
+    for name, expected in a.weights_before.items():
+        if (found := b.weights_before.get(name)) is not None:
+            # A comparison that starts in mid-run starts from weights that have drifted.
+            excess = ratio(
+                beyond_rounding(expected, found), (1e-3 if a.number else 1e-7) * norm(expected)
+            )
+            explain = functools.partial(_layout_cause, expected, found) if excess > 1 else None
+            yield difference("initial weights", name, excess, expected, found, explain=explain)
+
+
+def _layout_cause(expected: Array, found: Array) -> tuple[None, str] | None:
+    def is_found(candidate: Array) -> bool:
+        return candidate.shape == found.shape and not beyond_rounding(candidate, found)
+
+    window = tuple(range(2, expected.ndim))
+    if expected.ndim > 1 and is_found(expected.swapaxes(0, 1)):
+        return None, "it is transposed"
+    if window and is_found(np.flip(expected, window)):
+        return None, "its window is flipped, as between a convolution and a transposed one"
+    if not beyond_rounding(np.sort(wide(expected), None), np.sort(wide(found), None)):
+        return (
+            None,
+            "it has the same values in another order, as after a reshape in place of a transpose",
+        )
+    return None
+
+
+def _reference_update(
+    a: Step, b: Step, factor: float, carried: dict[str, State], notes: list[str]
+) -> Step:
+    """What the reference's optimizer does with the port's weights and gradients."""
+    clip_factor = a.clip_factor if factor != 1 else 1.0
+    step = replace(
+        a,
+        grads={},
+        weights_before={},
+        weights={},
+        state_before={},
+        state={},
+        clip_factor=clip_factor,
+    )
+    for name in (name for name in a.weights if name in b.weights):
+        if not a.options.get(name, {}).get("rule"):
+            if (
+                note
+                := "the reference's optimizer is not a known one, so its updates were not judged"
+            ) not in notes:
+                notes.append(note)
+            continue
+        grad = b.grads[name]
+        grad = None if a.grads[name] is None or grad is None else wide(grad) * np.float32(factor)
+        before = carried.get(name, b.state_before.get(name) or a.state_before.get(name, {}))
+        step.grads[name], step.weights_before[name] = grad, b.weights_before[name]
+        step.state_before[name] = before
+        step.weights[name], carried[name] = updated(
+            a.options[name], b.weights_before[name], None if a.skipped else grad, before
+        )
+        step.state[name] = carried[name]
+    return step
+
+
+def _averages(a: Step, b: Step) -> Iterator[Difference]:
+    """The decay that the reference used must also explain the port's average."""
+    names = [name for name in a.ema if name in b.ema and name in a.weights and name in b.weights]
+
+    def gaps(step: Step, weights: dict[str, Array]) -> Iterator[tuple[Array, Array]]:
+        for name in names:
+            start = wide(step.ema_before[name])
+            yield wide(weights[name]) - start, wide(step.ema[name]) - start
+
+    def excesses(
+        step: Step, weights: dict[str, Array], share: float
+    ) -> Iterator[tuple[str, float, Array]]:
+        for name, (gap, _) in zip(names, gaps(step, weights), strict=True):
+            blended = wide(step.ema_before[name]) + np.float32(share) * gap
+            error = beyond_rounding(
+                blended.astype(a.ema[name].dtype), wide(step.ema[name]), step.ema_before[name]
+            )
+            yield name, ratio(error, 1e-2 * abs(share) * norm(gap)), blended
+
+    def fits(weights: dict[str, Array], share: float) -> bool:
+        return all(excess <= 1 for _, excess, _ in excesses(b, weights, share))
+
+    share = best_factor(gaps(a, a.weights))
+    if not np.isfinite(share):
+        return
+    judged = list(excesses(b, b.weights, share))
+    cause = None
+    if any(excess > 1 for _, excess, _ in judged):
+        own = best_factor(gaps(b, b.weights))
+        if fits(b.weights_before, share):
+            cause = "the average takes the weights from before the update here"
+        elif not any(beyond_rounding(x.astype(b.ema[n].dtype), b.ema[n]) for n, _, x in judged):
+            cause = f"the average is {b.ema[names[0]].dtype} here, which rounds its updates away"
+        elif fits(b.weights, own):
+            cause = f"the average's decay is {1 - own:.4g} here and {1 - share:.4g} there"
+    for name, excess, blended in judged:
+        yield difference(
+            "ema", name, excess, blended, b.ema[name], explain=lambda: cause and (None, cause)
+        )

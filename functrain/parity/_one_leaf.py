@@ -1,0 +1,81 @@
+"""A recorded optimizer's update of one leaf, made again from its hyperparameters."""
+
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from functrain import optim
+from functrain.optim._driver import Driver
+from functrain.optim._optimizer import as_stage
+from functrain.parity._measure import epsilon, wide
+from functrain.parity._trace import Array
+
+State = dict[str, Array]
+Options = Mapping[str, Any]
+
+_MOVING = ("lr", "weight_decay", "momentum", "beta1")
+
+
+def updated(
+    options: Options, weight: Array, grad: Array | None, state: State
+) -> tuple[Array, State]:
+    """The next weight and state. Slots that `state` lacks start afresh."""
+    if grad is None:
+        return weight, state
+    state = state if state.get("step", 1) else {}  # Adagrad's is made before its first step
+    rule, known = options["rule"], arguments_of(options)
+    if "betas" in known:
+        known["beta1"], known["betas"] = known["betas"]
+    # What schedules move is traced, so that one compilation serves every step.
+    moving = {key: float(known.pop(key)) for key in _MOVING if known.get(key) or key == "lr"}
+    with jax.enable_x64(weight.dtype == np.float64):
+        new, slots = _update(
+            rule,
+            tuple(known.items()),
+            moving,
+            weight,
+            wide(grad),
+            {f: wide(x) for f, x in state.items()},
+        )
+    return np.asarray(new), {field: np.asarray(value) for field, value in slots.items()}
+
+
+def arguments_of(options: Options) -> dict[str, Any]:
+    """The entries of a `param_group` that its factory takes."""
+    rule = options["rule"]
+    if rule == "adamw" and not options.get("decoupled_weight_decay", True):
+        raise ValueError("an AdamW whose group turns decoupled_weight_decay off has no counterpart")
+    return {key: options[key] for key in _parameters(rule) if key in options}
+
+
+def tolerance(options: Options, *dtypes: Any) -> float:
+    """The share of a step's own size by which two right implementations may differ.
+
+    2e-4 covers optax's float32 bias correction. Half precision rounds each intermediate value.
+    """
+    return max(0.1 if options.get("rule") == "muon" else 2e-4, 8 * epsilon(*dtypes))
+
+
+@functools.cache
+def _parameters(rule: str) -> list[str]:
+    return list(inspect.signature(getattr(optim, rule)).parameters)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _update(rule: str, fixed: Any, moving: Any, weight: Any, grad: Any, state: Any) -> Any:
+    options = {**dict(fixed), **moving}
+    if "betas" in options:
+        options["betas"] = options.pop("beta1"), options["betas"]
+    opt = getattr(optim, rule)(**options)
+    driver, fresh = as_stage(opt), opt.init(weight)
+    assert isinstance(driver, Driver)
+    slots = [field for field in driver.slot_names if getattr(fresh, field) is not None]
+    count = jnp.asarray(state.get("step", bool(state)), jnp.int32).reshape(1)
+    given = {f: state[f].astype(getattr(fresh, f).dtype) for f in slots if f in state}
+    weight, after = opt.step(grad, fresh._replace(step=count, **given), weight)
+    return weight, {"step": after.step[0], **{field: getattr(after, field) for field in slots}}

@@ -1,0 +1,112 @@
+"""Feeding a trace's gradients to another optimizer."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from functrain._core.files import StrPath
+from functrain._core.leaves import Leaves, flatten
+from functrain._core.types import PyTree
+from functrain.gradients import all_finite
+from functrain.interop._mapping import NameMapping
+from functrain.optim._optimizer import as_optimizer, as_stage, trained_leaves
+from functrain.optim._stage import Stage, parts, replace_parts
+from functrain.optim._wrappers.master_weights import with_masters
+from functrain.parity._findings import Findings
+from functrain.parity._jax_side import options_of, slots_of
+from functrain.parity._names import Names, placeholders
+from functrain.parity._report import Report
+from functrain.parity._seeding import seeded
+from functrain.parity._trace import Step, Trace
+from functrain.parity._updates import UpdateJudge
+
+
+def replay(
+    path: StrPath,
+    optimizer: optax.GradientTransformation,
+    *,
+    like: PyTree = None,
+    mapping: NameMapping | None = None,
+) -> Report:
+    """Whether `optimizer`, ours or optax's, takes the recorded steps from the recorded gradients.
+
+    Each step starts from the recorded weights, so rounding does not pile up, and is judged against
+    its own size and its dtype's rounding. The gradients are already accumulated, so each window of
+    `optim.accumulate` is closed at once.
+
+    The optimizer sees a flat dict under the trace's names. If its selectors or masks need your own
+    parameters, give those as `like`, with `interop`'s `mapping`.
+
+    >>> replay("trace", optax.adamw(1e-3, weight_decay=0.01)).assert_ok()  # doctest: +SKIP
+    """
+    trace, stage = Trace(path), as_stage(optimizer, "optimizer")
+    if mapping is not None and like is None:
+        raise ValueError("mapping needs like, the parameters whose names it leads to")
+    names = Names(like if trace.framework == "torch" else None, mapping, trace)
+    template = flatten(placeholders(trace) if like is None else like).floating()
+    judge, findings = UpdateJudge(), Findings()
+    state, following = None, None
+    for recorded in trace:
+        step = names.to_ours(recorded)
+        has_float64 = any(weight.dtype == np.float64 for weight in step.weights.values())
+        with jax.enable_x64(has_float64 or bool(jax.config.read("jax_enable_x64"))):
+            template = template.holding({**template, **step.weights_before})
+            params = template.merge(template)
+            trained = trained_leaves(stage, params)
+            # Moments in half precision drift from ours by more than a step's tolerance.
+            coarse = any(
+                x.dtype.itemsize < 4 for s in step.state_before.values() for x in s.values()
+            )
+            if step.number != following or coarse:
+                state = seeded(stage, optimizer.init(params), trained, step)
+            found, state = _replayed(optimizer, state, params, trained, step)
+        following = step.number + 1
+        findings.add(step.number, judge.judge(recorded, names.to_torch(found)))
+    return findings.report()
+
+
+def _replayed(
+    optimizer: Any, state: Any, params: PyTree, trained: Leaves, step: Step
+) -> tuple[Step, Any]:
+    stage, grads = as_stage(optimizer), trained.build(step.grads)
+    after, next_state = _step(optimizer, grads, state, params, True)
+    if step.skipped and not all_finite((after, next_state)):
+        # It has no finite check of its own; a trainer's would skip, and advance the schedule.
+        after, next_state = _step(optimizer, grads, state, params, False)
+    before = iter(list(parts(stage, state, trained)))
+
+    def unless_idle(part: Any) -> Any:
+        """A group whose torch optimizer did not step keeps its schedule where it is."""
+        old = next(before)
+        return part.state if any(name in step.weights for name in part.params) else old.state
+
+    next_state = replace_parts(stage, next_state, trained, unless_idle)
+    weights = flatten(after)
+    return Step(
+        step.number,
+        weights={name: np.asarray(weights[name]) for name in step.weights},
+        state=slots_of(stage, next_state, trained, step.weights),
+        options=options_of(stage, state, trained),
+    ), next_state
+
+
+@functools.partial(jax.jit, static_argnums=(0, 4))
+def _step(optimizer: Any, grads: PyTree, state: Any, params: PyTree, active: bool) -> Any:
+    stage = as_stage(optimizer)
+    ours, state = (
+        as_optimizer(stage),
+        _from_recorded_weights(stage, state, trained_leaves(stage, params)),
+    )
+    params, state = ours.step(grads, state, params, active=active)
+    return ours.flush(state, params)
+
+
+def _from_recorded_weights(stage: Stage, state: Any, params: Leaves) -> Any:
+    children = [
+        _from_recorded_weights(c.stage, c.state, params.only(c.params))
+        for c in stage.children(state, params)
+    ]
+    return with_masters(stage.with_children(state, children), params)

@@ -1,0 +1,107 @@
+"""Streaming a trace to disk, within limits."""
+
+import warnings
+import zlib
+from collections.abc import Container, Mapping, Sized
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from functrain import checkpoint
+from functrain._core import checks
+from functrain._core.files import StrPath
+from functrain.parity._trace import HEADER, STARTS, STEP_FILE, VERSION, Step, encode
+
+DEFAULT_BUDGET = 10 * 2**30
+
+
+class Writer:
+    """Counts the steps, and stores those that are asked for while the budget lasts."""
+
+    def __init__(
+        self,
+        path: StrPath,
+        steps: int | Container[int] | None,
+        first_step: int,
+        max_bytes: int,
+        overwrite: bool,
+    ) -> None:
+        self._path, self._budget = Path(path), checks.integer("max_bytes", max_bytes)
+        self.number = checks.integer("first_step", first_step)
+        if steps is not None and not isinstance(steps, Container):
+            steps = range(self.number, self.number + checks.integer("steps", steps, at_least=1))
+        self._steps = steps
+        self._digests: dict[tuple[str, str], int] = {}
+        self._stopped, self._written = False, 0
+        if self._path.exists() and not (self._path.is_dir() and not any(self._path.iterdir())):
+            if not (self._path / HEADER).exists():
+                raise FileExistsError(f"{path} exists and is not a trace")
+            if not overwrite:
+                raise FileExistsError(
+                    f"{path} already holds a trace. To replace it, pass overwrite=True."
+                )
+
+    def start(self, framework: str, shapes: Mapping[str, Any], bytes_per_step: int) -> None:
+        if bytes_per_step > self._budget:
+            raise ValueError(
+                f"one step takes about {bytes_per_step:,} bytes, more than max_bytes="
+                f"{self._budget:,}. Raise it, or record fewer leaves."
+            )
+        if isinstance(self._steps, Sized) and len(self._steps) * bytes_per_step > self._budget:
+            warnings.warn(
+                f"{len(self._steps)} steps take about {len(self._steps) * bytes_per_step:,} bytes; "
+                f"recording will stop at max_bytes={self._budget:,}",
+                stacklevel=4,
+            )
+        for file in self._path.glob("step_*"):
+            if STEP_FILE.fullmatch(file.name):
+                file.unlink()
+        header = {"version": VERSION, "framework": framework, "shapes": dict(shapes)}
+        checkpoint.write_json(self._path / HEADER, header)
+
+    @property
+    def wanted(self) -> bool:
+        return not self._stopped and (self._steps is None or self.number in self._steps)
+
+    def write(self, step: Step) -> None:
+        """A failure stops the recording with a warning, and never the run."""
+        changed = {
+            start: {
+                n: x
+                for n, x in getattr(step, start).items()
+                if self._digests.get((end, n)) != _digest(x)
+            }
+            for start, end in STARTS.items()
+        }
+        stored = encode(replace(step, **changed))  # type: ignore[arg-type]
+        size = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(stored))
+        file = self._path / f"step_{step.number:06}.safetensors"
+        try:
+            if self._written + size <= self._budget:
+                checkpoint.save(file, stored)
+                size = file.stat().st_size  # with its header
+        except OSError as error:
+            return self._stop(step, str(error))
+        self._written += size
+        if self._written > self._budget:
+            file.unlink(missing_ok=True)
+            return self._stop(step, f"it would pass max_bytes={self._budget:,}")
+        for end in STARTS.values():
+            self._digests |= {(end, name): _digest(x) for name, x in getattr(step, end).items()}
+        return None
+
+    def _stop(self, step: Step, reason: str) -> None:
+        self._stopped = True
+        warnings.warn(
+            f"the trace {self._path} ends before step {step.number}: {reason}", stacklevel=2
+        )
+
+
+def _digest(value: Any) -> int:
+    digest = 0
+    for array in jax.tree.leaves(value):
+        digest = zlib.crc32(np.ravel(array).view(np.uint8).data, digest)
+    return digest
