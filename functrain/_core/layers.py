@@ -48,6 +48,12 @@ def layer_kinds(tree: PyTree) -> dict[str, Kind]:
     return {layer: kind for layer, kind in kinds.items() if kind}
 
 
+def layout_name(name: str) -> str:
+    """All of a leaf's name that bears on its layout."""
+    field = name.rpartition(".")[2]
+    return field if field in ("kernel", "bias") else ""
+
+
 def is_kernel(name: str) -> bool:
     """Whether the leaf is in flax's layout, `(*window, inputs, outputs)`."""
     return name.rpartition(".")[2] == "kernel"

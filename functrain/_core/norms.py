@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from functrain._core import checks
+from functrain._core import checks, cpu
 from functrain._core.numerics import select, widen, working_dtype
 from functrain._core.sharding import varying_axes
+from functrain._core.tracing import once_per_shape
 from functrain._core.types import Arrays, Flag, Scalar
 
 _CLIP_EPS = 1e-6  # torch adds it to the norm
@@ -31,21 +32,24 @@ def global_norm(
         largest = {name: jnp.max(jnp.abs(widen(g)), initial=0) for name, g in grads.items()}
         return _combined(largest, active, jnp.max, _largest_across)
     if norm_type == 2:
-        return jnp.sqrt(_total({name: jnp.square(widen(g)) for name, g in grads.items()}, active))
-    powers = {name: jnp.abs(widen(g)) ** norm_type for name, g in grads.items()}
-    return _total(powers, active) ** (1 / norm_type)
+        return jnp.sqrt(_total(lambda g: jnp.square(widen(g)), grads, active))
+    return _total(lambda g: jnp.abs(widen(g)) ** norm_type, grads, active) ** (1 / norm_type)
 
 
 def norm_and_finite(
-    grads: Arrays, active: Mapping[str, Flag] | None = None
+    grads: Arrays, active: Mapping[str, Flag] | None = None, factor: jax.Array | None = None
 ) -> tuple[jax.Array, jax.Array]:
-    """The 2-norm and whether every element is finite, from one pass over the gradients.
+    """The 2-norm of the gradients times `factor`, and whether all are finite, in one pass.
 
     `g * 0` is NaN just where `g` is not finite, so the total is NaN for such a gradient but
     infinite for finite ones whose squares overflow. torch skips the first and not the second.
     """
-    wide = {name: widen(g) for name, g in grads.items()}
-    total = _total({name: g * g + g * 0 for name, g in wide.items()}, active)
+
+    def term(grad: jax.Array) -> jax.Array:
+        wide = widen(grad) if factor is None else times(grad, factor)
+        return wide * wide + wide * 0
+
+    total = _total(term, grads, active)
     return jnp.sqrt(total), ~jnp.isnan(total)
 
 
@@ -54,14 +58,20 @@ def clip_factor(norm: jax.Array, max_norm: Scalar) -> jax.Array:
     return jnp.minimum(limit / (norm + _CLIP_EPS), 1)
 
 
+def times(grad: jax.Array, factor: jax.Array) -> jax.Array:
+    return widen(grad) * factor.astype(working_dtype(grad))
+
+
 def scaled(grads: Arrays, factor: jax.Array) -> Arrays:
     """Each gradient times `factor`, in at least float32."""
-    return {name: widen(g) * factor.astype(working_dtype(g)) for name, g in grads.items()}
+    scale = once_per_shape(times)
+    return {name: scale(grad, factor) for name, grad in grads.items()}
 
 
-def _total(terms: Arrays, active: Mapping[str, Flag] | None) -> jax.Array:
-    sums = {name: jnp.sum(term) for name, term in terms.items()}
-    return _combined(sums, active, jnp.sum, jax.lax.psum)
+def _total(
+    term: Callable[[jax.Array], jax.Array], grads: Arrays, active: Mapping[str, Flag] | None
+) -> jax.Array:
+    return _combined(cpu.sums(term, grads), active, jnp.sum, jax.lax.psum)
 
 
 def _combined(

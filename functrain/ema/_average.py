@@ -7,6 +7,7 @@ from functrain._core.leaves import flatten, refuse, shown
 from functrain._core.numerics import dtype_of, lerp, working_dtype
 from functrain._core.placement import copy, widened_copy
 from functrain._core.sharding import in_place_of, typed_like
+from functrain._core.tracing import once_per_shape
 from functrain._core.types import PyTree, Scalar, ScalarOrSchedule
 from functrain.ema._decay import weight_of
 
@@ -44,9 +45,12 @@ def update(
             if dtype_of(leaf) != working_dtype(leaf)
         ],
     )
+    blend = once_per_shape(lambda old, new: _blend(old, new, weight))
     return leaves.build(
         {
-            name: _blend(leaves[name], leaf, weight) if name in floating else copy(leaf)
+            name: in_place_of(blend(leaves[name], leaf), leaves[name])
+            if name in floating
+            else copy(leaf)
             for name, leaf in current.items()
         }
     )
@@ -58,4 +62,4 @@ def _blend(average: jax.Array, value: jax.Array, weight: Scalar) -> jax.Array:
     start = jnp.asarray(average, dtype)
     blended = lerp(start, typed_like(jnp.asarray(value, dtype), start), weight)
     # A buffer may be infinite on purpose, as an attention mask is; inf - inf would make it NaN.
-    return in_place_of(jnp.where(jnp.isinf(start), start, blended), start)
+    return jnp.where(jnp.isinf(start), start, blended)

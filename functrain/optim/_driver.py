@@ -1,12 +1,15 @@
 """The driver that all rules share: dtypes, decay, `maximize`, counters and gating."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from functrain._core import cpu
+from functrain._core.layers import layout_name
 from functrain._core.leaves import Leaves, flatten, refuse, shown, unbox
 from functrain._core.numerics import (
     both,
@@ -14,7 +17,7 @@ from functrain._core.numerics import (
     increment,
     is_zero,
     negate,
-    replace_if,
+    select,
     stack_flags,
     widen,
     widest_float,
@@ -22,7 +25,8 @@ from functrain._core.numerics import (
 )
 from functrain._core.placement import counter, filled_like
 from functrain._core.selectors import check_selector
-from functrain._core.sharding import varying_axes
+from functrain._core.sharding import in_place_of, varying_axes
+from functrain._core.tracing import once_per_shape
 from functrain._core.types import Arrays, Flag, Selector
 from functrain.optim._rows import touched_rows
 from functrain.optim._rule import Leaf, Options, Rule
@@ -59,37 +63,51 @@ class Driver(Stage):
         undecayed, going = self.undecayed(params), negate(call.skipped)
 
         @functools.cache
-        def numbers(dtype: np.dtype[Any], decays: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+        def update_for(dtype: np.dtype[Any], decays: bool, kind: str) -> Callable[..., Any]:
             decay = options.get("weight_decay", 0.0) if decays else 0.0
             shrink = 1.0 if is_zero(decay) else 1 - options["lr"] * decay
-            shared = {**options, "weight_decay": decay, "shrink": shrink}
-            return _cast_numbers(shared, dtype), _cast_numbers(factors, dtype)
+            numbers = _cast_numbers(
+                {**options, "weight_decay": decay, "shrink": shrink, **factors}, dtype
+            )
+            vectors = {key: numbers[key] for key, value in factors.items() if np.ndim(value)}
+
+            def update(param: Any, grad: Any, slots: Arrays, position: Any, gate: Any) -> Any:
+                own = cpu.elements_at(vectors, position, state.count)
+                leaf = Leaf(kind, widen(param), jnp.asarray(grad, dtype), slots)
+                new_param, new_slots = self._update(leaf, Options(**(numbers | own)))
+                new = new_param.astype(dtype_of(param)), new_slots
+                return (
+                    new
+                    if gate is None
+                    else jax.tree.map(functools.partial(select, gate), new, (param, slots))
+                )
+
+            return once_per_shape(update)
 
         moved: Arrays = {}
         written: dict[str, Arrays] = {field: {} for field in fields}
         gates: list[Flag] = []
+        distinct = {id(flag): flag for flag in call.active.values()}  # most leaves share one
+        gate_of = {key: both(flag, going) for key, flag in distinct.items()}
         for index, name in enumerate(sorted(params)):
-            gate = both(call.active[name], going) if name in grads else False
-            gates.append(gate)
+            gates.append(gate := gate_of[id(call.active[name])] if name in grads else False)
             if gate is False:
                 continue
-            param = widen(params[name])
+            param, grad = params[name], grads[name]
             if self.rule.needs_whole_leaf and (axes := varying_axes(param)):
                 raise ValueError(
                     f"{self.rule.name} needs all of {shown(name)}, but shard_map split it along "
                     f"{axes}. Step outside the shard_map."
                 )
-            shared, vectors = numbers(working_dtype(param), name not in undecayed)
-            own = {key: value[index] if np.ndim(value) else value for key, value in vectors.items()}
-            slots = {field: values[name] for field, values in fields.items() if name in values}
-            leaf = Leaf(name, param, jnp.asarray(grads[name], param.dtype), slots)
-            new_param, new_slots = self._update(leaf, Options(**{**shared, **own}))
             if self.takes_rows:
-                rows = touched_rows(call.rows, name, leaf.grad)
-                gate = both(gate, jnp.expand_dims(rows, range(1, param.ndim)))
-            moved[name] = replace_if(gate, new_param.astype(dtype_of(params[name])), params[name])
+                rows = touched_rows(call.rows, name, grad)
+                gate = both(gate, jnp.expand_dims(rows, range(1, np.ndim(param))))
+            slots = {field: values[name] for field, values in fields.items() if name in values}
+            update = update_for(working_dtype(param), name not in undecayed, layout_name(name))
+            new = update(param, grad, slots, cpu.position(index), None if gate is True else gate)
+            moved[name], new_slots = jax.tree.map(in_place_of, new, (param, slots))
             for field, value in new_slots.items():
-                written[field][name] = replace_if(gate, value, slots[field])
+                written[field][name] = value
         return moved, state._replace(
             count=increment(state.count, negate(call.held)),
             step=increment(state.step, stack_flags(gates)),

@@ -24,6 +24,7 @@ class Leaf(NamedTuple):
     """One leaf as a rule sees it, in at least float32."""
 
     name: str
+    """Only the part that tells its layout: `kernel`, `bias`, or nothing."""
     param: jax.Array
     grad: jax.Array
     state: Arrays

@@ -12,6 +12,7 @@ from functrain._core.numerics import increment, replace_if
 from functrain._core.types import Arrays, Flag, PyTree, Scalar, ScalarOrSchedule
 from functrain.optim._optimizer import next_lr, open_call
 from functrain.optim._stage import Stage
+from functrain.optim._wrappers.skip_nonfinite import step_if_finite
 from functrain.train._state import TrainerState
 
 
@@ -35,14 +36,24 @@ class Updater:
     ) -> tuple[TrainerState, dict[str, Any]]:
         scale, clip = state.loss_scale, state.clip
         grads, call = open_call(self.stage, grads, state.opt_state, trained, active, extra)
-        if scale is not None:
-            grads = scale.unscale(grads)
-        norm, finite = norms.norm_and_finite(grads, call.active)
+        norm, finite = norms.norm_and_finite(grads, call.active, scale and scale._inverse())
         max_norm = self.max_norm if clip is None else clip.threshold
-        if max_norm is not None:
-            grads = norms.scaled(grads, norms.clip_factor(norm, max_norm))
-        call = call.skipping(~finite, self.advance_on_skip)
-        moved, opt_state = self.stage.step(grads, state.opt_state, trained, call)
+        factor = None if max_norm is None else norms.clip_factor(norm, max_norm)
+
+        def prepared(grads: Arrays) -> Arrays:
+            unscaled = grads if scale is None else scale.unscale(grads)
+            return unscaled if factor is None else norms.scaled(unscaled, factor)
+
+        moved, opt_state = step_if_finite(
+            self.stage,
+            grads,
+            state.opt_state,
+            trained,
+            call,
+            finite,
+            self.advance_on_skip,
+            prepared,
+        )
         params = trained.merge(moved)
         if flatten(buffers):
             # As in PyTorch, a skipped step's statistics count, but one NaN would stay for good.

@@ -1,16 +1,18 @@
 """Skipping calls whose gradients hold a NaN or an infinity."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from functrain._core import cpu
 from functrain._core.leaves import Leaves
 from functrain._core.norms import norm_and_finite
 from functrain._core.numerics import increment
 from functrain._core.placement import counter
-from functrain._core.types import Arrays
+from functrain._core.types import Arrays, Flag
 from functrain.optim._optimizer import Optimizer, as_optimizer, as_stage
 from functrain.optim._stage import Call, Stage, Wrapper
 
@@ -33,13 +35,34 @@ class _SkipNonfinite(Wrapper):
 
     def step(self, grads: Arrays, state: Any, params: Leaves, call: Call) -> tuple[Arrays, Any]:
         _, finite = norm_and_finite(grads, call.active)
-        call = call.skipping(~finite, self.advance_schedule)
-        moved, inner = self.inner.step(grads, state.inner, params, call)
-        skipped = jnp.asarray(call.skipped)
+        moved, inner = step_if_finite(
+            self.inner, grads, state.inner, params, call, finite, self.advance_schedule
+        )
+        skipped = ~finite | call.skipped
         return moved, SkipState(skipped, increment(state.skipped_steps, skipped), inner)
 
     def __repr__(self) -> str:
         return f"skip_nonfinite({self.inner!r}, advance_schedule={self.advance_schedule})"
+
+
+def step_if_finite(
+    stage: Stage,
+    grads: Arrays,
+    state: Any,
+    params: Leaves,
+    call: Call,
+    finite: jax.Array,
+    advance_schedule: bool,
+    prepare: Callable[[Arrays], Arrays] = lambda grads: grads,
+) -> tuple[Arrays, Any]:
+    """`prepare` runs inside the update, where its results are never stored."""
+
+    def update(skipped: Flag) -> tuple[Arrays, Any]:
+        ready = grads if skipped is True else prepare(grads)
+        moved, after = stage.step(ready, state, params, call.skipping(skipped, advance_schedule))
+        return {**params, **moved}, after
+
+    return cpu.unless_skipped(~finite, update, (dict(params), state))
 
 
 def skip_nonfinite(opt: optax.GradientTransformation, advance_schedule: bool = True) -> Optimizer:

@@ -1,0 +1,77 @@
+"""Is a plain float32 step as fast as optax's, for each optimizer that both have?"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+
+from benchmarks import contenders, harness
+from functrain import optim
+
+LR = 1e-3
+PAIRS = {
+    "sgd": (optim.sgd(LR), optax.sgd(LR)),
+    "sgd, momentum": (optim.sgd(LR, momentum=0.9), optax.sgd(LR, 0.9)),
+    "adam, amsgrad": (optim.adam(LR, amsgrad=True), optax.amsgrad(LR)),
+    **{
+        name: (getattr(optim, name)(LR), getattr(optax, name)(LR))
+        for name in (
+            "adadelta",
+            "adafactor",
+            "adagrad",
+            "adam",
+            "adamax",
+            "adamw",
+            "nadam",
+            "radam",
+            "rmsprop",
+            "rprop",
+        )
+    },
+    "muon": (optim.muon(LR), optax.contrib.muon(LR)),
+}
+
+
+def runner(opt: Any, params: Any, grads: Any) -> Callable[[], Any]:
+    def optax_step(grads: Any, state: Any, params: Any) -> Any:
+        updates, state = opt.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    own_step = getattr(opt, "step", optax_step)
+    # Donated buffers are paired with results by their order, so both come as (params, state).
+    step = jax.jit(lambda p, state, grads: own_step(grads, state, p), donate_argnums=(0, 1))
+    carried = [jax.tree.map(jax.numpy.array, params), opt.init(jax.device_put(params))]
+
+    def run() -> Any:
+        carried[:] = step(*carried, grads)
+        return carried
+
+    return run
+
+
+def main() -> None:
+    print(harness.hardware("optax"))
+    rows = []
+    for name, (ours, theirs) in PAIRS.items():
+        # Muon's matrix products would take minutes at full size.
+        shapes = (
+            {"a": (256, 256), "b": (256, 1024)} if name == "muon" else contenders.gpt2_shapes(2)
+        )
+        given = (
+            contenders.random_arrays(shapes, 0),
+            jax.device_put(contenders.random_arrays(shapes, 1)),
+        )
+        timings = harness.measure(
+            {"ours": runner(ours, *given), "optax": runner(theirs, *given)},
+            rounds=15,
+            warmup=2,
+            title=name,
+        )
+        a, b = (1e3 * timing.median for timing in timings.values())
+        rows.append((name, f"{a:.1f}", f"{b:.1f}", f"{b / a:.2f}"))
+    print(harness.table(("optimizer", "functrain ms", "optax ms", "optax / functrain"), rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,104 @@
+"""Forms that XLA's CPU backend runs faster. Other platforms get the plain form.
+
+docs/performance.md has the measurements.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from functrain._core.sharding import in_place_of
+from functrain._core.tracing import once_per_shape
+from functrain._core.types import Arrays, Flag
+
+_Result = TypeVar("_Result")
+_ROWS = 16  # summed in the first pass, whose result takes 4 / _ROWS bytes an element
+_SMALL = 2**12  # terms that stay in the cache anyway
+
+
+def sums(term: Callable[[jax.Array], jax.Array], arrays: Arrays) -> Arrays:
+    """`term(array).sum()` for each array, without storing the terms.
+
+    The CPU backend hands a plain sum to a library, or splits it into windows, and either way may
+    first write all terms to memory. It does neither for a short axis and an addition that it does
+    not recognise.
+    """
+
+    def plain(array: jax.Array) -> jax.Array:
+        return jnp.sum(term(array))
+
+    def in_two_passes(array: jax.Array, axis: int) -> jax.Array:
+        before, after = array.shape[:axis], array.shape[axis + 1 :]
+        terms = term(array.reshape(*before, -1, _ROWS, *after))
+        zero = np.zeros((), terms.dtype)
+        return jnp.sum(jax.lax.reduce(terms, zero, lambda a, b: a - -b, (axis + 1,)))
+
+    def on_cpu(array: jax.Array) -> jax.Array:
+        # `in_shardings` may yet split the array, so each device must be left with whole groups.
+        devices, rows = jax.device_count(), len(array)
+        for axis, size in enumerate(array.shape):
+            if size % (_ROWS * devices) == 0:
+                return in_two_passes(array, axis)
+        if rows < _ROWS or (devices > 1 and rows % 2 == 0):
+            return plain(array)
+        even = rows - rows % _ROWS
+        return in_two_passes(array[:even], 0) + plain(array[even:])
+
+    @once_per_shape
+    def one(array: jax.Array) -> Any:
+        if not isinstance(array, jax.core.Tracer) or array.size <= _SMALL:
+            return plain(array)
+        if not jax.typeof(array).sharding.mesh.empty:  # a reshape could gather its pieces
+            return plain(array)
+        return jax.lax.platform_dependent(array, cpu=on_cpu, default=plain)
+
+    return {name: one(array) for name, array in arrays.items()}
+
+
+def unless_skipped(skipped: jax.Array, update: Callable[[Flag], _Result], old: _Result) -> _Result:
+    """`update(skipped)`, which replaces `old`; on the CPU as a conditional.
+
+    There, selecting between a moment's old and new value makes XLA copy the moment first. An
+    accelerator fuses the selection for free, and would have to ask the host about a conditional.
+    """
+    if not isinstance(skipped, jax.core.Tracer):
+        return update(bool(skipped))
+
+    def on_cpu() -> Any:
+        # XLA updates in place only if the branch that writes comes last, which is the true one.
+        return jax.lax.cond(~skipped, lambda: update(False), lambda: update(True))
+
+    new = jax.lax.platform_dependent(cpu=on_cpu, default=lambda: update(skipped))
+    placed: _Result = jax.tree.map(in_place_of, new, old)
+    return placed
+
+
+def position(index: int) -> np.ndarray[Any, Any]:
+    """`index`, in the form that `elements_at` takes."""
+    return np.array([index, -1], np.int32)
+
+
+def elements_at(vectors: Arrays, position: Any, counter: jax.Array) -> Arrays:
+    """One element of each vector. `counter` is any count, which is never negative.
+
+    XLA builds a constant index into a leaf's kernel, and must then compile one kernel for each
+    leaf. An index that it has to look up lets all leaves of one shape share a kernel.
+    """
+
+    def at(index: Any) -> Arrays:
+        return {key: _element(vector, index) for key, vector in vectors.items()}
+
+    def on_cpu() -> Arrays:
+        return at(_element(position, (counter < 0).astype(jnp.int32)))
+
+    if not vectors or not isinstance(position, jax.core.Tracer):
+        return at(position[0])
+    elements: Arrays = jax.lax.platform_dependent(cpu=on_cpu, default=lambda: at(position[0]))
+    return elements
+
+
+def _element(vector: Any, index: Any) -> jax.Array:
+    return jax.lax.dynamic_index_in_dim(vector, index, keepdims=False, allow_negative_indices=False)
