@@ -76,6 +76,23 @@ def unless_skipped(skipped: jax.Array, update: Callable[[Flag], _Result], old: _
     return placed
 
 
+def dot_in_float32(x: jax.Array, y: jax.Array, axes: Any, sharding: Any) -> jax.Array:
+    """The product of two bfloat16 matrices, summed in float32. A CPU is faster on widened ones."""
+
+    def dot(x: jax.Array, y: jax.Array) -> jax.Array:
+        return jax.lax.dot_general(
+            x, y, axes, preferred_element_type=jnp.float32, out_sharding=sharding
+        )
+
+    def on_cpu(x: jax.Array, y: jax.Array) -> jax.Array:
+        return dot(x.astype(jnp.float32), y.astype(jnp.float32))
+
+    if not isinstance(x, jax.core.Tracer):
+        return dot(x, y)
+    product: jax.Array = jax.lax.platform_dependent(x, y, cpu=on_cpu, default=dot)
+    return product
+
+
 def position(index: int) -> np.ndarray[Any, Any]:
     """`index`, in the form that `elements_at` takes."""
     return np.array([index, -1], np.int32)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._core import checks
+from functrain._core import checks, cpu
 from functrain._core.layers import is_kernel
 from functrain._core.leaves import shown
 from functrain._core.numerics import lerp
@@ -62,11 +62,8 @@ def _orthogonalised(matrix: jax.Array, o: Options) -> jax.Array:
         return jnp.asarray(x, jnp.float32)
 
     def product(x: jax.Array, y: jax.Array, summed: tuple[int, int]) -> jax.Array:
-        sharding = _replicated_like(x)
         axes = ((summed[:1], summed[1:]), ((), ()))
-        return jax.lax.dot_general(
-            x, y, axes, preferred_element_type=jnp.float32, out_sharding=sharding
-        )
+        return cpu.dot_in_float32(x, y, axes, _replicated_like(x))
 
     a, b, c = map(wide, o.ns_coefficients)
     tall = matrix.shape[0] > matrix.shape[1]

@@ -36,7 +36,8 @@ class _Rprop(Rule):
             agreement == 0, size, size * jnp.where(agreement < 0, o.etas[0], o.etas[1])
         )
         size = jnp.clip(size, *o.step_sizes)
-        grad = jnp.where(agreement < 0, 0, leaf.grad)
+        # A zero made from `size` orders the two writes, or XLA would copy `prev` first.
+        grad = jnp.where(agreement < 0, 0 * size, leaf.grad)
         return leaf.param - jnp.sign(grad) * size, {"prev": grad, "step_size": size}
 
 
