@@ -9,6 +9,7 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from benchmarks.contenders import gpt2_shapes
 from parity_tests.compilers import targets
 from parity_tests.compilers.census import census
 from parity_tests.compilers.programs import PROGRAMS, transformer, whole_update
@@ -71,6 +72,18 @@ def test_nothing_is_gathered():
 def test_all_reduces_do_not_grow_with_the_leaves():
     few, many = (update(layers)[1].collectives["all-reduce"] for layers in (1, LAYERS))
     assert 0 < many <= few
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_the_cpu_s_forms_stay_off_one_accelerator(dtype):
+    shapes = gpt2_shapes()
+    params = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
+    counts = census(targets.compile_for(*whole_update(params, dtype), donate_argnums=(0, 1)))
+    print(counts)
+    assert (counts.conditionals, counts.loops) == (0, 0)
+    assert counts.temporary_bytes < TEMPORARY * sum(leaf.size for leaf in params.values())
+    if targets.platform() == "cuda":
+        assert counts.kernels <= 178  # what the update takes when written as one plain function
 
 
 def test_the_census_sees_a_gather_a_conditional_and_a_buffer_that_is_not_reused():
