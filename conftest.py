@@ -34,6 +34,7 @@ def pytest_configure(config):
         raise pytest.UsageError("one process holds a TPU at a time: leave out -n")
 
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # torch shares the GPU
+    os.environ["MPLBACKEND"] = "agg"
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # on tiny tensors, torch's threads only spin
     # Splitting a tiny program among threads costs more than it saves. The numbers stay the same.
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")

@@ -10,6 +10,7 @@ from functrain import (
     interop,
     optim,
     parity,
+    plot,
     precision,
     schedules,
     train,
@@ -28,8 +29,11 @@ __all__ = [
     "make_trainer",
     "optim",
     "parity",
+    "plot",
     "precision",
     "schedules",
     "train",
     "tree",
 ]
+
+__version__ = "0.1.0"

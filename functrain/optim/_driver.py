@@ -27,7 +27,7 @@ from functrain._core.placement import counter, filled_like
 from functrain._core.selectors import check_selector
 from functrain._core.sharding import in_place_of, varying_axes
 from functrain._core.tracing import once_per_shape
-from functrain._core.types import Arrays, Flag, Selector
+from functrain._core.types import Arrays, Flag, Schedule, Selector
 from functrain.optim._rows import touched_rows
 from functrain.optim._rule import Leaf, Options, Rule
 from functrain.optim._stage import Call, Stage, check_state_type
@@ -126,6 +126,9 @@ class Driver(Stage):
     def rates(self, state: Any) -> dict[str, jax.Array]:
         check_state_type(state, self.rule.state_type)
         return {"": jnp.asarray(self.options_at(unbox(state.count))["lr"], widest_float())}
+
+    def schedules(self) -> dict[str, Schedule]:
+        return {"": lambda count: self.options_at(count)["lr"]}
 
     def options_at(self, count: Any) -> dict[str, Any]:
         """The rule's options, with each schedule's value for the update numbered `count`."""

@@ -13,7 +13,7 @@ import jax
 
 from functrain._core.leaves import Leaves
 from functrain._core.numerics import both, either
-from functrain._core.types import Arrays, Flag
+from functrain._core.types import Arrays, Flag, Schedule
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,10 @@ class Stage(abc.ABC):
     @abc.abstractmethod
     def rates(self, state: Any) -> dict[str, jax.Array]:
         """Each group's next rate. Without groups, the one key is the empty name."""
+
+    def schedules(self) -> dict[str, Schedule]:
+        """Each group's rate as a function of its count, with the keys of `rates`."""
+        return {}
 
     def trained(self, params: Leaves) -> Leaves:
         """The leaves that can ever move. Every other method is given these alone."""
@@ -127,6 +131,9 @@ class Wrapper(Stage):
 
     def rates(self, state: Any) -> dict[str, jax.Array]:
         return self.inner.rates(self._inner_state(state))
+
+    def schedules(self) -> dict[str, Schedule]:
+        return self.inner.schedules()
 
     def trained(self, params: Leaves) -> Leaves:
         return self.inner.trained(params)

@@ -8,7 +8,7 @@ import optax
 
 from functrain._core.leaves import Leaves, refuse, shown
 from functrain._core.selectors import check_selector
-from functrain._core.types import Arrays, Selector
+from functrain._core.types import Arrays, Schedule, Selector
 from functrain.optim._optimizer import Optimizer, as_optimizer, as_stage
 from functrain.optim._stage import Call, Child, Stage, check_state_type, join_groups
 
@@ -68,6 +68,13 @@ class _Groups(Stage):
             join_groups(group, inner): rate
             for group, stage in self.stages.items()
             for inner, rate in stage.rates(state[group]).items()
+        }
+
+    def schedules(self) -> dict[str, Schedule]:
+        return {
+            join_groups(group, inner): schedule
+            for group, stage in self.stages.items()
+            for inner, schedule in stage.schedules().items()
         }
 
     def __repr__(self) -> str:

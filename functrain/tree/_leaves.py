@@ -1,9 +1,4 @@
-"""Names, selectors and ties for the leaves of any pytree.
-
-A leaf's name is its key path joined with dots, such as `encoder.layers.0.bias`; a flax box counts
-as a leaf. A selector is a glob, a list of globs, or a function `(name, leaf) -> bool`. In a glob,
-`*` also matches dots, and a glob that matches nothing is an error.
-"""
+"""Naming, selecting, counting, casting and tying leaves."""
 
 import math
 from collections.abc import Mapping
@@ -18,8 +13,6 @@ from functrain._core.leaves import flatten, is_array, refuse
 from functrain._core.selectors import near_names
 from functrain._core.ties import check_ties, put_back
 from functrain._core.types import PyTree, Selector
-
-__all__ = ["cast", "count", "drop_tied", "mask", "named_leaves", "tie"]
 
 
 def named_leaves(t: PyTree) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The optimizer bundles of ELIAS, as compositions of `optim` and `schedules`."""
+"""ELIAS's two bundles."""
 
 from typing import Any, Literal, TypeAlias
 
@@ -8,8 +8,6 @@ from functrain import optim as _optim
 from functrain._core import checks
 from functrain._core.types import Scalar, Selector
 from functrain.schedules import linear_warmup_decay
-
-__all__ = ["base", "elias"]
 
 _RuleName: TypeAlias = Literal["adamw", "adam", "sgd"]
 _ENCODER_PREFIXES = ("tf.", "WL_transform.", "bottleneck.")

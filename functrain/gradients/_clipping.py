@@ -1,4 +1,4 @@
-"""Gradient norms and clipping, with PyTorch's arithmetic. `None` gradients are passed over."""
+"""Norms and clipping."""
 
 import math
 from typing import Self
@@ -12,8 +12,6 @@ from functrain._core.numerics import dtype_of, increment, lerp, select, widest_f
 from functrain._core.placement import counter
 from functrain._core.records import Record
 from functrain._core.types import PyTree, Scalar
-
-__all__ = ["PercentileClip", "all_finite", "clip_grad_norm", "clip_grad_value", "total_norm"]
 
 
 def total_norm(grads: PyTree, norm_type: float = 2.0) -> jax.Array:

@@ -1,0 +1,113 @@
+"""Sliders for every schedule, in a notebook."""
+
+import importlib.util
+import io
+from typing import Any
+
+from functrain._core.extras import require
+from functrain._core.types import Schedule
+from functrain.plot._catalog import CATALOG, STEPS, Slider
+from functrain.plot._schedules import schedules
+
+_LABELS = {"description_width": "7em"}
+
+
+def explorer() -> Any:
+    """An ipywidgets panel: pick a schedule, move its sliders, pin curves, and copy the code.
+
+    Where torch is installed and has that scheduler, its curve can be laid over. It needs the
+    `notebooks` extra.
+
+    >>> explorer()  # doctest: +SKIP
+    """
+    return _Explorer(require("ipywidgets", "notebooks")).panel
+
+
+class _Explorer:
+    def __init__(self, widgets: Any) -> None:
+        self._widgets = widgets
+        self._pinned: dict[str, Schedule] = {}
+        self._sliders: dict[str, Any] = {}
+        self._name = widgets.Dropdown(options=list(CATALOG), description="schedule", style=_LABELS)
+        self._lr = widgets.FloatLogSlider(
+            1e-3, min=-6, max=0, step=0.1, description="lr", style=_LABELS, continuous_update=False
+        )
+        self._log = widgets.Checkbox(description="log scale", indent=False)
+        self._torch = widgets.Checkbox(description="lay PyTorch's over it", indent=False)
+        pin, clear = widgets.Button(description="Pin"), widgets.Button(description="Clear pins")
+        self._own, self._image = (
+            widgets.VBox(),
+            widgets.Image(format="png", layout={"max_width": "100%"}),
+        )
+        self._code = widgets.Textarea(
+            description="code", rows=2, layout={"width": "95%"}, style=_LABELS
+        )
+        controls = [
+            self._name,
+            self._lr,
+            self._own,
+            self._log,
+            self._torch,
+            widgets.HBox([pin, clear]),
+        ]
+        beside = widgets.HBox(
+            [widgets.VBox(controls), widgets.Box([self._image])], layout={"flex_flow": "row wrap"}
+        )
+        self.panel = widgets.VBox([beside, self._code])
+
+        self._name.observe(self._choose, "value")
+        for control in (self._lr, self._log, self._torch):
+            control.observe(self._draw, "value")
+        pin.on_click(self._pin)
+        clear.on_click(self._clear)
+        self._choose()
+
+    def _choose(self, *_: Any) -> None:
+        entry = CATALOG[self._name.value]
+        self._sliders = {name: self._slider(name, spec) for name, spec in entry.sliders.items()}
+        self._own.children = list(self._sliders.values())
+        self._torch.disabled = entry.torch is None or importlib.util.find_spec("torch") is None
+        self._draw()
+
+    def _slider(self, name: str, spec: Slider) -> Any:
+        kind = self._widgets.IntSlider if spec.step == 1 else self._widgets.FloatSlider
+        slider = kind(
+            spec.value,
+            min=spec.least,
+            max=spec.most,
+            step=spec.step,
+            description=name,
+            style=_LABELS,
+        )
+        slider.continuous_update, slider.readout_format = False, ".4~f"
+        slider.observe(self._draw, "value")
+        return slider
+
+    def _values(self) -> dict[str, float]:
+        values = {name: slider.value for name, slider in self._sliders.items()}
+        return {"lr": float(f"{self._lr.value:.2g}"), **values}
+
+    def _pin(self, _: Any) -> None:
+        label = self._code.value.replace("schedules.", "")
+        self._pinned[f"pinned: {label}"] = CATALOG[self._name.value].schedule(**self._values())
+        self._draw()
+
+    def _clear(self, _: Any) -> None:
+        self._pinned.clear()
+        self._draw()
+
+    def _draw(self, *_: Any) -> None:
+        entry, values = CATALOG[self._name.value], self._values()
+        self._code.value = entry.code(**values)
+        overlaid = self._torch.value and not self._torch.disabled
+        # Not pyplot's figure, which a notebook would show a second time.
+        figure = require("matplotlib.figure", "plot").Figure((6.4, 4), layout="constrained")
+        schedules(
+            {self._name.value: entry.schedule(**values), **self._pinned},
+            STEPS,
+            log=self._log.value,
+            scheduler=entry.scheduler(**values) if overlaid else None,
+            ax=figure.subplots(),
+        )
+        figure.savefig(picture := io.BytesIO(), format="png", dpi=90)
+        self._image.value = picture.getvalue()

@@ -1,0 +1,48 @@
+"""The public interface, one line a name. `python -m parity_tests.interface` rewrites the listing."""
+
+import dataclasses
+import inspect
+from pathlib import Path
+
+import functrain
+
+LISTING = Path(__file__).with_name("interface.txt")
+# Classes that a function makes for the user, whose constructors are private.
+MADE_BY_FUNCTIONS = {"JaxRecorder", "LossScale", "Optimizer", "Plateau", "TorchRecorder", "Trainer"}
+
+
+def public_objects():
+    for module_name in functrain.__all__:
+        module = getattr(functrain, module_name)
+        for name in getattr(module, "__all__", ()):
+            yield f"{module_name}.{name}", getattr(module, name)
+
+
+def signature(function):
+    """Names, kinds and defaults. Annotations read differently from one version to the next."""
+    bare = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+    return str(inspect.Signature(bare))
+
+
+def members(cls):
+    """What the class itself, or a parent of ours, offers."""
+    ours = [vars(base) for base in cls.__mro__ if base.__module__.startswith("functrain")]
+    names = {name for namespace in ours for name in namespace}
+    names |= {*getattr(cls, "_arrays", ()), *getattr(cls, "_settings", ())}
+    names |= {f.name for f in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
+    return sorted(name for name in names if not name.startswith("_"))
+
+
+def lines():
+    yield from (f"functrain.{name}" for name in functrain.__all__)
+    for name, value in public_objects():
+        yield name + ("" if value.__name__ in MADE_BY_FUNCTIONS else signature(value))
+        for member in members(value) if inspect.isclass(value) else ():
+            attribute = getattr(value, member, None)
+            yield f"{name}.{member}" + (
+                signature(attribute) if inspect.isfunction(attribute) else ""
+            )
+
+
+if __name__ == "__main__":
+    LISTING.write_text("".join(f"{line}\n" for line in lines()), encoding="utf-8")

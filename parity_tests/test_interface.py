@@ -1,0 +1,49 @@
+"""A name that has been released stays, with its defaults."""
+
+import inspect
+import subprocess
+import sys
+
+import pytest
+
+import functrain
+from parity_tests import interface
+
+
+def test_the_interface_is_the_listed_one():
+    listed, found = (
+        set(interface.LISTING.read_text(encoding="utf-8").splitlines()),
+        set(interface.lines()),
+    )
+    assert not listed - found, "removed or changed, which breaks programs written against it"
+    assert not found - listed, (
+        "new: if it is meant to be public, run python -m parity_tests.interface"
+    )
+
+
+@pytest.mark.parametrize("name", [name for name in functrain.__all__ if name != "make_trainer"])
+def test_nothing_is_public_by_accident(name):
+    module = getattr(functrain, name)
+    own = {
+        key
+        for key, value in vars(module).items()
+        if not key.startswith("_")
+        and str(getattr(value, "__module__", getattr(value, "__name__", ""))).startswith(
+            "functrain"
+        )
+    }
+    assert own == set(module.__all__)
+
+
+def test_every_public_function_has_a_docstring_with_an_example():
+    functions = {name: f for name, f in interface.public_objects() if inspect.isfunction(f)}
+    assert [name for name, f in functions.items() if ">>> " not in (f.__doc__ or "")] == []
+
+
+def test_importing_loads_no_extra_and_starts_no_backend():
+    script = (
+        "import sys, functrain, jax._src.xla_bridge as bridge\n"
+        "extras = {'torch', 'flax', 'matplotlib', 'orbax', 'equinox', 'ipywidgets'}\n"
+        "print(sorted(extras & set(sys.modules)), bridge.backends_are_initialized())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[] False\n"
