@@ -1,4 +1,4 @@
-"""The public interface, one line a name. `python -m parity_tests.interface` rewrites the listing."""
+"""The public interface, a line a name. `python -m parity_tests.interface` writes the listing."""
 
 import dataclasses
 import inspect

@@ -129,7 +129,8 @@ CATALOG = {
         {"half_life": _steps(200)},
     ),
     "multiplicative_lr": Entry(
-        "schedules.multiplicative_lr({lr}, lambda step: 1 if step < {hold} else {gamma}, total_steps=1000)",
+        "schedules.multiplicative_lr({lr}, lambda step: 1 if step < {hold} else {gamma}, "
+        "total_steps=1000)",
         "S.MultiplicativeLR(o, lambda step: 1 if step < {hold} else {gamma})",
         {"hold": _steps(300), "gamma": _SLOW},
     ),
@@ -143,7 +144,8 @@ CATALOG = {
     "chained_scheduler": Entry(
         "schedules.chained_scheduler([schedules.linear_lr({lr}, 0.01, 1, {warmup_steps}), "
         "schedules.step_lr({lr}, {step_size}, 0.5)])",
-        "S.ChainedScheduler([S.LinearLR(o, 0.01, 1, {warmup_steps}), S.StepLR(o, {step_size}, 0.5)])",
+        "S.ChainedScheduler([S.LinearLR(o, 0.01, 1, {warmup_steps}), "
+        "S.StepLR(o, {step_size}, 0.5)])",
         {"warmup_steps": _steps(400), "step_size": _steps(300)},
     ),
 }

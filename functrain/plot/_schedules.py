@@ -76,7 +76,7 @@ def _named(given: Any) -> dict[str, Schedule]:
             named[f"{label} ({len(named) + 1})" if label in named else label] = schedule
     if not named or not all(map(callable, named.values())):
         raise TypeError(
-            f"schedules must be schedules, or a functrain optimizer that has some, got {given!r:.200}"
+            f"schedules must be schedules, or one of our optimizers, got {given!r:.200}"
         )
     return named
 
