@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 from pathlib import Path
 
 import functrain
@@ -21,7 +22,7 @@ def public_objects():
 def signature(function):
     """Names, kinds and defaults. Annotations read differently from one version to the next."""
     bare = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
-    return str(inspect.Signature(bare))
+    return re.sub(r" at 0x\w+", "", str(inspect.Signature(bare)))
 
 
 def members(cls):

@@ -10,6 +10,7 @@ import optax
 
 from functrain._core.leaves import Leaves, refuse, shown
 from functrain._core.types import PyTree
+from functrain.interop._layouts import torch_shape
 from functrain.interop._mapping import NameMapping
 from functrain.interop._optimizer_parts import (
     Order,
@@ -158,7 +159,7 @@ def _slots(part: Part, entries: Mapping[str, _Saved], translation: Translation) 
             continue
         for field, value in saved.items():
             like = fresh[field]
-            expected = link.layout.torch_shape(like.shape) if like.ndim else ()
+            expected = torch_shape(link.layout, like.shape) if like.ndim else ()
             if value.shape != expected:
                 found = f"expected shape {expected}, found {value.shape}"
                 problems.append(f"{field} of {link.names[0]!r}: {found}. Is order right?")

@@ -22,8 +22,9 @@ class Layout(NamedTuple):
     from_torch: Callable[[HostArray], HostArray]
     to_torch: Callable[[HostArray], HostArray]
 
-    def torch_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(self.to_torch(np.broadcast_to(np.float32(0), shape)).shape)
+
+def torch_shape(layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(layout.to_torch(np.broadcast_to(np.float32(0), shape)).shape)
 
 
 def _flip_window(weight: HostArray) -> HostArray:

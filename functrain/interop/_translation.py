@@ -14,7 +14,7 @@ from functrain._core.leaves import Leaves, flatten, is_array, is_instance, refus
 from functrain._core.ties import check_ties
 from functrain._core.types import PyTree
 from functrain.interop._equinox_statistics import find_statistics, is_model_with_state
-from functrain.interop._layouts import SAME, Layout, default_layout
+from functrain.interop._layouts import SAME, Layout, default_layout, torch_shape
 from functrain.interop._mapping import Entry, NameMapping, ParsedMapping
 from functrain.interop._tensors import HostArray
 
@@ -82,7 +82,7 @@ class Translation:
         return f"only here: {shown(name)}, which torch would call {self.links[name].names[0]!r}"
 
     def torch_shape(self, name: str) -> tuple[int, ...]:
-        return self.links[name].layout.torch_shape(np.shape(self.leaves[name]))
+        return torch_shape(self.links[name].layout, np.shape(self.leaves[name]))
 
     def split(self, vector: HostArray, names: Sequence[str], what: str) -> dict[str, HostArray]:
         """A flat vector cut into the leaves `names`, each still in torch's layout."""

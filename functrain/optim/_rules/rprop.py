@@ -26,7 +26,7 @@ class _Rprop(Rule):
         return {"prev": Slot(), "step_size": Slot()}
 
     def factors(self, o: Options, t: jax.Array) -> dict[str, Scalar]:
-        return {"first": t == 1}
+        return {"first": t == 1, "one": jnp.sign(t)}
 
     def update(self, leaf: Leaf, o: Options) -> tuple[jax.Array, Arrays]:
         # Signs first: the product of two tiny gradients would be flushed to zero.
@@ -35,9 +35,10 @@ class _Rprop(Rule):
         size = jnp.where(
             agreement == 0, size, size * jnp.where(agreement < 0, o.etas[0], o.etas[1])
         )
-        size = jnp.clip(size, *o.step_sizes)
-        # A zero made from `size` orders the two writes, or XLA would copy `prev` first.
-        grad = jnp.where(agreement < 0, 0 * size, leaf.grad)
+        # XLA repeats cheap arithmetic for each result, and then copies the old state to do so.
+        # It does not repeat a division, and the zero made from `size` orders the two writes.
+        size = jnp.clip(size, *o.step_sizes) / o.one
+        grad = jnp.where(agreement < 0, 0 * size, leaf.grad) / o.one
         return leaf.param - jnp.sign(grad) * size, {"prev": grad, "step_size": size}
 
 
