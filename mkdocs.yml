@@ -27,7 +27,8 @@ plugins:
           options:
             docstring_style: google
             extensions: [docs/hooks.py]
-            inherited_members: false
+            inherited_members: true
+            show_attribute_values: false
             filters: ["!^_"]
             heading_level: 1
             show_root_heading: true

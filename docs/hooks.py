@@ -10,16 +10,21 @@ from mkdocs.structure.files import File
 DOCS = Path(__file__).resolve().parent
 ROOT = DOCS.parent
 README = ROOT / "README.md"
+LISTING = (ROOT / "parity_tests" / "interface.txt").read_text("utf-8")
 LINK = re.compile(r"(?<=\]\()(?!https?:)[^)#]+")
 DOCTEST = re.compile(r"^>>> .*(?:\n.+)*", re.MULTILINE)
 PACKAGES = sorted(path.parent.name for path in ROOT.glob("functrain/[a-z]*/__init__.py"))
 PUBLIC = [name for name in PACKAGES if name != "cli"]
 
 
-class FencedExamples(griffe.Extension):
-    """Docstrings have bare doctests, which Markdown would take for quotations."""
+class Reference(griffe.Extension):
+    def on_class_members(self, *, cls, **_):
+        """A class that is listed without a signature has a private constructor."""
+        if f".{cls.name}\n" in LISTING:
+            cls.members.pop("__init__", None)
 
     def on_instance(self, *, obj, **_):
+        """Fence the doctests, which Markdown would take for quotations."""
         if obj.docstring:
             obj.docstring.value = DOCTEST.sub(r"```pycon\n\g<0>\n```", obj.docstring.value)
 
