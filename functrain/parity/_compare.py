@@ -1,6 +1,7 @@
 """Two traces, side by side."""
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -38,12 +39,9 @@ def compare(path_a: StrPath, path_b: StrPath, mapping: NameMapping | None = None
     """
     reference, port = sorted((Trace(path_a), Trace(path_b)), key=lambda t: t.framework != "torch")
     gradients, updates, findings = GradientJudge(), UpdateJudge(), Findings()
-    carried: dict[str, State] = {}
-    following = None
+    original, started = _Reference(), False
     for a, b in _common_steps(reference, port, mapping, findings.notes):
-        differences = [] if following is not None else list(_initial_weights(a, b))
-        if a.number != following:
-            carried = {}
+        differences = [] if started else list(_initial_weights(a, b))
         was_comparable = not gradients.has_drifted_apart
         differences += gradients.judge(a, b)
         if (
@@ -54,13 +52,17 @@ def compare(path_a: StrPath, path_b: StrPath, mapping: NameMapping | None = None
             findings.notes.append(
                 f"after step {a.number} rounding has parted the gradients; only updates are judged"
             )
-        expected = _reference_update(a, b, gradients.factor, carried, findings.notes)
+        expected = original.update(a, b, gradients.factor)
         findings.add(
             a.number, [*differences, *updates.judge(expected, b, gradients.slack), *_averages(a, b)]
         )
-        following = a.number + 1
-    if following is None:
+        started = True
+    if not started:
         raise ValueError(f"{path_a} and {path_b} have no step in common")
+    if not original.is_known:
+        findings.notes.append(
+            "the reference's optimizer is not a known one, so updates are judged loosely"
+        )
     return findings.report()
 
 
@@ -124,38 +126,53 @@ def _layout_cause(expected: Array, found: Array) -> tuple[None, str] | None:
     return None
 
 
-def _reference_update(
-    a: Step, b: Step, factor: float, carried: dict[str, State], notes: list[str]
-) -> Step:
+class _Reference:
     """What the reference's optimizer does with the port's weights and gradients."""
-    clip_factor = a.clip_factor if factor != 1 else 1.0
-    step = replace(
-        a,
-        grads={},
-        weights_before={},
-        weights={},
-        state_before={},
-        state={},
-        clip_factor=clip_factor,
-    )
-    for name in (name for name in a.weights if name in b.weights):
-        if not a.options.get(name, {}).get("rule"):
-            if (
-                note
-                := "the reference's optimizer is not a known one, so its updates were not judged"
-            ) not in notes:
-                notes.append(note)
-            continue
-        grad = b.grads[name]
-        grad = None if a.grads[name] is None or grad is None else wide(grad) * np.float32(factor)
-        before = carried.get(name, b.state_before.get(name) or a.state_before.get(name, {}))
-        step.grads[name], step.weights_before[name] = grad, b.weights_before[name]
-        step.state_before[name] = before
-        step.weights[name], carried[name] = updated(
-            a.options[name], b.weights_before[name], None if a.skipped else grad, before
+
+    def __init__(self) -> None:
+        self._states: dict[str, State] = {}
+        self._gradient_errors: dict[str, float] = {}
+        self._following: int | None = None
+        self.is_known = True
+
+    def update(self, a: Step, b: Step, factor: float) -> Step:
+        if a.number != self._following:
+            self._states = {}
+        self._following = a.number + 1
+        step = replace(
+            a, grads={}, weights_before=b.weights_before, weights={}, options=dict(a.options)
         )
-        step.state[name] = carried[name]
-    return step
+        step.state_before, step.state = {}, {}
+        step.clip_factor = a.clip_factor if factor != 1 else 1.0
+        for name in (name for name in a.weights if name in b.weights):
+            grad = b.grads[name]
+            missing = a.grads[name] is None or grad is None
+            step.grads[name] = None if missing else wide(grad) * np.float32(factor)
+            known = a.options.get(name, {}).get("rule")
+            (self._run_again if known else self._take_over)(step, name, a, b)
+        return step
+
+    def _run_again(self, step: Step, name: str, a: Step, b: Step) -> None:
+        recorded = b.state_before.get(name) or a.state_before.get(name, {})
+        before = step.state_before[name] = self._states.get(name, recorded)
+        grad = None if a.skipped else step.grads[name]
+        step.weights[name], after = updated(a.options[name], b.weights_before[name], grad, before)
+        step.state[name] = self._states[name] = after
+
+    def _take_over(self, step: Step, name: str, a: Step, b: Step) -> None:
+        """An unknown optimizer cannot be run, so its step must do, as far as gradients agree."""
+        self.is_known = False
+        theirs, ours = a.grads[name], step.grads[name]
+        error = self._gradient_errors.get(name, 0.0)
+        if theirs is not None and ours is not None and not a.skipped:
+            error = max(error, ratio(norm(ours - wide(theirs)), norm(theirs)))
+        self._gradient_errors[name] = error
+        # Under Adam, a share `error` of the elements may step the other way.
+        step.options[name] = {**a.options.get(name, {}), "slack": 3 * math.sqrt(error)}
+        moved = wide(b.weights_before[name]) + (
+            wide(a.weights[name]) - wide(a.weights_before[name])
+        )
+        step.weights[name] = moved.astype(a.weights[name].dtype)
 
 
 def _averages(a: Step, b: Step) -> Iterator[Difference]:

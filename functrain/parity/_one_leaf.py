@@ -58,7 +58,8 @@ def tolerance(options: Options, *dtypes: Any) -> float:
 
     2e-4 covers optax's float32 bias correction. Half precision rounds each intermediate value.
     """
-    return max(0.1 if options.get("rule") == "muon" else 2e-4, 8 * epsilon(*dtypes))
+    slack: float = options.get("slack", 0.0)
+    return slack + max(0.1 if options.get("rule") == "muon" else 2e-4, 8 * epsilon(*dtypes))
 
 
 @functools.cache

@@ -338,3 +338,11 @@ def test_the_report_reads_well(trace_of):
         report.assert_ok()
     ax = report.plot(pytest.importorskip("matplotlib.figure").Figure().subplots())
     assert min(ax.lines[0].get_ydata()) > 1
+
+
+def test_two_optax_loops_whose_optimizers_are_unknown(tmp_path):
+    for name, tx in (("a", adamw()), ("same", adamw()), ("other", adamw(b2=0.9))):
+        run_optax(tmp_path / name, tx, PLAIN, factor=1 + 1e-7 * (name == "same"))
+    same, other = (parity.compare(tmp_path / "a", tmp_path / name) for name in ("same", "other"))
+    assert (same.ok, "judged loosely" in str(same)) == (True, True)
+    assert (other.step, other.quantity, other.cause) == (1, "weights", None)
