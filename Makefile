@@ -6,7 +6,7 @@ WORKERS ?= 2
 .PHONY: test demo lint format
 
 test: lint
-	$(BIN)/pytest -n $(WORKERS)
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/digits.py
