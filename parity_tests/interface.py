@@ -1,6 +1,5 @@
 """The public interface, a line a name. `python -m parity_tests.interface` writes the listing."""
 
-import dataclasses
 import inspect
 import re
 from pathlib import Path
@@ -30,7 +29,7 @@ def members(cls):
     ours = [vars(base) for base in cls.__mro__ if base.__module__.startswith("functrain")]
     names = {name for namespace in ours for name in namespace}
     names |= {*getattr(cls, "_arrays", ()), *getattr(cls, "_settings", ())}
-    names |= {f.name for f in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
+    names |= {name for namespace in ours for name in namespace.get("__annotations__", ())}
     return sorted(name for name in names if not name.startswith("_"))
 
 

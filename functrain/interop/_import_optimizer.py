@@ -38,6 +38,8 @@ class _Saved(NamedTuple):
     group: StateDict
     position: int | None
     """Where its optimizer's scheduler stands."""
+    name: str | None
+    """Known only if the optimizer was made from `named_parameters()`."""
 
 
 def import_optimizer_state(
@@ -73,6 +75,7 @@ def import_optimizer_state(
     leaves = trained_leaves(stage, params)
     names = translation.ordered(flat_order(order), leaves)
     entries = _by_leaf(list(_read(saved, scheduler)), names, translation)
+    _check_order(entries, translation)
     notes = [
         f"{shown(name)} is frozen here, so its saved state is left out"
         for name, entry in entries.items()
@@ -113,11 +116,12 @@ def _read(saved: Any, scheduler: Any) -> Iterator[_Saved]:
         check_optimizer_dict("saved", one)
         position = None if its_scheduler is None else scheduler_position(its_scheduler)
         for group in one["param_groups"]:
-            for index in group["params"]:
+            names = group.get("param_names") or [None] * len(group["params"])
+            for index, name in zip(group["params"], names, strict=True):
                 slots = {k: v for k, v in one["state"].get(index, {}).items() if v is not None}
                 # SGD and Muon count no steps; that a leaf has had one is all that matters there.
                 step = int(plain(slots.pop("step", bool(slots))))
-                yield _Saved({k: on_host(v) for k, v in slots.items()}, step, group, position)
+                yield _Saved({k: on_host(v) for k, v in slots.items()}, step, group, position, name)
 
 
 def scheduler_position(scheduler: Any) -> int:
@@ -142,7 +146,24 @@ def _by_leaf(
         else dict.fromkeys(names, value)
         for field, value in flat.slots.items()
     }
-    return {n: flat._replace(slots={f: values[n] for f, values in pieces.items()}) for n in names}
+    return {
+        n: flat._replace(name=None, slots={f: values[n] for f, values in pieces.items()})
+        for n in names
+    }
+
+
+def _check_order(entries: Mapping[str, _Saved], translation: Translation) -> None:
+    """Only names of the whole model count: a group may be named from one of its layers."""
+    refuse(
+        "order is not that of the saved optimizer",
+        [
+            f"saved has {entry.name!r} where order has {translation.links[name].names[0]!r}"
+            for name, entry in entries.items()
+            if entry.name
+            and translation.is_known(saved := translation.unwrapped(entry.name))
+            and saved not in translation.links[name].names
+        ],
+    )
 
 
 def _slots(part: Part, entries: Mapping[str, _Saved], translation: Translation) -> dict[str, Any]:

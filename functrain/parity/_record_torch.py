@@ -31,6 +31,8 @@ _SLOTS = 2  # a guess at a leaf's state, before the optimizer has made it
 class TorchRecorder:
     """What `record_torch` yields. `bytes_per_step` is its estimate of the trace's growth."""
 
+    bytes_per_step: int
+
     def __init__(
         self,
         writer: Writer,
@@ -56,7 +58,7 @@ class TorchRecorder:
             raise ValueError(
                 f"ema has none of the model's names; its first is {next(iter(averaged))!r}"
             )
-        self.bytes_per_step: int = sum(
+        self.bytes_per_step = sum(
             p.nbytes * ((2 + _SLOTS) * (name in held) + (name in self._averaged))
             for name, p in self._params.items()
         )

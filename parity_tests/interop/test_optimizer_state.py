@@ -127,6 +127,14 @@ def test_bad_input(trained, opt, change, message):
         imported(trained, opt, change and change(trained.order))
 
 
+def test_saved_names_catch_a_wrong_order_among_leaves_of_one_shape():
+    named = [(name, torch.zeros(2, requires_grad=True)) for name in "ab"]
+    saved, params = torch.optim.SGD(named).state_dict(), {"a": jnp.ones(2), "b": jnp.ones(2)}
+    assert interop.import_optimizer_state(saved, optim.sgd(), params, ["a", "b"]).count == 0
+    with pytest.raises(ValueError, match="saved has 'a' where order has 'b'"):
+        interop.import_optimizer_state(saved, optim.sgd(), params, ["b", "a"])
+
+
 def test_a_whole_file_is_not_an_optimizer_s_state():
     with pytest.raises(ValueError, match=r"got the keys \['model', 'optimizer'\]"):
         interop.import_optimizer_state({"model": 0, "optimizer": 0}, optim.sgd(), {"w": 1.0}, ["w"])
