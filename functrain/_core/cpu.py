@@ -117,5 +117,5 @@ def elements_at(vectors: Arrays, position: Any, counter: jax.Array) -> Arrays:
     return elements
 
 
-def _element(vector: Any, index: Any) -> jax.Array:
+def _element(vector: Any, index: Any) -> Any:
     return jax.lax.dynamic_index_in_dim(vector, index, keepdims=False, allow_negative_indices=False)
