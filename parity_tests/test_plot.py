@@ -144,3 +144,11 @@ def test_the_command(tmp_path, capsys):
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_the_difference_s_label_is_inside_the_figure():
+    pytest.importorskip("torch")
+    entry = CATALOG["step_lr"]
+    ax = plot.schedules(entry.schedule(), 1000, scheduler=entry.scheduler())
+    ax.figure.draw_without_rendering()
+    assert ax.child_axes[0].xaxis.label.get_window_extent().y0 >= 0

@@ -9,7 +9,8 @@ from functrain._core.types import Schedule
 from functrain.plot._catalog import CATALOG, STEPS, Slider
 from functrain.plot._schedules import schedules
 
-_LABELS = {"description_width": "7em"}
+_LABELS = {"description_width": "9em"}
+_WIDTH = "360px"
 
 
 def explorer() -> Any:
@@ -50,6 +51,8 @@ class _Explorer:
             self._torch,
             widgets.HBox([pin, clear]),
         ]
+        for control in (self._name, self._lr):
+            control.layout.width = _WIDTH
         beside = widgets.HBox(
             [widgets.VBox(controls), widgets.Box([self._image])], layout={"flex_flow": "row wrap"}
         )
@@ -78,8 +81,9 @@ class _Explorer:
             step=spec.step,
             description=name,
             style=_LABELS,
+            layout={"width": _WIDTH},
         )
-        slider.continuous_update, slider.readout_format = False, ".4~f"
+        slider.continuous_update, slider.readout_format = False, "d" if spec.step == 1 else ".4g"
         slider.observe(self._draw, "value")
         return slider
 
@@ -101,7 +105,8 @@ class _Explorer:
         self._code.value = entry.code(**values)
         overlaid = self._torch.value and not self._torch.disabled
         # Not pyplot's figure, which a notebook would show a second time.
-        figure = require("matplotlib.figure", "plot").Figure((6.4, 4), layout="constrained")
+        size = 6.4, 4 + 0.4 * len(self._pinned)
+        figure = require("matplotlib.figure", "plot").Figure(size, layout="constrained")
         schedules(
             {self._name.value: entry.schedule(**values), **self._pinned},
             STEPS,
@@ -109,5 +114,7 @@ class _Explorer:
             scheduler=entry.scheduler(**values) if overlaid else None,
             ax=figure.subplots(),
         )
-        figure.savefig(picture := io.BytesIO(), format="png", dpi=90)
+        if self._pinned:  # their long labels would cover the curves
+            figure.axes[0].legend(fontsize="small", loc="lower left", bbox_to_anchor=(0, 1))
+        figure.savefig(picture := io.BytesIO(), format="png", dpi=90, bbox_inches="tight")
         self._image.value = picture.getvalue()

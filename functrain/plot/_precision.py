@@ -47,7 +47,7 @@ def gradient_range(grads: PyTree, *, loss_scale: float = 1.0, ax: Any = None) ->
         edges,
         fill=True,
         zorder=3,
-        label=f"gradients times {loss_scale:g}",
+        label=f"gradients times {loss_scale:,.10g}",
     )
     ranges = {"float16": (_FLOAT16_TO_ZERO, _FLOAT16_LARGEST), "bfloat16": (_BFLOAT16_LEAST, 128)}
     for (name, span), (under, over), color in zip(

@@ -26,7 +26,7 @@ def run(metrics: Sequence[Mapping[str, Any]] | Mapping[str, Any], *, axes: Any =
     if not panels:
         raise ValueError(f"metrics must have some of {', '.join(_PANELS)}, got {list(columns)}")
     if axes is None:
-        axes = new_axes(len(panels), figsize=(7, 0.8 + 1.5 * len(panels)), sharex=True)
+        axes = new_axes(len(panels), figsize=(8, 0.8 + 1.5 * len(panels)), sharex=True)
     if np.size(axes) != len(panels):
         raise ValueError(
             f"axes must be {len(panels)}, one for each of {panels}; got {np.size(axes)}"
@@ -48,7 +48,7 @@ def run(metrics: Sequence[Mapping[str, Any]] | Mapping[str, Any], *, axes: Any =
         elif key != "lr" and np.any(values > 0) and not np.any(values < 0):
             ax.set_yscale("log")
         ax.set_ylabel(_PANELS[key])
-        ax.legend(fontsize="small", loc="upper right")
+        ax.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     axes[-1].set_xlabel("step")
     return axes
 

@@ -118,6 +118,10 @@ def _overlay(ax: Any, ours: list[Schedule], scheduler: Any, steps: int) -> None:
     ax.tick_params(labelbottom=False)
     below.set(xlabel="update", ylabel="minus\nPyTorch's")
     below.yaxis.set_major_formatter("{x:.1g}")
+    # The inset shrinks with `ax`, so one pass of the layout leaves its label outside the figure.
+    figure = ax.figure.figure
+    if engine := figure.get_layout_engine():
+        engine.execute(figure)
 
 
 def _torch_rates(scheduler: Any, steps: int) -> tuple[int, Array]:
