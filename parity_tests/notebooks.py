@@ -1,18 +1,20 @@
 """Executing a notebook. As a script, it writes the outputs into the notebooks that it is given."""
 
+import os
 import sys
 import time
-
-import nbclient
-import nbformat
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 def execute(notebook, folder=None):
     """Run `notebook` in a fresh kernel of this Python, and fill in its outputs."""
+    import nbclient  # here, since pytest imports this module even where nbclient is missing
+
     options = {"record_timing": False, "store_widget_state": False, "coalesce_streams": True}
-    return nbclient.execute(notebook, cwd=folder, timeout=300, **options)
+    # With any other backend inherited, the pictures would not reach the outputs.
+    env = {**os.environ, "MPLBACKEND": "module://matplotlib_inline.backend_inline"}
+    return nbclient.NotebookClient(notebook, timeout=300, **options).execute(cwd=folder, env=env)
 
 
 def outputs(notebook):
@@ -20,6 +22,8 @@ def outputs(notebook):
 
 
 def refresh(path):
+    import nbformat
+
     notebook = execute(nbformat.read(path, as_version=4))
     notebook.metadata.language_info = {"name": "python"}
     for output in outputs(notebook):
