@@ -15,6 +15,15 @@ from parity_tests.report import Recorder
 jax.config.update("jax_num_cpu_devices", 8)
 
 ROOT = Path(__file__).parent
+# The long sweeps, which `make test-slow` runs so that `make test` stays under ten minutes.
+SLOW = {
+    "test_correct_ports",
+    "test_hosts",
+    "test_mistakes",
+    "test_notebooks",
+    "test_optim_db",
+    "test_rules_in_wrappers",
+}
 
 
 def pytest_addoption(parser):
@@ -57,6 +66,8 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.path.stem in SLOW:
+            item.add_marker("slow")
         if "device" in getattr(item, "fixturenames", ()):
             item.add_marker("parity")
             item.user_properties.append(("comparisons", []))
