@@ -66,6 +66,11 @@ def function(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be a function, got {value!r}")
 
 
+def key(value: Any) -> None:
+    if not hasattr(value, "dtype"):
+        raise TypeError(f"key must be a JAX key such as jax.random.key(0), got {value!r}")
+
+
 def floating_dtype(name: str, value: Any) -> np.dtype[Any]:
     try:
         dtype = jnp.dtype(value)

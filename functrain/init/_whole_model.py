@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from functrain._core import checks
 from functrain._core.layers import Kind, layer_kinds, modules
 from functrain._core.leaves import flatten, is_instance
 from functrain._core.numerics import dtype_of
@@ -86,8 +87,7 @@ def _redrawn(
     selector: Selector,
     choose: Callable[[str, Kind, str], Initializer | None],
 ) -> PyTree:
-    if not hasattr(key, "dtype"):
-        raise TypeError(f"key must be a JAX key such as jax.random.key(0), got {key!r}")
+    checks.key(key)
     leaves, kinds = flatten(params).select(selector).floating(), layer_kinds(params)
     values = {}
     for name, leaf in leaves.items():

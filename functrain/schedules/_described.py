@@ -72,10 +72,10 @@ def schedule_factory(factory: Callable[_Arguments, Schedule]) -> Callable[_Argum
 def base_rate(schedule: Any) -> Any:
     """What torch calls `initial_lr`, if `schedule` is one of ours."""
     arguments = schedule._arguments if isinstance(schedule, Described) else {}
-    if inner := arguments.get("schedules") or [arguments.get("schedule")] * (
-        "schedule" in arguments
-    ):
-        return base_rate(inner[0])
+    if "schedules" in arguments:
+        return base_rate(arguments["schedules"][0])
+    if "schedule" in arguments:
+        return base_rate(arguments["schedule"])
     if "max_lr" in arguments:
         return schedule(0)
     return arguments.get("lr")

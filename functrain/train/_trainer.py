@@ -53,8 +53,8 @@ class Trainer:
                 raise ValueError(f"init needs {name}=..., since the trainer has has_{name}=True")
             if value is not None and not wanted:
                 raise ValueError(f"init got {name}, but the trainer has has_{name}=False")
-        if key is not None and not hasattr(key, "dtype"):
-            raise TypeError(f"key must be a JAX key such as jax.random.key(0), got {key!r}")
+        if key is not None:
+            checks.key(key)
         frozen = flatten(params).without(self._trained(params))
         masters = widened_copy(params, keep_dtype=frozen)
         trained = self._trained(masters)
