@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from functrain._core import stored_types
 from functrain._core.leaves import is_box, path_name, unbox
 from functrain._core.records import Record
 from functrain._core.types import PyTree
@@ -27,7 +28,7 @@ def encode(node: PyTree, path: tuple[Any, ...] = ()) -> Any:
     cls = type(node)
     if cls in (list, tuple):
         return {"type": cls.__name__, "items": list(items.values())}
-    named = {"module": cls.__module__, "name": cls.__qualname__, "items": list(items.items())}
+    named = {**_class_name(cls), "items": list(items.items())}
     if isinstance(node, tuple) and list(items) == list(getattr(cls, "_fields", [None])):
         return {"type": "namedtuple", **named}
     if isinstance(node, Record):
@@ -50,11 +51,11 @@ def decode(node: Any, leaves: Mapping[str, Any]) -> PyTree:
         return values if node["type"] == "list" else tuple(values)
     items = {_decode_key(key): decode(child, leaves) for key, child in node["items"]}
     if node["type"] == "namedtuple":
-        cls = _imported(node, tuple)
+        cls = _find_class(node, tuple)
         if getattr(cls, "_fields", None) != tuple(items):
             cls = _stand_in(node["name"].rpartition(".")[2], tuple(items))
         return tuple.__new__(cls, items.values())
-    if node["type"] == "record" and (cls := _imported(node, Record)):
+    if node["type"] == "record" and (cls := _find_class(node, Record)):
         settings = {name: _decode_key(value) for name, value in node["settings"]}
         if (cls._arrays, cls._settings) == (tuple(items), tuple(settings)):
             record = object.__new__(cls)
@@ -86,16 +87,30 @@ def _decode_key(key: Any) -> Any:
     return tuple(map(_decode_key, key)) if isinstance(key, list) else key
 
 
-def _imported(node: Any, base: type) -> Any:
+def _class_name(cls: type) -> dict[str, str]:
+    if name := stored_types.stored_name(cls):
+        return {"module": stored_types.PACKAGE, "name": name}
+    return {"module": cls.__module__, "name": cls.__qualname__}
+
+
+def _find_class(node: Any, base: type) -> Any:
     """The class that `node` names, if the program already has it and it derives from `base`."""
-    found: Any = sys.modules.get(node["module"])
-    for name in node["name"].split("."):
+    if stored_types.is_ours(node["module"]):
+        found = stored_types.stored_type(node["name"])
+    else:
+        found = _already_imported(node["module"], node["name"])
+    return found if issubclass(type(found), type) and issubclass(found, base) else None
+
+
+def _already_imported(module: str, qualified_name: str) -> Any:
+    found: Any = sys.modules.get(module)
+    for name in qualified_name.split("."):
         # Plain `getattr` would run a lazy module's hooks.
         try:
             found = object.__getattribute__(found, "__dict__")[name]
         except (AttributeError, KeyError):
             return None
-    return found if issubclass(type(found), type) and issubclass(found, base) else None
+    return found
 
 
 @functools.lru_cache(maxsize=1024)

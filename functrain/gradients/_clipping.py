@@ -11,6 +11,7 @@ from functrain._core.leaves import flatten
 from functrain._core.numerics import dtype_of, increment, lerp, select, widest_float
 from functrain._core.placement import counter
 from functrain._core.records import Record
+from functrain._core.stored_types import stored_as
 from functrain._core.types import PyTree, Scalar
 
 
@@ -62,6 +63,7 @@ def clip_grad_value(grads: PyTree, clip_value: Scalar) -> PyTree:
     return leaves.merge({n: jnp.clip(g, -limits[n], limits[n]) for n, g in leaves.items()})
 
 
+@stored_as("PercentileClip")
 class PercentileClip(Record):
     """AniGen's adaptive clipping threshold, as a pytree.
 

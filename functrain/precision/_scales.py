@@ -15,6 +15,7 @@ from functrain._core.norms import scaled
 from functrain._core.numerics import increment, select, widest_float
 from functrain._core.placement import counter
 from functrain._core.records import Record
+from functrain._core.stored_types import stored_as
 from functrain._core.types import Flag, PyTree, Scalar
 from functrain.precision._product import rounded_product
 
@@ -42,6 +43,7 @@ class LossScale(Record, abc.ABC):
         return 1 / self.value
 
 
+@stored_as("StaticScale")
 class StaticScale(LossScale):
     """A loss scale that never changes.
 
@@ -58,6 +60,7 @@ class StaticScale(LossScale):
         return self
 
 
+@stored_as("DynamicScale")
 class DynamicScale(LossScale):
     """torch's `amp.GradScaler`.
 
@@ -96,6 +99,7 @@ class DynamicScale(LossScale):
         return self._with(value=value, growth_tracker=select(due, 0, streak))
 
 
+@stored_as("LogScale")
 class LogScale(LossScale):
     """AniGen's scale `2**log_scale`: a finite step adds `growth`, and an overflow takes off 1.
 

@@ -11,12 +11,14 @@ from functrain._core import checks
 from functrain._core.numerics import widest_float
 from functrain._core.placement import counter
 from functrain._core.records import Record
+from functrain._core.stored_types import stored_as
 from functrain._core.types import Scalar
 from functrain.schedules._steps import (
     check_rate,
 )
 
 
+@stored_as("Plateau")
 class Plateau(Record):
     """The state of `reduce_lr_on_plateau`, as a pytree. `lr` is the current rate."""
 

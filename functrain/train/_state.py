@@ -4,9 +4,11 @@ from typing import Any, NamedTuple
 
 import jax
 
+from functrain._core.stored_types import stored_as
 from functrain._core.types import PyTree
 
 
+@stored_as("TrainerState")
 class TrainerState(NamedTuple):
     """A trainer's whole state. Parts that a trainer does not use are `None`.
 

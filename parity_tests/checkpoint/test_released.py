@@ -30,3 +30,11 @@ def test_a_released_checkpoint_resumes_with_a_template_and_without(run):
         assert found.keys() == expected.keys()
         for name, array in expected.items():
             np.testing.assert_allclose(found[name], array, rtol=1e-5, atol=1e-6, err_msg=name)
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_file_names_no_private_module(run, path):
+    checkpoint.save(path, RUNS[run]()[0])
+    with safetensors.safe_open(path, "np") as file:
+        structure = json.loads(file.metadata()["functrain.index"])["structure"]
+    assert "functrain." not in json.dumps(structure)

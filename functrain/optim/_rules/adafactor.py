@@ -8,12 +8,14 @@ import jax.numpy as jnp
 from functrain._core import checks
 from functrain._core.layers import torch_axes
 from functrain._core.numerics import lerp
+from functrain._core.stored_types import stored_as
 from functrain._core.types import Arrays, PyTree, Scalar, ScalarOrSchedule, Selector
 from functrain.optim._driver import Driver
 from functrain.optim._optimizer import Optimizer, as_optimizer
 from functrain.optim._rule import Leaf, Options, Rule, Slot, pair
 
 
+@stored_as("AdafactorState")
 class AdafactorState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     step: jax.Array

@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from functrain._core.numerics import lerp, one_minus_power
+from functrain._core.stored_types import stored_as
 from functrain._core.types import Arrays, PyTree, Scalar, ScalarOrSchedule, Selector
 from functrain.optim._driver import Driver
 from functrain.optim._optimizer import Optimizer, as_optimizer
 from functrain.optim._rule import Leaf, Options, Rule, Slot
 
 
+@stored_as("AdamState")
 class AdamState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     step: jax.Array

@@ -11,12 +11,14 @@ from functrain._core import checks, cpu
 from functrain._core.layers import is_kernel
 from functrain._core.leaves import shown
 from functrain._core.numerics import lerp
+from functrain._core.stored_types import stored_as
 from functrain._core.types import Arrays, PyTree, Scalar, ScalarOrSchedule, Selector
 from functrain.optim._driver import Driver
 from functrain.optim._optimizer import Optimizer, as_optimizer
 from functrain.optim._rule import Leaf, Options, Rule, Slot
 
 
+@stored_as("MuonState")
 class MuonState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     step: jax.Array

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from functrain._core import checks
 from functrain._core.numerics import log, one_minus_power
+from functrain._core.stored_types import stored_as
 from functrain._core.types import Arrays, PyTree, Scalar, ScalarOrSchedule, Selector
 from functrain.optim._driver import Driver
 from functrain.optim._optimizer import Optimizer, as_optimizer
@@ -14,6 +15,7 @@ from functrain.optim._rule import Leaf, Options, Slot
 from functrain.optim._rules.adam import AdamFamily
 
 
+@stored_as("NAdamState")
 class NAdamState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     step: jax.Array

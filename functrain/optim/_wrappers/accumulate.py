@@ -13,12 +13,14 @@ from functrain._core.leaves import Leaves, flatten
 from functrain._core.numerics import both, dtype_of, negate, replace_if, stack_flags
 from functrain._core.placement import counter, filled_like
 from functrain._core.sharding import in_place_of
+from functrain._core.stored_types import stored_as
 from functrain._core.types import Arrays, PyTree
 from functrain.optim._optimizer import Optimizer, as_optimizer, as_stage
 from functrain.optim._rows import touched_rows
 from functrain.optim._stage import Call, Stage, Wrapper, parts
 
 
+@stored_as("AccumulateState")
 class AccumulateState(NamedTuple):
     windows: jax.Array
     """How many windows have closed."""

@@ -10,11 +10,13 @@ from functrain._core.leaves import Leaves
 from functrain._core.numerics import both
 from functrain._core.placement import counter
 from functrain._core.selectors import check_selector
+from functrain._core.stored_types import stored_as
 from functrain._core.types import Arrays, Flag, Selector
 from functrain.optim._optimizer import Optimizer, as_optimizer, as_stage
 from functrain.optim._stage import Call, Stage, Wrapper
 
 
+@stored_as("FreezeState")
 class FreezeState(NamedTuple):
     calls: jax.Array
     inner: Any

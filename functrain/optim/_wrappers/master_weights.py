@@ -10,11 +10,13 @@ from functrain._core.leaves import Leaves, flatten
 from functrain._core.numerics import dtype_of, widen, working_dtype
 from functrain._core.placement import copy
 from functrain._core.sharding import in_place_of
+from functrain._core.stored_types import stored_as
 from functrain._core.types import Arrays, PyTree
 from functrain.optim._optimizer import Optimizer, as_optimizer, as_stage
 from functrain.optim._stage import Call, Child, Wrapper
 
 
+@stored_as("MasterState")
 class MasterState(NamedTuple):
     master: PyTree
     inner: Any

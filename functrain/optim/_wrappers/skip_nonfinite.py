@@ -12,11 +12,13 @@ from functrain._core.leaves import Leaves
 from functrain._core.norms import norm_and_finite
 from functrain._core.numerics import increment
 from functrain._core.placement import counter
+from functrain._core.stored_types import stored_as
 from functrain._core.types import Arrays, Flag
 from functrain.optim._optimizer import Optimizer, as_optimizer, as_stage
 from functrain.optim._stage import Call, Stage, Wrapper
 
 
+@stored_as("SkipState")
 class SkipState(NamedTuple):
     skipped: jax.Array
     skipped_steps: jax.Array
