@@ -9,7 +9,7 @@ test: lint
 	$(BIN)/pytest -n $(WORKERS) --dist worksteal -m "not slow"
 
 test-slow: $(VENV)/.installed-dev
-	$(BIN)/pytest -n $(WORKERS) --dist worksteal -m slow
+	GENERATED_TESTS=deep $(BIN)/pytest -n $(WORKERS) --dist worksteal -m "slow or hypothesis"
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/digits.py
