@@ -11,6 +11,8 @@ from typing import BinaryIO
 
 StrPath = str | os.PathLike[str]
 
+# A scheme has two letters or more, unlike a Windows drive. `Path` collapses "//" to "/".
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):[/\\]")
 _TEMPORARY = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp")
 _SIGNATURES = {
     b"version https://git-lfs": "a Git LFS pointer, not the file itself (run `git lfs pull`)",
@@ -23,6 +25,18 @@ _SIGNATURES = {
     b"\x93numpy": "a numpy .npy file",
     b"gguf": "a GGUF file",
 }
+
+
+def local_path(path: StrPath) -> Path:
+    """`path` with `~` expanded. A URL is refused, as it would name a local folder like `gs:`."""
+    text = os.fspath(path)
+    url = _URL.match(text)
+    if url:
+        raise ValueError(
+            f"{text} is a URL ({url[1]}://), and only local paths work. Mount the storage as a "
+            "folder, or use a local path and copy the file from or to there."
+        )
+    return Path(text).expanduser()
 
 
 def foreign_format(head: bytes) -> str | None:
