@@ -11,14 +11,38 @@ from parity_tests import interface
 
 
 def test_the_interface_is_the_listed_one():
-    listed, found = (
-        set(interface.LISTING.read_text(encoding="utf-8").splitlines()),
-        set(interface.lines()),
+    listed = interface.LISTING.read_text(encoding="utf-8").splitlines()
+    assert listed == list(interface.lines()), (
+        "if that is meant, run python -m parity_tests.interface"
     )
-    assert not listed - found, "removed or changed, which breaks programs written against it"
-    assert not found - listed, (
-        "new: if it is meant to be public, run python -m parity_tests.interface"
-    )
+
+
+def test_every_released_call_still_works():
+    today = {line.partition("(")[0]: line for line in interface.lines()}
+    released = interface.RELEASED.read_text(encoding="utf-8").splitlines()
+    broken = [
+        line
+        for line in released
+        if not interface.still_takes(line, today.get(line.partition("(")[0]))
+    ]
+    assert broken == []
+
+
+@pytest.mark.parametrize(
+    ("today", "takes"),
+    [
+        ("f(a, b=1, *, c=2)", True),
+        ("f(a=None, b=1, d=3, *, e=4, c=2, **more)", True),
+        (None, False),
+        ("f(a, *, b=1, c=2)", False),
+        ("f(x, b=1, *, c=2)", False),
+        ("f(a, b=5, *, c=2)", False),
+        ("f(a, b=1)", False),
+        ("f(a, b=1, *, c=2, d)", False),
+    ],
+)
+def test_a_break_is_told_from_an_addition(today, takes):
+    assert interface.still_takes("f(a, b=1, *, c=2)", today) == takes
 
 
 @pytest.mark.parametrize("name", [name for name in functrain.__all__ if name != "make_trainer"])

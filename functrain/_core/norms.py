@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from functrain._core import checks, cpu
-from functrain._core.numerics import select, widen, working_dtype
+from functrain._core.numerics import select, widen
 from functrain._core.sharding import varying_axes
 from functrain._core.tracing import once_per_shape
 from functrain._core.types import Arrays, Flag, Scalar
@@ -37,16 +37,16 @@ def global_norm(
 
 
 def norm_and_finite(
-    grads: Arrays, active: Mapping[str, Flag] | None = None, factor: jax.Array | None = None
+    grads: Arrays, active: Mapping[str, Flag] | None = None
 ) -> tuple[jax.Array, jax.Array]:
-    """The 2-norm of the gradients times `factor`, and whether all are finite, in one pass.
+    """The 2-norm of the gradients, and whether all are finite, in one pass.
 
     `g * 0` is NaN just where `g` is not finite, so the total is NaN for such a gradient but
     infinite for finite ones whose squares overflow. torch skips the first and not the second.
     """
 
     def term(grad: jax.Array) -> jax.Array:
-        wide = widen(grad) if factor is None else times(grad, factor)
+        wide = widen(grad)
         return wide * wide + wide * 0
 
     total = _total(term, grads, active)
@@ -58,14 +58,17 @@ def clip_factor(norm: jax.Array, max_norm: Scalar) -> jax.Array:
     return jnp.minimum(limit / (norm + _CLIP_EPS), 1)
 
 
-def times(grad: jax.Array, factor: jax.Array) -> jax.Array:
-    return widen(grad) * factor.astype(working_dtype(grad))
+def scaled(grads: Arrays, *factors: jax.Array) -> Arrays:
+    """Each gradient times one factor after the other, in at least float32."""
+    scale = once_per_shape(_times)
+    return {name: scale(grad, factors) for name, grad in grads.items()}
 
 
-def scaled(grads: Arrays, factor: jax.Array) -> Arrays:
-    """Each gradient times `factor`, in at least float32."""
-    scale = once_per_shape(times)
-    return {name: scale(grad, factor) for name, grad in grads.items()}
+def _times(grad: jax.Array, factors: tuple[jax.Array, ...]) -> jax.Array:
+    product = widen(grad)
+    for factor in factors:
+        product = product * factor.astype(product.dtype)
+    return product
 
 
 def _total(

@@ -10,6 +10,9 @@ import numpy as np
 from functrain._core.sharding import in_place_of, typed_like
 from functrain._core.types import Flag, PyTree, Scalar
 
+COUNT_LIMIT = 2**31 - 1
+"""Counters are int32, and stop here."""
+
 
 def widest_float() -> np.dtype[Any]:
     """float64 under `jax_enable_x64`, otherwise float32."""
@@ -91,4 +94,12 @@ def stack_flags(flags: list[Flag]) -> jax.Array:
 
 
 def increment(counter: jax.Array, flag: Flag = True) -> jax.Array:
-    return counter + jnp.asarray(flag, counter.dtype)
+    """`counter + flag`, which stops at the limit: a count that wrapped would be negative."""
+    return counter + jnp.asarray(both(flag, counter < COUNT_LIMIT), counter.dtype)
+
+
+def any_of(flags: list[Flag]) -> Flag:
+    traced = [flag for flag in flags if not isinstance(flag, bool)]
+    if any(flag is True for flag in flags):
+        return True
+    return jnp.any(stack_flags(list(traced))) if traced else False

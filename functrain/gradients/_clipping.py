@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from functrain._core import checks, norms
 from functrain._core.leaves import flatten
-from functrain._core.numerics import dtype_of, increment, lerp, select, widest_float
+from functrain._core.numerics import COUNT_LIMIT, dtype_of, increment, lerp, select, widest_float
 from functrain._core.placement import counter
 from functrain._core.records import Record
 from functrain._core.stored_types import stored_as
@@ -100,6 +100,9 @@ class PercentileClip(Record):
         """The state after a step with this norm before clipping. One not finite is ignored."""
         finite = jnp.isfinite(norm)
         recorded = self.norms.at[self.count % self.window].set(jnp.asarray(norm, self.norms.dtype))
-        return self._with(
-            norms=select(finite, recorded, self.norms), count=increment(self.count, finite)
+        # At the counter's limit, go on from the lowest full count that points at the next place.
+        restart = self.window + (COUNT_LIMIT + 1) % self.window
+        count = jnp.where(self.count == COUNT_LIMIT, restart, increment(self.count))
+        return self.replace(
+            norms=select(finite, recorded, self.norms), count=select(finite, count, self.count)
         )

@@ -59,7 +59,9 @@ class Driver(Stage):
     def step(self, grads: Arrays, state: Any, params: Leaves, call: Call) -> tuple[Arrays, Any]:
         fields = self.read_slots(state, params)
         options = self.options_at(state.count)
-        factors = self.rule.factors(Options(**options), (state.step + 1).astype(widest_float()))
+        factors = self.rule.factors(
+            Options(**options), increment(state.step).astype(widest_float())
+        )
         undecayed, going = self.undecayed(params), negate(call.skipped)
 
         @functools.cache
@@ -91,7 +93,7 @@ class Driver(Stage):
         gate_of = {key: both(flag, going) for key, flag in distinct.items()}
         for index, name in enumerate(sorted(params)):
             gates.append(gate := gate_of[id(call.active[name])] if name in grads else False)
-            if gate is False:
+            if gate is False or np.size(params[name]) == 0:
                 continue
             param, grad = params[name], grads[name]
             if self.rule.needs_whole_leaf and (axes := varying_axes(param)):

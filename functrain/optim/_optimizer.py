@@ -12,7 +12,7 @@ from functrain._core.leaves import Leaves, ancestors, flatten, is_array, refuse,
 from functrain._core.numerics import both, widen, working_dtype
 from functrain._core.placement import beside
 from functrain._core.types import Arrays, Flag, PyTree
-from functrain.optim._plain import PlainOptax
+from functrain.optim._plain import OUTER_ACTIVE, PlainOptax
 from functrain.optim._rows import row_masks
 from functrain.optim._stage import Call, Stage
 from functrain.optim._table import table
@@ -46,11 +46,11 @@ class Optimizer(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
         leaves, moved, state = _step(as_stage(self), grads, state, params, active, extra)
         return leaves.merge(moved), state
 
-    def flush(self, state: Any, params: PyTree) -> tuple[PyTree, Any]:
+    def flush(self, state: Any, params: PyTree, **extra: Any) -> tuple[PyTree, Any]:
         """Apply what `accumulate` holds as a last, short window. An empty window does nothing."""
         stage = as_stage(self)
         leaves = trained_leaves(stage, params)
-        moved, state = stage.flush(state, leaves)
+        moved, state = stage.flush(state, leaves, extra)
         return leaves.merge(moved), state
 
     def next_lr(self, state: Any) -> Any:
@@ -135,7 +135,12 @@ def open_call(
 ) -> tuple[Arrays, Call]:
     """The gradients that may count, and for each whether it does."""
     asked, thawed = _flags(active, params), stage.thawed(state, params)
-    flags = {name: both(asked[name], thawed.get(name, True)) for name in grads}
+    outer = extra.get(OUTER_ACTIVE, {})
+    flags = {
+        name: both(both(asked[name], outer.get(name, True)), thawed.get(name, True))
+        for name in grads
+    }
+    extra = {key: value for key, value in extra.items() if key != OUTER_ACTIVE}
     counted = {name: grad for name, grad in grads.items() if flags[name] is not False}
     return counted, Call(flags, extra=extra, rows=row_masks(extra.get("rows"), params))
 
@@ -151,7 +156,7 @@ def _step(
 
 def _flags(active: PyTree, params: Leaves) -> dict[str, Flag]:
     given = {name: _as_flag(name, flag) for name, flag in flatten(active).items()}
-    known = {branch for name in params.source.names for branch in ancestors(name)}
+    known = {""} | {branch for name in params.source.names for branch in ancestors(name)}
     owners = {name: next((b for b in ancestors(name) if b in given), None) for name in params}
     refuse(
         "active does not fit params",

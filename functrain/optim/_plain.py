@@ -8,18 +8,25 @@ import optax
 
 from functrain._core.leaves import Leaves, flatten
 from functrain._core.numerics import (
+    any_of,
     both,
     dtype_of,
     negate,
     replace_if,
     select,
-    stack_flags,
     widen,
     working_dtype,
 )
 from functrain._core.placement import copy
-from functrain._core.types import Arrays, Flag
+from functrain._core.stored_types import stored_name
+from functrain._core.types import Arrays
 from functrain.optim._stage import Call, Stage
+
+OUTER_ACTIVE = "functrain_active"
+"""The keyword that tells one of our optimizers, inside an optax chain, which zeros are no gradient.
+
+It is by leaf name, since `optax.masked` shows the optimizer only a part of the tree.
+"""
 
 
 class PlainOptax(Stage):
@@ -45,8 +52,11 @@ class PlainOptax(Stage):
         filled = {name: jnp.zeros_like(p) for name, p in wide.items()}
         for name, grad in grads.items():
             filled[name] = select(gates[name], jnp.asarray(grad, wide[name].dtype), filled[name])
+        extra = dict(call.extra)
+        if _holds_our_state(state):
+            extra[OUTER_ACTIVE] = {name: gates.get(name, False) for name in params}
         tree, next_state = self.transformation.update(
-            params.build(filled), state, params.build(wide), **call.extra
+            params.build(filled), state, params.build(wide), **extra
         )
         updates = flatten(tree)
         moved = {
@@ -55,8 +65,7 @@ class PlainOptax(Stage):
             )
             for name, gate in gates.items()
         }
-        flags = [call.active[name] for name in grads]
-        any_active: Flag = any(flag is True for flag in flags) or jnp.any(stack_flags(flags))
+        any_active = any_of([call.active[name] for name in grads])
         return moved, replace_if(both(any_active, going), next_state, state)
 
     def rates(self, state: Any) -> dict[str, jax.Array]:
@@ -64,3 +73,10 @@ class PlainOptax(Stage):
 
     def __repr__(self) -> str:
         return "<optax transformation>"
+
+
+def _holds_our_state(state: Any) -> bool:
+    def is_ours(node: Any) -> bool:
+        return stored_name(type(node)) is not None
+
+    return any(map(is_ours, jax.tree.leaves(state, is_leaf=is_ours)))

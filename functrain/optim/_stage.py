@@ -89,12 +89,12 @@ class Stage(abc.ABC):
             flags |= child.stage.thawed(child.state, child.params)
         return flags
 
-    def flush(self, state: Any, params: Leaves) -> tuple[Arrays, Any]:
+    def flush(self, state: Any, params: Leaves, extra: Mapping[str, Any]) -> tuple[Arrays, Any]:
         """Close every open window."""
         moved: Arrays = {}
         states = []
         for child in self.children(state, params):
-            child_moved, child_state = child.stage.flush(child.state, child.params)
+            child_moved, child_state = child.stage.flush(child.state, child.params, extra)
             moved |= child_moved
             states.append(child_state)
         return moved, self.with_children(state, states)

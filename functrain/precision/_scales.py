@@ -3,49 +3,79 @@
 import abc
 import functools
 from fractions import Fraction
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
 
 from functrain._core import checks
 from functrain._core.leaves import flatten
 from functrain._core.norms import scaled
-from functrain._core.numerics import increment, select, widest_float
+from functrain._core.numerics import COUNT_LIMIT, increment, select, widest_float
 from functrain._core.placement import counter
 from functrain._core.records import Record
 from functrain._core.stored_types import stored_as
 from functrain._core.types import Flag, PyTree, Scalar
 from functrain.precision._product import rounded_product
 
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_FLOAT32 = np.finfo(np.float32)
+# XLA flushes subnormal numbers to zero. A scale that reached 0 would stay there, so overflows
+# stop lowering it here, where float32 gradients down to 1e-8 still come through.
+_LOWEST_EXPONENT = -100
+# Above 2**126, the inverse of a scale is subnormal. It is then applied as two factors.
+_HUGE_SCALE = 2.0**120
+_SECOND_FACTOR = 2.0**-16
 
 
 class LossScale(Record, abc.ABC):
-    """What every loss scale offers. `value` is the current scale, in float32."""
+    """What every loss scale offers. `value` is the current scale, in float32.
+
+    For a scale of your own, set `value` in a subclass and write `update`. The subclass is a pytree
+    without more ado: its numbers and arrays are leaves, and its other attributes are fixed.
+
+    >>> class OnlyFalls(LossScale):
+    ...     def __init__(self, value):
+    ...         self.value = jnp.float32(value)
+    ...
+    ...     def update(self, finite):
+    ...         return self.replace(value=jnp.where(finite, self.value, self.value / 2))
+    >>> float(jax.jit(OnlyFalls.update)(OnlyFalls(8.0), False).value)
+    4.0
+    """
 
     value: jax.Array
 
     def scale(self, loss: PyTree) -> PyTree:
         """`loss * value`, in at least float32."""
-        return _times(loss, self.value)
+        leaves = flatten(loss).floating()
+        return leaves.merge(scaled(dict(leaves), jnp.asarray(self.value, jnp.float32)))
 
     def unscale(self, grads: PyTree) -> PyTree:
         """`grads * (1 / value)`, in at least float32."""
-        return _times(grads, self._inverse())
+        is_huge = jnp.asarray(self.value, jnp.float32) > _HUGE_SCALE
+        second = jnp.where(is_huge, np.float32(_SECOND_FACTOR), np.float32(1))
+        # The barrier keeps XLA from folding two constant factors into one.
+        first, second = jax.lax.optimization_barrier((self._inverse(second), second))
+        leaves = flatten(grads).floating()
+        return leaves.merge(scaled(dict(leaves), first, second))
 
     @abc.abstractmethod
     def update(self, finite: Flag) -> Self:
         """The scale for the next step, given whether this step's gradients were all finite."""
 
-    def _inverse(self) -> jax.Array:
-        return 1 / self.value
+    def _inverse(self, factor: jax.Array) -> jax.Array:
+        """`1 / (value * factor)`, for a `factor` that is a power of two."""
+        return 1 / (jnp.asarray(self.value, jnp.float32) * factor)
 
 
 @stored_as("StaticScale")
 class StaticScale(LossScale):
     """A loss scale that never changes.
+
+    Args:
+        value: What the loss is multiplied by.
 
     >>> float(StaticScale(128.0).update(False).scale(2.0))
     256.0
@@ -62,10 +92,14 @@ class StaticScale(LossScale):
 
 @stored_as("DynamicScale")
 class DynamicScale(LossScale):
-    """torch's `amp.GradScaler`.
+    """torch's `amp.GradScaler`, except that overflows never take the scale below `2**-100`.
 
-    An overflow multiplies the scale by `backoff_factor`. After `growth_interval` finite steps in a
-    row it is multiplied by `growth_factor`, unless that would make it infinite.
+    Args:
+        init_scale: The first scale.
+        growth_factor: Multiplies the scale after `growth_interval` finite steps in a row, unless
+            that would make it infinite.
+        backoff_factor: Multiplies the scale after an overflow.
+        growth_interval: How many finite steps in a row make the scale grow.
 
     >>> float(DynamicScale(8.0).update(False).value)
     4.0
@@ -91,19 +125,25 @@ class DynamicScale(LossScale):
 
     def update(self, finite: Flag) -> Self:
         finite = jnp.asarray(finite, bool)
-        streak = select(finite, self.growth_tracker + 1, 0)
-        due = streak >= self.growth_interval
+        streak = select(finite, increment(self.growth_tracker), 0)
+        due = streak >= min(self.growth_interval, COUNT_LIMIT)
         grown = rounded_product(self.value, self.growth_factor)
         shrunk = rounded_product(self.value, self.backoff_factor)
-        value = select(finite, select(due & jnp.isfinite(grown), grown, self.value), shrunk)
-        return self._with(value=value, growth_tracker=select(due, 0, streak))
+        if_finite = select(due & jnp.isfinite(grown), grown, self.value)
+        value = select(finite, if_finite, jnp.maximum(shrunk, 2.0**_LOWEST_EXPONENT))
+        return self.replace(value=value, growth_tracker=select(due, 0, streak))
 
 
 @stored_as("LogScale")
 class LogScale(LossScale):
     """AniGen's scale `2**log_scale`: a finite step adds `growth`, and an overflow takes off 1.
 
-    Both kinds of step are counted in integers, so the scale does not drift.
+    Both kinds of step are counted in integers, so the scale does not drift. Overflows never take
+    it below `2**-100`.
+
+    Args:
+        init: The first `log_scale`.
+        growth: What a finite step adds to it.
 
     >>> float(LogScale(init=10.0, growth=0.5).update(True).update(True).value)
     2048.0
@@ -119,49 +159,56 @@ class LogScale(LossScale):
 
     @property
     def value(self) -> jax.Array:  # type: ignore[override]
-        return self._power(1).astype(jnp.float32)
+        return _assembled(*self._power(1)).astype(jnp.float32)
 
     def update(self, finite: Flag) -> Self:
         finite = jnp.asarray(finite, bool)
-        return self._with(
+        _, exponent = self._power(1)
+        fall = jnp.minimum(1, exponent - _LOWEST_EXPONENT)
+        return self.replace(
             good_steps=increment(self.good_steps, finite),
-            bad_steps=increment(self.bad_steps, ~finite),
+            bad_steps=self.bad_steps + select(finite, 0, fall),
         )
 
-    def _inverse(self) -> jax.Array:
-        return self._power(-1)
+    def _inverse(self, factor: jax.Array) -> jax.Array:
+        digits, exponent = self._power(-1)
+        _, factor_exponent = jnp.frexp(factor)  # one more than its logarithm
+        return _assembled(digits, exponent - (factor_exponent - 1))
 
-    def _power(self, sign: int) -> jax.Array:
-        """`2**(sign * log_scale)`, rounded as from float64 although only float32 may be at hand.
+    def _power(self, sign: int) -> tuple[jax.Array, jax.Array]:
+        """`2**(sign * log_scale)` as digits and an exponent, rounded as from float64.
 
-        With `growth = a / b`, the digits repeat every `b` good steps, so they come from a table.
+        Only float32 may be at hand. With `growth = a / b`, the digits repeat every `b` good
+        steps, so they come from a table.
         """
         ratio = Fraction(self.growth).limit_denominator(2**15)
-        digits, exponents = _powers_of_two(sign * self.init, sign * self.growth, ratio.denominator)
+        table, exponents = _powers_of_two(sign * self.init, sign * self.growth, ratio.denominator)
         periods, index = jnp.divmod(self.good_steps, ratio.denominator)
-        exponent = jnp.asarray(exponents)[index] + sign * (
-            periods * ratio.numerator - self.bad_steps
-        )
-        value = jnp.asarray(digits, widest_float())[index]
-        if leftover := (self.growth - float(ratio)) * ratio.denominator:
-            drift = sign * leftover * periods.astype(value.dtype)
+        whole_steps = periods * ratio.numerator - self.bad_steps
+        exponent = jnp.asarray(exponents)[index] + sign * whole_steps
+        digits = jnp.asarray(table, widest_float())[index]
+        leftover = (self.growth - float(ratio)) * ratio.denominator
+        if leftover:
+            drift = sign * leftover * periods.astype(digits.dtype)
             exponent += jnp.floor(drift).astype(jnp.int32)
-            value *= jnp.exp2(drift % 1)
-        # Made from its bits: a computed power of two need not be exact.
-        bits = jnp.clip(exponent + 127, 0, 255) << 23
-        return value * jax.lax.bitcast_convert_type(bits, jnp.float32).astype(value.dtype)
+            digits *= jnp.exp2(drift % 1)
+        return digits, exponent
+
+
+def _assembled(digits: jax.Array, exponent: jax.Array) -> jax.Array:
+    """`digits * 2**exponent`. The power is made from its bits: a computed one need not be exact."""
+    bits = jnp.clip(exponent + 127, 0, 255) << 23
+    return digits * jax.lax.bitcast_convert_type(bits, jnp.float32).astype(digits.dtype)
 
 
 @functools.lru_cache(maxsize=16)
-def _powers_of_two(start: float, stride: float, length: int) -> tuple[Any, Any]:
+def _powers_of_two(
+    start: float, stride: float, length: int
+) -> tuple[NDArray[np.float64], NDArray[np.int32]]:
     logs = start + stride * np.arange(length)
     return np.exp2(logs % 1), np.floor(logs).astype(np.int32)
 
 
 def _check_scale(name: str, value: Scalar) -> jax.Array:
-    return jnp.array(checks.number(name, value, above=0, at_most=_FLOAT32_MAX), jnp.float32)
-
-
-def _times(tree: PyTree, factor: jax.Array) -> PyTree:
-    leaves = flatten(tree).floating()
-    return leaves.merge(scaled(dict(leaves), factor))
+    least, most = float(_FLOAT32.smallest_normal), float(_FLOAT32.max)
+    return jnp.array(checks.number(name, value, at_least=least, at_most=most), jnp.float32)

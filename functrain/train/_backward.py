@@ -13,6 +13,7 @@ from functrain._core import checks
 from functrain._core.leaves import Leaves, flatten, is_array
 from functrain._core.numerics import replace_if, select, widen
 from functrain._core.placement import filled_like
+from functrain._core.tracing import scan
 from functrain._core.types import Arrays, Flag, PyTree, Scalar
 from functrain.train._microbatches import Microbatches, shares_of, weight_of
 from functrain.train._state import TrainerState
@@ -56,8 +57,10 @@ class Objective:
     ) -> Backward:
         shares, weigh = None, self.weigh
         if weigh is not None:
-            weights = jax.lax.map(
-                lambda row: weight_of(weigh, batches.assemble(row)), batches.stacked
+            _, weights = scan(
+                lambda _, row: (None, weight_of(weigh, batches.assemble(row))),
+                None,
+                batches.stacked,
             )
             shares = shares_of(weights)
 
@@ -75,7 +78,7 @@ class Objective:
 
         keys = None if key is None else jax.random.split(key, self.microbatches)
         start = {name: filled_like(leaf) for name, leaf in leaves.items()}, state.buffers
-        (grads, buffers), (losses, aux) = jax.lax.scan(add, start, (batches.stacked, shares, keys))
+        (grads, buffers), (losses, aux) = scan(add, start, (batches.stacked, shares, keys))
         return Backward(losses.sum(), grads, buffers, aux, shares is None or jnp.any(shares != 0))
 
     def _one_pass(

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from functrain._core import checks
 from functrain._core.leaves import Leaves, flatten
 from functrain._core.norms import check_max_norm
+from functrain._core.numerics import both
 from functrain._core.placement import beside, copy, counter, widened_copy
 from functrain._core.types import Arrays, PyTree, Scalar, ScalarOrSchedule, Selector
 from functrain.gradients import PercentileClip
@@ -34,11 +35,12 @@ class Trainer:
     ) -> None:
         self._objective, self._updater = objective, updater
         self._loss_scale, self._clip = loss_scale, clip
+        self._optimizer = as_optimizer(updater.stage)  # made once, so that `jit` knows it again
 
     @property
     def optimizer(self) -> Optimizer:
         """The optimizer that `state.opt_state` belongs to, with the frozen leaves left out."""
-        return as_optimizer(self._updater.stage)
+        return self._optimizer
 
     def init(
         self, params: PyTree, *, key: jax.Array | None = None, buffers: PyTree = None
@@ -74,17 +76,23 @@ class Trainer:
         placed: TrainerState = beside(state, trained.values())
         return placed
 
-    def step(self, state: TrainerState, batch: PyTree) -> tuple[TrainerState, dict[str, Any]]:
-        """One training step. The metrics are those of `apply_gradients`, `loss`, and any `aux`."""
-        return self._step_and_gradients(state, batch)[:2]
+    def step(
+        self, state: TrainerState, batch: PyTree, **extra: Any
+    ) -> tuple[TrainerState, dict[str, Any]]:
+        """One training step. The metrics are those of `apply_gradients`, `loss`, and any `aux`.
+
+        Keywords go to the optimizer, such as the `rows` of `sparse_adam`.
+        """
+        return self._step_and_gradients(state, batch, **extra)[:2]
 
     def _step_and_gradients(
-        self, state: TrainerState, batch: PyTree
+        self, state: TrainerState, batch: PyTree, active: PyTree = True, **extra: Any
     ) -> tuple[TrainerState, dict[str, Any], Arrays]:
         trained = self._trained(_checked(state).params)
         back = self._objective.backward(state, trained, batch)
+        active = jax.tree.map(lambda flag: both(flag, back.has_data), active)
         state, metrics = self._updater.apply(
-            state, trained, back.grads, back.buffers, back.has_data
+            state, trained, back.grads, back.buffers, active, extra
         )
         aux = {"aux": back.aux} if self._objective.has_aux else {}
         return state, {"loss": back.loss, **metrics, **aux}, back.grads
@@ -107,11 +115,11 @@ class Trainer:
         trained = self._trained(_checked(state).params)
         given = trained.match(grads, "grads", none_ok=True)
         buffers = state.buffers if buffers is None else conformed(buffers, state.buffers)
-        return self._updater.apply(state, trained, given, buffers, active, **extra)
+        return self._updater.apply(state, trained, given, buffers, active, extra)
 
-    def flush(self, state: TrainerState) -> TrainerState:
+    def flush(self, state: TrainerState, **extra: Any) -> TrainerState:
         """Apply what `optim.accumulate` still holds. The averages and `step` do not move."""
-        params, opt_state = self.optimizer.flush(_checked(state).opt_state, state.params)
+        params, opt_state = self.optimizer.flush(_checked(state).opt_state, state.params, **extra)
         return state._replace(params=params, opt_state=opt_state)
 
     def _trained(self, params: PyTree) -> Leaves:

@@ -1,5 +1,6 @@
 """From gradients to the next state."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from functrain import ema, gradients
 from functrain._core import norms
 from functrain._core.leaves import Leaves, flatten
-from functrain._core.numerics import increment, replace_if
+from functrain._core.numerics import any_of, increment, replace_if
 from functrain._core.types import Arrays, Flag, PyTree, Scalar, ScalarOrSchedule
 from functrain.optim._optimizer import next_lr, open_call
 from functrain.optim._stage import Stage
@@ -32,17 +33,21 @@ class Updater:
         grads: Arrays,
         buffers: PyTree,
         active: PyTree,
-        **extra: Any,
+        extra: Mapping[str, Any],
     ) -> tuple[TrainerState, dict[str, Any]]:
         scale, clip = state.loss_scale, state.clip
         grads, call = open_call(self.stage, grads, state.opt_state, trained, active, extra)
-        norm, finite = norms.norm_and_finite(grads, call.active, scale and scale._inverse())
+
+        def unscaled(grads: Arrays) -> Arrays:
+            return grads if scale is None else scale.unscale(grads)
+
+        # The norm and the update each unscale for themselves, so the result is never stored.
+        norm, finite = norms.norm_and_finite(unscaled(grads), call.active)
         max_norm = self.max_norm if clip is None else clip.threshold
         factor = None if max_norm is None else norms.clip_factor(norm, max_norm)
 
         def prepared(grads: Arrays) -> Arrays:
-            unscaled = grads if scale is None else scale.unscale(grads)
-            return unscaled if factor is None else norms.scaled(unscaled, factor)
+            return unscaled(grads) if factor is None else norms.scaled(unscaled(grads), factor)
 
         moved, opt_state = step_if_finite(
             self.stage,
@@ -66,17 +71,21 @@ class Updater:
         }
         if (lr := next_lr(self.stage, state.opt_state)) is not None:
             metrics["lr"] = lr
+        if clip is not None:
+            # A step without a gradient has the norm 0, which would pull the threshold to 0.
+            had_gradient = any_of([call.active[name] for name in grads])
+            clip = replace_if(had_gradient, clip.update(norm), clip)
         averaging: Flag = self.advance_on_skip or finite
         next_state = state._replace(
             params=params,
             opt_state=opt_state,
             ema=self._averaged(state, state.ema, params, averaging),
             loss_scale=None if scale is None else scale.update(finite),
-            step=state.step + 1,
+            step=increment(state.step),
             skipped_steps=increment(state.skipped_steps, ~finite),
             buffers=buffers,
             ema_buffers=self._averaged(state, state.ema_buffers, buffers, averaging),
-            clip=None if clip is None else clip.update(norm),
+            clip=clip,
         )
         return next_state, metrics
 

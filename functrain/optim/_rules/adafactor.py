@@ -52,7 +52,7 @@ class _Adafactor(Rule):
             variance = state["row_var"] * state["col_var"] / jnp.maximum(overall, tiny)
         else:
             variance = state["variance"]
-        direction = leaf.grad / jnp.sqrt(jnp.maximum(variance, tiny * tiny))
+        direction = leaf.grad / jnp.maximum(jnp.sqrt(variance), tiny)
         size = jnp.maximum(o.eps[1], _rms(leaf.param)) * o.relative_step
         return leaf.param * o.shrink - size / jnp.maximum(
             1, _rms(direction) / o.d

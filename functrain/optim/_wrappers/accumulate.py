@@ -10,12 +10,22 @@ import optax
 
 from functrain._core import checks
 from functrain._core.leaves import Leaves, flatten
-from functrain._core.numerics import both, dtype_of, negate, replace_if, stack_flags
+from functrain._core.numerics import (
+    COUNT_LIMIT,
+    both,
+    dtype_of,
+    increment,
+    negate,
+    replace_if,
+    stack_flags,
+)
 from functrain._core.placement import counter, filled_like
 from functrain._core.sharding import in_place_of
 from functrain._core.stored_types import stored_as
+from functrain._core.tracing import apply_if
 from functrain._core.types import Arrays, PyTree
 from functrain.optim._optimizer import Optimizer, as_optimizer, as_stage
+from functrain.optim._plain import PlainOptax
 from functrain.optim._rows import touched_rows
 from functrain.optim._stage import Call, Stage, Wrapper, parts
 
@@ -69,6 +79,8 @@ class _Accumulate(Wrapper):
         for name, grad in grads.items():
             added = sums[name] + jnp.asarray(grad, sums[name].dtype)
             sums[name] = replace_if(gates[name], added, sums[name])
+        if call.rows:
+            self._refuse_hidden_rows(state, params, call)
         rows = flatten(state.rows)
         touched = {
             name: rows[name] | both(gates[name], touched_rows(call.rows, name, grads[name]))
@@ -85,10 +97,18 @@ class _Accumulate(Wrapper):
         length = jnp.where(state.windows == 0, self.first, self.window)
         return self._close_if(state.calls >= length, state, params, call.extra)
 
-    def flush(self, state: Any, params: Leaves) -> tuple[Arrays, Any]:
-        moved, state = self._close_if(state.calls > 0, state, params, {})
-        inner_moved, state = super().flush(state, params.holding(moved))
+    def flush(self, state: Any, params: Leaves, extra: Mapping[str, Any]) -> tuple[Arrays, Any]:
+        moved, state = self._close_if(state.calls > 0, state, params, extra)
+        inner_moved, state = super().flush(state, params.holding({**params, **moved}), extra)
         return moved | inner_moved, state
+
+    def _refuse_hidden_rows(self, state: AccumulateState, params: Leaves, call: Call) -> None:
+        for part in parts(self.inner, state.inner, params):
+            if isinstance(part.stage, PlainOptax) and part.params.only(call.rows):
+                raise ValueError(
+                    "accumulate cannot gather rows for a rule that is inside an optax "
+                    "transformation. Put accumulate inside that transformation too."
+                )
 
     def calls_for(self, inner_calls: int) -> int:
         return self.first + (inner_calls - 1) * self.window if inner_calls else 0
@@ -104,7 +124,8 @@ class _Accumulate(Wrapper):
     def _close_if(
         self, due: jax.Array, state: AccumulateState, params: Leaves, extra: Mapping[str, Any]
     ) -> tuple[Arrays, AccumulateState]:
-        def close(values: Arrays, state: AccumulateState) -> tuple[Arrays, AccumulateState]:
+        def close(before: tuple[Arrays, AccumulateState]) -> tuple[Arrays, AccumulateState]:
+            values, state = before
             sums = flatten(state.grad_sum)
             grads = {
                 name: total / state.calls.astype(total.dtype) if self.reduce == "mean" else total
@@ -115,10 +136,10 @@ class _Accumulate(Wrapper):
             moved, inner = self.inner.step(grads, state.inner, params.holding(values), call)
             # Fresh zeros: multiplying by 0 would keep a NaN for good.
             cleared = jax.tree.map(jnp.zeros_like, state._replace(inner=None))
-            return values | moved, cleared._replace(windows=state.windows + 1, inner=inner)
+            return values | moved, cleared._replace(windows=increment(state.windows), inner=inner)
 
         values = {name: jnp.asarray(p, dtype_of(p)) for name, p in params.items()}
-        after = jax.lax.cond(due, close, lambda *same: same, values, state)
+        after = apply_if(due, close, (values, state))
         result: tuple[Arrays, AccumulateState] = jax.tree.map(in_place_of, after, (values, state))
         return result
 
@@ -148,5 +169,6 @@ def accumulate(
     """
     inner, every = as_stage(opt), checks.integer("every", every, at_least=1)
     first = every if first is None else checks.integer("first", first, at_least=1)
+    checks.number("every and first", max(every, first), at_most=COUNT_LIMIT)
     checks.one_of("reduce", reduce, ("mean", "sum"))
     return as_optimizer(inner if every == first == 1 else _Accumulate(inner, every, reduce, first))

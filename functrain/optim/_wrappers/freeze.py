@@ -7,7 +7,7 @@ import optax
 
 from functrain._core import checks
 from functrain._core.leaves import Leaves
-from functrain._core.numerics import both
+from functrain._core.numerics import COUNT_LIMIT, both, increment
 from functrain._core.placement import counter
 from functrain._core.selectors import check_selector
 from functrain._core.stored_types import stored_as
@@ -47,12 +47,12 @@ class _FrozenUntil(Wrapper):
 
     def thawed(self, state: Any, params: Leaves) -> dict[str, Flag]:
         flags = super().thawed(state, params)
-        due = state.calls >= self.until
+        due = state.calls >= min(self.until, COUNT_LIMIT)
         return flags | {n: both(flags.get(n, True), due) for n in params.select(self.selector)}
 
     def step(self, grads: Arrays, state: Any, params: Leaves, call: Call) -> tuple[Arrays, Any]:
         moved, inner = self.inner.step(grads, state.inner, params, call)
-        return moved, FreezeState(state.calls + 1, inner)
+        return moved, FreezeState(increment(state.calls), inner)
 
     def at_call(self, state: Any, calls: int) -> tuple[Any, int]:
         return state._replace(calls=state.calls + calls), calls
@@ -68,7 +68,8 @@ def freeze(
 
     With `until`, they are frozen on calls 0 to `until - 1`; then their bias correction starts at
     1, with the schedule where it stands. Without it they never move and get no state. A frozen
-    leaf is in no norm and no finite check, whether those wrappers are inside or outside.
+    leaf is in no norm and no finite check, whether those wrappers are inside or outside. optax's
+    own rules keep one count for all leaves, so their bias correction does not start again.
 
     >>> from functrain import optim
     >>> opt = freeze(optim.adamw(1e-4), "encoder.*", until=1000)

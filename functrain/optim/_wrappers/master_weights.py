@@ -1,5 +1,6 @@
 """Float32 master weights inside an optimizer's state."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -38,9 +39,9 @@ class _MasterWeights(Wrapper):
         (child,) = self.children(state, params)
         return _round(state, params, *self.inner.step(grads, child.state, child.params, call))
 
-    def flush(self, state: Any, params: Leaves) -> tuple[Arrays, Any]:
+    def flush(self, state: Any, params: Leaves, extra: Mapping[str, Any]) -> tuple[Arrays, Any]:
         (child,) = self.children(state, params)
-        return _round(state, params, *self.inner.flush(child.state, child.params))
+        return _round(state, params, *self.inner.flush(child.state, child.params, extra))
 
     def __repr__(self) -> str:
         return f"master_weights({self.inner!r})"
