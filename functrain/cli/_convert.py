@@ -1,81 +1,139 @@
 """Write a checkpoint in the format that OUT's suffix names. Names and layouts do not change."""
 
 import argparse
+import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from functrain import checkpoint, interop
-from functrain.cli._reading import read
+from functrain import checkpoint
+from functrain._core import safetensors_file
+from functrain._core.files import local_path, make_folders
+from functrain.cli import _reading
 from functrain.cli._terminal import progress
-from functrain.interop._files.limits import MAX_DEPTH, MAX_ENTRIES
+from functrain.interop._files import limits, own_format, saving
+from functrain.interop._files.contents import Contents
 from functrain.interop._files.plain import describe_change, plain_data
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+_LEAST_HEADER_BYTES = 16  # that a checkpoint's header spends on any entry, its name apart
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="IN", type=Path, help="anything that inspect reads")
+    parser.add_argument("source", metavar="IN", help="anything that inspect reads")
     parser.add_argument(
-        "target", metavar="OUT", type=Path, help=f".safetensors, or {', '.join(_TORCH_SUFFIXES)}"
+        "target", metavar="OUT", help=f".safetensors, or {', '.join(_TORCH_SUFFIXES)}"
     )
     parser.add_argument("--force", action="store_true", help="replace OUT if it exists")
+    _reading.add_memory_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    for_torch = args.target.suffix in _TORCH_SUFFIXES
-    if not for_torch and args.target.suffix != ".safetensors":
+    source, target = local_path(args.source), local_path(args.target)
+    if target.suffix not in (saving.SAFETENSORS_SUFFIX, *_TORCH_SUFFIXES):
         raise ValueError(
-            f"{args.target} must end in .safetensors, or for torch in {', '.join(_TORCH_SUFFIXES)}"
+            f"{target} must end in .safetensors, or for torch in {', '.join(_TORCH_SUFFIXES)}"
         )
-    if args.target.exists() and not args.force:
-        raise FileExistsError(f"{args.target} exists. To replace it, pass --force.")
-    contents = read(args.source)
+    if target.exists() and not args.force:
+        raise FileExistsError(f"{target} exists. To replace it, pass --force.")
+    contents, extent = _reading.read(args.source, args.max_memory)
+    max_bytes = limits.memory_cap(contents.size, args.max_memory)
+    is_ours = contents.format == own_format.FORMAT
+    with progress(f"writing {target}"):
+        if target.suffix in _TORCH_SUFFIXES:
+            _write_for_torch(target, contents, max_bytes)
+        elif is_ours and source.is_file() and source.name != own_format.FOLDER_INDEX:
+            _copy(source, target, {})
+        else:
+            _check_extent(target, extent, max_bytes)
+            value = contents.value if is_ours else _changed(contents.value, _storable)
+            _write_checkpoint(target, value, contents.metadata)
+
+
+def _write_for_torch(target: Path, contents: Contents, max_bytes: int) -> None:
     value = contents.value
-    if for_torch and contents.format == "functrain":
+    if contents.format == own_format.FORMAT:
         value = _changed(value, _key_as_data)
-    elif not for_torch and contents.format != "functrain":
-        value = _changed(value, _storable)
-    with progress(f"writing {args.target}"):
-        (interop.save if for_torch else checkpoint.save)(args.target, value)
+    saving.save_for_torch(target, value, max_bytes)
+    left_out = sorted(dict(contents.metadata.items() - saving.TORCH_METADATA.items()))
+    if left_out:
+        warnings.warn(
+            f"a torch file has no place for metadata, so {target} lacks {', '.join(left_out)}",
+            stacklevel=2,
+        )
+
+
+def _check_extent(target: Path, extent: limits.Extent, max_bytes: int) -> None:
+    saving.check_size(target, extent.array_bytes, max_bytes)
+    header_bytes = extent.text_bytes + extent.entries * _LEAST_HEADER_BYTES
+    if header_bytes > safetensors_file.MAX_HEADER_BYTES:
+        raise ValueError(
+            f"the names and plain values would take over {header_bytes:,} bytes, and the header "
+            f"of {target} holds {safetensors_file.MAX_HEADER_BYTES:,}. Convert to .pt instead."
+        )
+
+
+def _write_checkpoint(target: Path, value: Any, metadata: Mapping[str, str]) -> None:
+    if isinstance(value, dict) and all(isinstance(item, np.ndarray) for item in value.values()):
+        metadata = {**saving.TORCH_METADATA, **metadata}  # weights, which transformers may open
+    if not metadata:
+        checkpoint.save(target, value)
+        return
+    make_folders(target.parent)
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        checkpoint.save(Path(folder, target.name), value)
+        _copy(Path(folder, target.name), target, metadata)
+
+
+def _copy(source: Path, target: Path, more_metadata: Mapping[str, str]) -> None:
+    """A checkpoint's checksums still hold with other tools' metadata beside its own."""
+    arrays, metadata = safetensors_file.read(source)
+    safetensors_file.write(target, arrays, {**more_metadata, **metadata})
 
 
 def _key_as_data(value: Any) -> Any:
-    is_key = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
-    return jax.random.key_data(value) if is_key else value
+    return jax.random.key_data(value) if own_format.is_prng_key(value) else value
 
 
 def _storable(value: Any) -> Any:
-    return sorted(value, key=repr) if isinstance(value, set) else plain_data(value)
+    if isinstance(value, set):
+        return sorted(value, key=repr)
+    if isinstance(value, bytearray):
+        return bytes(value)
+    return plain_data(value)
 
 
 def _changed(root: Any, change: Callable[[Any], Any]) -> Any:
     """`root` with `change` applied throughout, and one warning that says what it changed."""
     changes: set[str] = set()
-    entries = 0
+    ancestors: set[int] = set()
 
-    def visit(node: Any, depth: int) -> Any:
-        nonlocal entries
-        entries += 1
-        if depth > MAX_DEPTH or entries > MAX_ENTRIES:
-            raise ValueError("the file holds objects that contain themselves, or too many entries")
-        if (new := change(node)) is not node:
-            changes.add(
-                describe_change(node, new) if change is _storable else "PRNG keys as uint32"
-            )
-            return visit(new, depth + 1)
+    def visit(node: Any) -> Any:
+        if id(node) in ancestors:
+            raise ValueError("the file holds objects that contain themselves. Convert it to .pt.")
+        ancestors.add(id(node))
+        result = rebuild(node)
+        ancestors.remove(id(node))
+        return result
+
+    def rebuild(node: Any) -> Any:
+        new = change(node)
+        if new is not node:
+            is_key = own_format.is_prng_key(node)
+            changes.add("PRNG keys as uint32" if is_key else describe_change(node, new))
+            return visit(new)
         if isinstance(node, dict):
-            return {key: visit(child, depth + 1) for key, child in node.items()}
+            return {key: visit(child) for key, child in node.items()}
         if isinstance(node, list | tuple):
-            children = [visit(child, depth + 1) for child in node]
-            return getattr(node, "_make", type(node))(children)
+            make = getattr(node, "_make", type(node))
+            return make([visit(child) for child in node])
         return node
 
-    result = visit(root, 0)
+    changed = visit(root)
     if changes:
         warnings.warn(f"saved {', '.join(sorted(changes))}", stacklevel=2)
-    return result
+    return changed

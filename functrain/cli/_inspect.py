@@ -4,32 +4,31 @@ import argparse
 import collections
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from functrain.cli._reading import read
+from functrain.cli import _reading
 from functrain.cli._terminal import printable
 from functrain.interop._files.limits import MAX_DEPTH, MAX_ENTRIES
 from functrain.interop._files.plain import plain_data
 
 _STEP_NAMES = ("step", "global_step", "iteration", "iter_num", "last_epoch")
+_WIDEST_COLUMN = 120  # so that one long name does not pad every row
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "file", type=Path, help="a functrain, torch or safetensors file, or a folder"
-    )
+    parser.add_argument("file", help="a functrain, torch or safetensors file, or a folder")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    _reading.add_memory_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    contents = read(args.file)
+    contents, _ = _reading.read(args.file, args.max_memory)
     leaves = list(_leaves(contents.value))
     arrays = [(path, leaf) for path, leaf in leaves if isinstance(leaf, np.ndarray | jax.Array)]
-    summary = {
+    summary: dict[str, Any] = {
         "format": contents.format,
         "checksums": "ok" if contents.verified else "none",
         "step": _step(leaves),
@@ -41,6 +40,8 @@ def run(args: argparse.Namespace) -> None:
             for path, a in arrays
         ],
     }
+    if contents.metadata:
+        summary["metadata"] = dict(contents.metadata)
     print(json.dumps(summary) if args.json else _as_text(summary))
 
 
@@ -80,19 +81,26 @@ def _step(leaves: list[tuple[tuple[str, ...], Any]]) -> int | None:
 
 
 def _as_text(summary: dict[str, Any]) -> str:
-    rows = [("name", "shape", "dtype", "count")] + [
-        (printable(a["name"]), str(list(a["shape"])), a["dtype"], f"{a['count']:,}")
-        for a in summary["arrays"]
-    ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = [
-        "  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in rows
-    ]
-    facts = {
-        "format": summary["format"],
-        "arrays": f"{len(rows) - 1:,} ({summary['count']:,} values, {summary['bytes']:,} bytes)",
-        "step": summary["step"],
-        "checksums": summary["checksums"],
-        "placeholders": ", ".join(summary["placeholders"]) or None,
-    }
-    return "\n".join([*table, "", *(f"{k}: {v}" for k, v in facts.items() if v is not None)])
+    arrays = summary["arrays"]
+    lines = [*_table(arrays), "", f"format: {summary['format']}"]
+    totals = f"{summary['count']:,} values, {summary['bytes']:,} bytes"
+    lines.append(f"arrays: {len(arrays):,} ({totals})")
+    if summary["step"] is not None:
+        lines.append(f"step: {summary['step']}")
+    lines.append(f"checksums: {summary['checksums']}")
+    for label in ("placeholders", "metadata"):
+        if summary.get(label):
+            lines.append(f"{label}: {printable(', '.join(summary[label]))}")
+    return "\n".join(lines)
+
+
+def _table(arrays: list[dict[str, Any]]) -> list[str]:
+    rows = [("name", "shape", "dtype", "count")]
+    for array in arrays:
+        name, shape = printable(array["name"]), str(list(array["shape"]))
+        rows.append((name, shape, array["dtype"], f"{array['count']:,}"))
+    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*rows, strict=True)]
+    lines = []
+    for *texts, count in rows:
+        lines.append("  ".join([*map(str.ljust, texts, widths), count.rjust(widths[-1])]))
+    return lines

@@ -57,4 +57,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _reason(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    return str(error) or type(error).__name__
+    # The readers name their argument, which is a flag here.
+    return str(error).replace("max_memory", "--max-memory") or type(error).__name__

@@ -1,31 +1,33 @@
 """Any file that functrain reads, with its checksums checked."""
 
-from pathlib import Path
+import argparse
+import warnings
 
-import jax
-
-from functrain import checkpoint
-from functrain._core import safetensors_file
-from functrain.checkpoint import _hosts
 from functrain.cli._terminal import progress
-from functrain.interop._files import loading
-from functrain.interop._files.reading import Contents
+from functrain.interop._files import limits, loading
+from functrain.interop._files.contents import Contents
+from functrain.interop._files.plain import plain_data
 
 
-def read(path: Path) -> Contents:
+def add_memory_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--max-memory",
+        type=int,
+        metavar="BYTES",
+        help="the most that the file may expand to (default: 2 GiB plus four times its size)",
+    )
+
+
+def read(path: str, max_memory: int | None) -> tuple[Contents, limits.Extent]:
+    """The file, and the size that it has with its objects opened and nothing shared."""
     with progress(f"reading {path}"):
-        if not _is_ours(path):
-            return loading.read(path, verify=True)
-        with jax.enable_x64():  # so that 64-bit leaves keep their dtype
-            return Contents(checkpoint.load(path), "functrain", verified=True)
-
-
-def _is_ours(path: Path) -> bool:
-    if path.is_dir():
-        return (path / _hosts.INDEX).exists()
-    with path.open("rb") as file:
+        contents = loading.read(path, verify=True, max_memory=max_memory)
         try:
-            metadata = safetensors_file.read_header(file, path).metadata
-        except ValueError:  # interop says what it is instead
-            return False
-    return any(key.startswith("functrain.") for key in metadata)
+            extent = limits.measure(contents.value, look_inside=plain_data)
+            budget = limits.Budget(limits.memory_cap(contents.size, max_memory))
+            budget.charge(extent.text_bytes, "its names and strings, written out,")
+        except limits.BadFile as error:
+            raise ValueError(f"cannot load {path}: {error}.") from None
+    for note in contents.notes:
+        warnings.warn(f"{path}: {note}", stacklevel=2)
+    return contents, extent

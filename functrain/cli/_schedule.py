@@ -3,7 +3,6 @@
 import argparse
 import ast
 import inspect
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from functrain import plot, schedules
 from functrain._core import checks
 from functrain._core.extras import require
+from functrain._core.files import local_path
 
 _NEED_PYTHON = ("chained_scheduler", "lambda_lr", "multiplicative_lr", "sequential_lr", "switch")
 _NAMES = [n for n in schedules.__all__ if n not in _NEED_PYTHON and "plateau" not in n.lower()]
@@ -24,20 +24,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--steps", type=int, required=True, help="how many updates to show")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="print every Nth")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="save a picture instead")
+    parser.add_argument("--plot", metavar="FILE", help="save a picture instead")
     parser.add_argument("--log", action="store_true", help="draw the rate on a log scale")
 
 
 def run(args: argparse.Namespace) -> None:
-    factory, pairs = (
-        getattr(schedules, args.name),
-        [text.rpartition("=") for text in args.arguments],
-    )
+    factory = getattr(schedules, args.name)
+    positional, keywords = [], {}
+    for argument in args.arguments:
+        key, _, text = argument.rpartition("=")
+        if key:
+            keywords[key] = _value(text)
+        else:
+            positional.append(_value(text))
     try:
-        bound = inspect.signature(factory).bind(
-            *(_value(text) for key, _, text in pairs if not key),
-            **{key: _value(text) for key, _, text in pairs if key},
-        )
+        bound = inspect.signature(factory).bind(*positional, **keywords)
     except TypeError as error:
         takes = ", ".join(inspect.signature(factory).parameters)
         raise TypeError(f"{args.name}({takes}): {error}") from None
@@ -45,10 +46,11 @@ def run(args: argparse.Namespace) -> None:
     checks.integer("--steps", args.steps, at_least=1)
     every = checks.integer("--every", args.every, at_least=1)
     if args.plot:
+        picture = local_path(args.plot)
         figure = require("matplotlib.figure", "plot").Figure((7, 3.6), layout="constrained")
         plot.schedules(schedule, args.steps, log=args.log, ax=figure.subplots())
-        args.plot.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(args.plot, dpi=120)
+        picture.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(picture, dpi=120)
         return
     for start in range(0, args.steps, every * _CHUNK):
         steps = np.arange(start, min(start + every * _CHUNK, args.steps), every)

@@ -1,9 +1,10 @@
 """Version 1 of a trace: a folder with a header, and one checkpoint for each step."""
 
+import itertools
 import json
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from functrain import checkpoint
-from functrain._core.files import StrPath
+from functrain._core.files import StrPath, local_path
 
 VERSION = 1
 HEADER = "trace.json"
@@ -62,53 +63,145 @@ def encode(step: Step) -> dict[str, Any]:
 
 def _decode(stored: dict[str, Any]) -> Step:
     texts, members = json.loads(stored["options"])
-    groups = [
-        {key: tuple(v) if isinstance(v, list) else v for key, v in json.loads(text).items()}
-        for text in texts
-    ]
+    groups = [_decode_options(text) for text in texts]
     options = {name: groups[index] for name, index in members.items()}
     return Step(**{**stored, "options": options, "position": json.loads(stored["position"])})
+
+
+def _decode_options(text: str) -> dict[str, Any]:
+    options: dict[str, Any] = json.loads(text)
+    for key, value in options.items():
+        if isinstance(value, list):  # JSON has no tuples
+            options[key] = tuple(value)
+    return options
 
 
 class Trace:
     """A trace on disk. Iterating reads one step at a time."""
 
     def __init__(self, path: StrPath) -> None:
-        self.path = Path(path)
+        self.path = local_path(path)
         if not self.path.exists():
             raise FileNotFoundError(f"there is no trace at {path}")
-        try:
-            header = json.loads((self.path / HEADER).read_text(encoding="utf-8"))
-            version = int(header["version"])
-        except (OSError, ValueError, KeyError, TypeError):
-            raise ValueError(f"{path} is not a trace: it has no readable {HEADER}") from None
-        if version > VERSION:
-            raise ValueError(
-                f"{path} has trace version {version}, and this release reads up to {VERSION}. "
-                "Upgrade functrain."
-            )
+        header = _read_header(self.path)
         self.framework: str = header["framework"]
         self.shapes = {name: tuple(shape) for name, shape in header["shapes"].items()}
         """Of every leaf of the model, recorded or not."""
-        found = ((STEP_FILE.fullmatch(file.name), file) for file in self.path.iterdir())
-        self._files = dict(sorted((int(match[1]), file) for match, file in found if match))
+        self._files = _step_files(self.path)
         if not self._files:
             raise ValueError(f"the trace {path} has no whole step. Did the optimizer step?")
+        # A gap is a pair of recorded steps with none between. Older traces do not list theirs.
+        self._lists_gaps = "gaps" in header
+        if self._lists_gaps:
+            self._check_complete(dict(header["gaps"]))
 
     def __iter__(self) -> Iterator[Step]:
-        last: dict[str, dict[str, Any]] = {end: {} for end in STARTS.values()}
+        last_values: dict[str, dict[str, Any]] = {end: {} for end in STARTS.values()}
+        previous = None
         for number, file in self._files.items():
             try:
-                step = _decode(checkpoint.load(file))
+                step = _read_step(file, number)
             except ValueError as error:
-                if number != max(self._files) or number == min(self._files):
+                if number != max(self._files) or previous is None:
                     raise
                 warnings.warn(f"{error}. The trace is used up to the step before.", stacklevel=2)
                 return
-            for start, end in STARTS.items():
-                stored, ends = getattr(step, start), getattr(step, end)
-                if any(name not in stored and name not in last[end] for name in ends):
-                    raise ValueError(f"the trace {self.path} lacks a step before step {number}")
-                setattr(step, start, {n: stored[n] if n in stored else last[end][n] for n in ends})
-                last[end] |= ends
+            if not self._lists_gaps and previous not in (None, number - 1):
+                self._check_unlisted_gap(step)
+            self._fill_in_starts(step, last_values)
+            previous = number
             yield step
+
+    def _check_complete(self, gaps: dict[int, int]) -> None:
+        for number, following in itertools.pairwise(self._files):
+            expected = gaps.get(number, number + 1)
+            if following != expected:
+                raise self._lacks(expected)
+
+    def _check_unlisted_gap(self, step: Step) -> None:
+        """After steps that were left out on purpose, the recorder stored where the run stood."""
+        if not step.weights_before and not step.state_before:
+            raise self._lacks(step.number - 1)
+
+    def _lacks(self, number: int) -> ValueError:
+        return ValueError(
+            f"the trace {self.path} lacks step {number}, which later steps build on. "
+            "Copy or record it again."
+        )
+
+    def _fill_in_starts(self, step: Step, last_values: dict[str, dict[str, Any]]) -> None:
+        for start, end in STARTS.items():
+            known = {**last_values[end], **getattr(step, start)}
+            ends = getattr(step, end)
+            if ends.keys() - known.keys():
+                raise ValueError(f"the trace {self.path} lacks a step before step {step.number}")
+            setattr(step, start, {name: known[name] for name in ends})
+            last_values[end] |= ends
+        for name, weight in step.weights.items():
+            if self.shapes.get(name) != weight.shape:
+                raise ValueError(
+                    f"{self.path / HEADER} does not fit step {step.number}: its 'shapes' lack "
+                    f"{name!r} with the shape {list(weight.shape)}"
+                )
+
+
+def _step_files(folder: Path) -> dict[int, Path]:
+    files = {}
+    for file in folder.iterdir():
+        match = STEP_FILE.fullmatch(file.name)
+        if match:
+            files[int(match[1])] = file
+    return dict(sorted(files.items()))
+
+
+def _read_step(file: Path, number: int) -> Step:
+    stored = checkpoint.load(file)
+    try:
+        step = _decode(stored)
+    except (LookupError, TypeError, ValueError, AttributeError):
+        raise ValueError(f"{file} is a checkpoint, but not a step of a trace") from None
+    if step.number != number:
+        raise ValueError(f"{file} holds step {step.number}")
+    return step
+
+
+def _read_header(folder: Path) -> dict[str, Any]:
+    file = folder / HEADER
+    try:
+        header = json.loads(file.read_bytes())
+    except OSError:
+        raise ValueError(f"{folder} is not a trace: it has no readable {HEADER}") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{folder} is not a trace: its {HEADER} is not JSON ({error})") from None
+    if not isinstance(header, dict):
+        raise ValueError(f"{folder} is not a trace: its {HEADER} is not a JSON object")
+
+    def require(name: str, is_valid: Callable[[Any], bool], expected: str) -> None:
+        if name not in header:
+            raise ValueError(f"{file} lacks the field {name!r}")
+        if not is_valid(header[name]):
+            raise ValueError(f"{file}: {name!r} must be {expected}")
+
+    require("version", lambda version: type(version) is int and version > 0, "a positive integer")
+    if header["version"] > VERSION:
+        raise ValueError(
+            f"{folder} has trace version {header['version']}, and this release reads up to "
+            f"{VERSION}. Upgrade functrain."
+        )
+    require("framework", lambda name: name in ("torch", "jax"), '"torch" or "jax"')
+    require("shapes", _are_shapes, "an object from names to lists of sizes")
+    if "gaps" in header:
+        require("gaps", _are_gaps, "a list of pairs of step numbers")
+    return header
+
+
+def _are_sizes(value: object) -> bool:
+    return isinstance(value, list) and all(type(size) is int and size >= 0 for size in value)
+
+
+def _are_shapes(value: object) -> bool:
+    return isinstance(value, dict) and all(map(_are_sizes, value.values()))
+
+
+def _are_gaps(value: object) -> bool:
+    return isinstance(value, list) and all(_are_sizes(gap) and len(gap) == 2 for gap in value)

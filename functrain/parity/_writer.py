@@ -4,7 +4,6 @@ import warnings
 import zlib
 from collections.abc import Container, Mapping, Sized
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ import numpy as np
 
 from functrain import checkpoint
 from functrain._core import checks
-from functrain._core.files import StrPath
+from functrain._core.files import StrPath, local_path
 from functrain.parity._trace import HEADER, STARTS, STEP_FILE, VERSION, Step, encode
 
 DEFAULT_BUDGET = 10 * 2**30
@@ -29,13 +28,16 @@ class Writer:
         max_bytes: int,
         overwrite: bool,
     ) -> None:
-        self._path, self._budget = Path(path), checks.integer("max_bytes", max_bytes)
+        self._path = local_path(path)
+        self._budget = checks.integer("max_bytes", max_bytes)
         self.number = checks.integer("first_step", first_step)
         if steps is not None and not isinstance(steps, Container):
             steps = range(self.number, self.number + checks.integer("steps", steps, at_least=1))
         self._steps = steps
         self._digests: dict[tuple[str, str], int] = {}
         self._stopped, self._written = False, 0
+        self._header: dict[str, Any] = {}
+        self._last_stored: int | None = None
         if self._path.exists() and not (self._path.is_dir() and not any(self._path.iterdir())):
             if not (self._path / HEADER).exists():
                 raise FileExistsError(f"{path} exists and is not a trace")
@@ -59,8 +61,8 @@ class Writer:
         for file in self._path.glob("step_*"):
             if STEP_FILE.fullmatch(file.name):
                 file.unlink()
-        header = {"version": VERSION, "framework": framework, "shapes": dict(shapes)}
-        checkpoint.write_json(self._path / HEADER, header)
+        self._header = {"version": VERSION, "framework": framework, "shapes": shapes, "gaps": []}
+        checkpoint.write_json(self._path / HEADER, self._header)
 
     @property
     def wanted(self) -> bool:
@@ -68,19 +70,13 @@ class Writer:
 
     def write(self, step: Step) -> None:
         """A failure stops the recording with a warning, and never the run."""
-        changed = {
-            start: {
-                n: x
-                for n, x in getattr(step, start).items()
-                if self._digests.get((end, n)) != _digest(x)
-            }
-            for start, end in STARTS.items()
-        }
+        changed = {start: self._changed(getattr(step, start), end) for start, end in STARTS.items()}
         stored = encode(replace(step, **changed))  # type: ignore[arg-type]
         size = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(stored))
         file = self._path / f"step_{step.number:06}.safetensors"
         try:
             if self._written + size <= self._budget:
+                self._note_gap(step.number)
                 checkpoint.save(file, stored)
                 size = file.stat().st_size  # with its header
         except OSError as error:
@@ -91,7 +87,22 @@ class Writer:
             return self._stop(step, f"it would pass max_bytes={self._budget:,}")
         for end in STARTS.values():
             self._digests |= {(end, name): _digest(x) for name, x in getattr(step, end).items()}
+        self._last_stored = step.number
         return None
+
+    def _changed(self, starts: dict[str, Any], end: str) -> dict[str, Any]:
+        """The starting values that differ from what the last stored step ended with."""
+        changed = {}
+        for name, value in starts.items():
+            if self._digests.get((end, name)) != _digest(value):
+                changed[name] = value
+        return changed
+
+    def _note_gap(self, number: int) -> None:
+        """List steps that are left out on purpose, for a reader to tell them from lost ones."""
+        if self._last_stored not in (None, number - 1):
+            self._header["gaps"].append([self._last_stored, number])
+            checkpoint.write_json(self._path / HEADER, self._header)
 
     def _stop(self, step: Step, reason: str) -> None:
         self._stopped = True

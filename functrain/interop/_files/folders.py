@@ -7,7 +7,8 @@ from typing import Any
 
 from functrain._core.files import foreign_format
 from functrain._core.leaves import refuse
-from functrain.interop._files.reading import Contents
+from functrain.interop._files import own_format
+from functrain.interop._files.contents import Contents
 
 INDEX_SUFFIX = ".index.json"
 _WEIGHTS = (  # in the order of preference
@@ -22,7 +23,7 @@ _MAX_INDEX_BYTES = 100_000_000
 
 
 def weights_in(folder: Path) -> Path:
-    for name in _WEIGHTS:
+    for name in (own_format.FOLDER_INDEX, *_WEIGHTS):
         for path in (folder / name, folder / (name + INDEX_SUFFIX)):
             if path.is_file():
                 return path
@@ -40,20 +41,35 @@ def read_shards(index: Path, read: Callable[[Path], Contents]) -> Contents:
     refuse(f"cannot load {index}: shards are missing", missing)
     shards = {file: read(index.parent / file) for file in files}
     weights: dict[str, Any] = {}
+    homes: dict[str, str] = {}
     problems = []
     for file, shard in shards.items():
-        held = shard.value if isinstance(shard.value, dict) else {}
-        problems += [f"{name!r} is in {file} too" for name in held if name in weights]
-        problems += [
-            f"{n!r} is not in {f}" for n, f in places.items() if f == file and n not in held
-        ]
-        weights.update(held)
+        if not isinstance(shard.value, dict):
+            continue
+        problems += [f"{name!r} is in {file} too" for name in shard.value if name in weights]
+        weights.update(shard.value)
+        homes.update(dict.fromkeys(shard.value, file))
+    for name, file in places.items():
+        if homes.get(name) != file:
+            problems.append(f"{name!r} is not in {file}")
     refuse(f"cannot load {index}: its shards do not match it", problems)
+    return _joined(weights, shards)
+
+
+def _joined(weights: dict[str, Any], shards: dict[str, Contents]) -> Contents:
+    metadata: dict[str, str] = {}
+    for file, shard in shards.items():
+        for key, text in shard.metadata.items():
+            if metadata.setdefault(key, text) != text:
+                metadata[f"{file}/{key}"] = text
+    parts = list(shards.values())
     return Contents(
         weights,
-        f"{shards[files[0]].format}, {len(files)} shards",
-        frozenset().union(*(shard.placeholders for shard in shards.values())),
-        all(shard.verified for shard in shards.values()),
+        format=f"{parts[0].format}, {len(parts)} shards",
+        size=sum(part.size for part in parts),
+        placeholders=frozenset().union(*(part.placeholders for part in parts)),
+        verified=all(part.verified for part in parts),
+        metadata=metadata,
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from functrain._core.records import Record
 from functrain.interop._files.placeholder import Placeholder
 
 
@@ -14,7 +15,7 @@ def plain_data(value: Any) -> Any:
     if isinstance(value, Placeholder):
         contents = value.contents
         return value.name if isinstance(contents, tuple) and not contents else contents
-    if isinstance(value, argparse.Namespace):
+    if isinstance(value, argparse.Namespace | Record):
         return vars(value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return dict(zip(value._fields, value, strict=True))

@@ -1,21 +1,37 @@
 """`interop.save`."""
 
-import os
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from functrain._core.files import atomic_write
-from functrain.interop._files import zip_format
+import jax
+import numpy as np
+
+from functrain._core import safetensors_file
+from functrain._core.files import StrPath, atomic_write, local_path
+from functrain._core.leaves import unbox
+from functrain._core.tensors import is_tensor, to_numpy
+from functrain.interop._files import own_format, zip_format
+from functrain.interop._files.dtypes import Array
 from functrain.interop._files.pickler import Pickler
 
+SAFETENSORS_SUFFIX = ".safetensors"
+TORCH_METADATA = {"format": "pt"}  # what transformers looks for in a safetensors file
 
-def save(path: str | os.PathLike[str], obj: Any) -> None:
+
+def save(path: StrPath, obj: Any) -> None:
     """Write a file that `torch.load(path, weights_only=True)` opens. It needs no torch.
 
     Arrays of numpy, JAX and torch become tensors on the CPU, and numpy scalars Python numbers.
     A Namespace, Path, namedtuple or `Placeholder`, which torch would refuse, is written as its
     plain data, with a warning. The file is replaced whole or not at all.
+
+    Args:
+        path: Where to write. A name that ends in `.safetensors` gets that format, as the
+            safetensors library and transformers read it.
+        obj: Arrays and plain values, in any nest of dicts, lists and tuples. For safetensors,
+            one flat dict from names to arrays.
 
     >>> import tempfile, jax.numpy as jnp
     >>> from functrain import interop
@@ -24,13 +40,58 @@ def save(path: str | os.PathLike[str], obj: Any) -> None:
     ...     interop.load(f"{folder}/model.pt")["weight"].dtype
     dtype(bfloat16)
     """
+    path = local_path(path)
+    if path.suffix.lower() == SAFETENSORS_SUFFIX:
+        safetensors_file.write(path, _flat_arrays(path, obj), TORCH_METADATA)
+    else:
+        save_for_torch(path, obj)
+
+
+def save_for_torch(path: Path, obj: Any, max_bytes: int | None = None) -> None:
+    """Write torch's zip format, unless its tensors would take more than `max_bytes`."""
     pickler = Pickler()
     pickled = pickler.dumps(obj)
+    if max_bytes is not None:
+        check_size(path, sum(storage.nbytes for storage in pickler.storages), max_bytes)
     if pickler.simplified:
         warnings.warn(
             f"{path}: so that torch.load(weights_only=True) opens it, saved "
             + ", ".join(sorted(pickler.simplified)),
-            stacklevel=2,
+            stacklevel=3,
         )
-    with atomic_write(Path(path)) as file:
+    with atomic_write(path) as file:
         zip_format.write(file, pickled, pickler.storages)
+
+
+def check_size(path: Path, size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise ValueError(
+            f"{path} would take {size:,} bytes, over the limit of {max_bytes:,}, since tensors "
+            "that are expanded or share their storage are written out in full. If you trust the "
+            "file, raise max_memory."
+        )
+
+
+def _flat_arrays(path: Path, obj: object) -> dict[str, Array]:
+    def refusal(problem: str) -> TypeError:
+        return TypeError(
+            f"cannot save {path}: safetensors holds one flat dict from names to arrays, and "
+            f"{problem}. Save it under a name that ends in .pt, or with checkpoint.save."
+        )
+
+    if not isinstance(obj, Mapping):
+        raise refusal(f"this is a {type(obj).__name__}")
+    arrays = {}
+    for name, boxed in obj.items():
+        value = unbox(boxed)
+        if not isinstance(name, str):
+            raise refusal(f"the key {name!r} is not a string")
+        if own_format.is_prng_key(value):
+            raise refusal(f"{name!r} is a PRNG key")
+        if is_tensor(value):
+            arrays[name] = to_numpy(value)
+        elif isinstance(value, np.ndarray | np.generic | jax.Array) and not np.ma.is_masked(value):
+            arrays[name] = np.asarray(value)
+        else:
+            raise refusal(f"{name!r} is a {type(value).__name__}")
+    return arrays

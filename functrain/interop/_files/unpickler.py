@@ -8,13 +8,12 @@ import pickle
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from functrain.interop._files import allowed
+from functrain.interop._files import allowed, prescan
 from functrain.interop._files.dtypes import DTYPES, Array
 from functrain.interop._files.limits import BadFile, Budget, check_keys, cut_off
 from functrain.interop._files.placeholder import Placeholder
 from functrain.interop._files.tensors import StorageId
 
-_BYTES_PER_READ = 64  # about what one opcode or one argument leaves in memory
 _BYTES_PER_OBJECT = 256
 _MAX_LINE = 1_000
 
@@ -34,7 +33,7 @@ class Cursor:
 
     def read(self, size: int) -> bytes:
         view = self.take(size)
-        self.budget.charge(size + _BYTES_PER_READ, "its pickle")
+        self.budget.charge(size + prescan.BYTES_PER_READ, "its pickle")
         return bytes(view)
 
     def readline(self) -> bytes:
@@ -75,6 +74,10 @@ class Unpickler(pickle._Unpickler):
         self._dry_run = dry_run
         self.memo = _Memo()
         self.unknown: set[str] = set()
+
+    def load(self) -> Any:
+        prescan.check(self._cursor.data[self._cursor.position :], self._budget)
+        return super().load()
 
     def find_class(self, module: str, name: str) -> Any:
         self._budget.charge(_BYTES_PER_OBJECT + len(module) + len(name), "its pickle")

@@ -18,6 +18,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")  # the magic, then the lengths of name
 _EXTRA_HEADER = struct.Struct("<2sH")
 _ZIP64_EXTRA_SIZE = 20
 _ALIGNMENT = 64
+_INFLATE_BYTES = 2048  # deflate expands about 1,000 times at most
 
 
 class Archive:
@@ -25,7 +26,7 @@ class Archive:
 
     def __init__(self, file: IO[bytes], data: memoryview, budget: Budget) -> None:
         self._data, self._budget = data, budget
-        self._storages: dict[str, Array] = {}
+        self._records: dict[str, memoryview] = {}
         try:
             with zipfile.ZipFile(file) as archive:
                 entries = archive.infolist()
@@ -41,6 +42,17 @@ class Archive:
         if "data.pkl" not in self._entries:
             names = [entry.filename for entry in entries[:3]]
             raise BadFile(f"it is a zip archive that torch.save did not write, holding {names}")
+        self._charge_for_unpacking()
+
+    def _charge_for_unpacking(self) -> None:
+        """All at once, so that a file that will not fit is refused before anything is unpacked."""
+        for name, entry in self._entries.items():
+            if entry.compress_type == zipfile.ZIP_STORED:
+                continue
+            what = f"unpacking its record {name!r} of {entry.file_size:,} bytes"
+            self._budget.charge(entry.file_size, what)
+            if 2 * entry.file_size > self._budget.cap:  # whoever uses a record copies it
+                raise self._budget.exceeded(f"{what} and using it")
 
     def load(self) -> tuple[Any, set[str]]:
         if "byteorder" in self._entries and bytes(self._record("byteorder")[:8]) != b"little":
@@ -63,14 +75,17 @@ class Archive:
             raise BadFile(f"it is damaged: the checksum of its record {name!r} does not hold")
 
     def _storage(self, wanted: StorageId) -> Array:
-        if wanted.key not in self._storages:
-            self._storages[wanted.key] = np.frombuffer(self._record(f"data/{wanted.key}"), np.uint8)
-        held = self._storages[wanted.key]
-        if wanted.nbytes > held.nbytes:
-            raise cut_off(f"a storage of {wanted.nbytes:,} bytes has a record of {held.nbytes:,}")
-        return held[: wanted.nbytes].view(wanted.dtype)
+        record = np.frombuffer(self._record(f"data/{wanted.key}"), np.uint8)
+        if wanted.nbytes > record.nbytes:
+            raise cut_off(f"a storage of {wanted.nbytes:,} bytes has a record of {record.nbytes:,}")
+        return record[: wanted.nbytes].view(wanted.dtype)
 
     def _record(self, name: str) -> memoryview:
+        if name not in self._records:
+            self._records[name] = self._read(name)
+        return self._records[name]
+
+    def _read(self, name: str) -> memoryview:
         if name not in self._entries:
             raise cut_off(f"its record {name!r} is missing")
         entry, cursor = self._entries[name], Cursor(self._data, self._budget)
@@ -84,9 +99,25 @@ class Archive:
             raise BadFile("it is encrypted, or compressed in a way that torch cannot read either")
         if entry.compress_type == zipfile.ZIP_STORED:
             return stored
-        self._budget.charge(entry.file_size, f"unpacking its record {name!r}")
-        inflater = zlib.decompressobj(-zlib.MAX_WBITS)
-        return memoryview(inflater.decompress(stored, entry.file_size + 1))  # 0 means no limit
+        return _inflate(stored, entry.file_size, name)
+
+
+def _inflate(packed: memoryview, size: int, name: str) -> memoryview:
+    """Unpack piece by piece: in one call, zlib would hold the result twice."""
+    inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+    unpacked = np.empty(size, np.uint8).data
+    filled = 0
+    for start in range(0, len(packed), _INFLATE_BYTES):
+        piece = inflater.decompress(packed[start : start + _INFLATE_BYTES])
+        if filled + len(piece) > size:
+            raise cut_off(f"its record {name!r} is longer than the directory says")
+        unpacked[filled : filled + len(piece)] = piece
+        filled += len(piece)
+        if inflater.eof:
+            break
+    if filled < size:
+        raise cut_off(f"its record {name!r} is shorter than the directory says")
+    return unpacked
 
 
 def write(file: IO[bytes], pickled: bytes, storages: Iterable[Array]) -> None:
