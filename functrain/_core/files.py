@@ -5,9 +5,14 @@ import errno
 import os
 import re
 import secrets
-from collections.abc import Iterator
+import stat
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+if sys.platform != "win32":
+    import fcntl
 
 StrPath = str | os.PathLike[str]
 
@@ -44,24 +49,29 @@ def foreign_format(head: bytes) -> str | None:
     if not head:
         return "empty"
     start = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    return next((what for magic, what in _SIGNATURES.items() if start.startswith(magic)), None)
+    for signature, what in _SIGNATURES.items():
+        if start.startswith(signature):
+            return what
+    return None
 
 
 @contextlib.contextmanager
 def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
-    """A binary file that takes the place of `path` once it is whole and on the disk."""
-    target = Path(os.path.realpath(path))  # Write through a link, as `open` does.
+    """A binary file that takes the place and the mode of `path` once it is whole on the disk."""
+    target = Path(os.path.realpath(local_path(path)))  # Write through a link, as `open` does.
     if target.is_dir():
         raise IsADirectoryError(errno.EISDIR, "cannot write a file over a folder", str(path))
     make_folders(target.parent)
     temporary = temporary_beside(target)
     try:
-        # Unlike the tempfile module, `open` honours the umask.
-        with open(temporary, "xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, target)
+        with _folder_lock(target.parent, exclusive=False):
+            # Unlike the tempfile module, `open` honours the umask.
+            with open(temporary, "xb") as file:
+                _copy_mode(target, temporary)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(temporary, target)
     except BaseException as error:
         with contextlib.suppress(OSError):
             temporary.unlink()
@@ -85,6 +95,16 @@ def temporary_of(path: Path) -> str | None:
     return match[1] if match else None
 
 
+def remove_temporaries(folder: Path, temporaries: Iterable[Path]) -> None:
+    """Remove these files of `folder`, unless a write is going on there, which may own one."""
+    with _folder_lock(folder, exclusive=True) as is_idle:
+        if not is_idle:
+            return
+        for path in temporaries:
+            with contextlib.suppress(OSError):  # Windows refuses while the file is open.
+                path.unlink()
+
+
 def make_folders(folder: Path) -> None:
     """Make `folder` and its parents so that they outlast a power cut."""
     missing = [each for each in (folder, *folder.parents) if not each.exists()]
@@ -104,3 +124,32 @@ def sync_folder(folder: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def _copy_mode(old: Path, new: Path) -> None:
+    # There may be no old file, and some mounts have no modes to set.
+    with contextlib.suppress(OSError):
+        new.chmod(stat.S_IMODE(old.stat().st_mode))
+
+
+@contextlib.contextmanager
+def _folder_lock(folder: Path, *, exclusive: bool) -> Iterator[bool]:
+    """A lock that writers share, and that ends with its process.
+
+    An exclusive one does not wait, and yields `False` if someone else has the folder.
+    """
+    is_free = True
+    with contextlib.ExitStack() as stack:
+        if sys.platform != "win32":
+            try:
+                descriptor = os.open(folder, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
+                mode = fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH
+                fcntl.flock(descriptor, mode)
+                # Closing is not enough: a worker that was forked meanwhile would keep the lock.
+                stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+            except BlockingIOError:
+                is_free = False
+            except OSError:
+                pass  # Some network mounts have no locks, and a save must still work there.
+        yield is_free

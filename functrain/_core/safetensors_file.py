@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._core.files import StrPath, atomic_write, foreign_format
+from functrain._core.files import StrPath, atomic_write, foreign_format, local_path
 
 Array = np.ndarray[Any, Any]
 
@@ -39,7 +39,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
-class Entry(NamedTuple):
+class ArrayEntry(NamedTuple):
     """One array. `start` and `stop` count bytes from the end of the header."""
 
     dtype: np.dtype[Any]
@@ -49,14 +49,14 @@ class Entry(NamedTuple):
 
 
 class Header(NamedTuple):
-    entries: dict[str, Entry]
+    entries: dict[str, ArrayEntry]
     metadata: dict[str, str]
     raw: bytes  # Everything before the first array.
 
 
 def read(path: StrPath) -> tuple[dict[str, Array], dict[str, str]]:
     """The arrays, memory-mapped so that writing to them leaves the file alone, and the metadata."""
-    with open(path, "rb") as file:
+    with open(local_path(path), "rb") as file:
         header = read_header(file, path)
         data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
     data = data[len(header.raw) :]
@@ -83,7 +83,7 @@ def as_bytes(array: Array) -> Array:
     return np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
 
 
-def lay_out(specs: Mapping[str, tuple[np.dtype[Any], tuple[int, ...]]]) -> dict[str, Entry]:
+def lay_out(specs: Mapping[str, tuple[np.dtype[Any], tuple[int, ...]]]) -> dict[str, ArrayEntry]:
     """Entries in the order of the file. Wide dtypes go first, which aligns every array."""
     if METADATA in specs:
         raise ValueError(f"safetensors reserves the name {METADATA!r}")
@@ -96,12 +96,12 @@ def lay_out(specs: Mapping[str, tuple[np.dtype[Any], tuple[int, ...]]]) -> dict[
             raise TypeError(f"{name!r} has the dtype {dtype}, which safetensors lacks")
         if len(shape) > MAX_AXES:
             raise ValueError(f"{name!r} has {len(shape)} axes, over the limit of {MAX_AXES}")
-        entries[name] = Entry(dtype, shape, start, start + dtype.itemsize * math.prod(shape))
+        entries[name] = ArrayEntry(dtype, shape, start, start + dtype.itemsize * math.prod(shape))
         start = entries[name].stop
     return entries
 
 
-def encode_header(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> bytes:
+def encode_header(entries: Mapping[str, ArrayEntry], metadata: Mapping[str, str]) -> bytes:
     fields: dict[str, Any] = {METADATA: dict(metadata)} if metadata else {}
     for name, (dtype, shape, start, stop) in entries.items():
         fields[name] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": (start, stop)}
@@ -126,7 +126,8 @@ def _read_header(file: BinaryIO) -> Header:
     head = file.read(256)
     length = int.from_bytes(head[:8], "little")
     if length > MAX_HEADER_BYTES or head[8:9] != b"{":
-        if what := foreign_format(head):
+        what = foreign_format(head)
+        if what:
             raise ValueError(what)
         if size <= 8:
             raise ValueError(f"cut off: it has only {size} bytes")
@@ -148,7 +149,7 @@ def _read_header(file: BinaryIO) -> Header:
     return Header(entries, metadata, raw)
 
 
-def _parse(text: bytes) -> tuple[dict[str, Entry], dict[str, str]]:
+def _parse(text: bytes) -> tuple[dict[str, ArrayEntry], dict[str, str]]:
     fields = json.loads(text.decode(), object_pairs_hook=_without_repeats)
     metadata = fields.pop(METADATA, None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
@@ -165,25 +166,27 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _entry(name: str, field: Any) -> Entry:
+def _entry(name: str, field: Any) -> ArrayEntry:
+    incomplete = ValueError(f"{name!r} needs a dtype, a shape and two offsets")
     match field:
-        case {"dtype": str(code), "shape": list(shape), "data_offsets": [start, stop]} if all(
-            type(number) is int and number >= 0 for number in (*shape, start, stop)
-        ):
-            if code not in DTYPES:
-                raise ValueError(f"{name!r} has the unknown dtype {code!r}")
-            if len(shape) > MAX_AXES:
-                raise ValueError(f"{name!r} has {len(shape)} axes, over the limit of {MAX_AXES}")
-            # numpy refuses such a shape even where one axis is 0.
-            if math.prod(filter(None, shape)) * DTYPES[code].itemsize >= 2**63:
-                raise ValueError(f"{name!r} has a shape that no array can have")
-            if stop - start != math.prod(shape) * DTYPES[code].itemsize:
-                raise ValueError(f"{name!r} has {stop - start} bytes for {code} of shape {shape}")
-            return Entry(DTYPES[code], tuple(shape), start, stop)
-    raise ValueError(f"{name!r} needs a dtype, a shape and two offsets")
+        case {"dtype": str(code), "shape": list(shape), "data_offsets": [start, stop]}:
+            if not all(type(number) is int and number >= 0 for number in (*shape, start, stop)):
+                raise incomplete
+        case _:
+            raise incomplete
+    if code not in DTYPES:
+        raise ValueError(f"{name!r} has the unknown dtype {code!r}")
+    if len(shape) > MAX_AXES:
+        raise ValueError(f"{name!r} has {len(shape)} axes, over the limit of {MAX_AXES}")
+    # numpy refuses such a shape even where one axis is 0.
+    if math.prod(filter(None, shape)) * DTYPES[code].itemsize >= 2**63:
+        raise ValueError(f"{name!r} has a shape that no array can have")
+    if stop - start != math.prod(shape) * DTYPES[code].itemsize:
+        raise ValueError(f"{name!r} has {stop - start} bytes for {code} of shape {shape}")
+    return ArrayEntry(DTYPES[code], tuple(shape), start, stop)
 
 
-def _covered(entries: Mapping[str, Entry]) -> int:
+def _covered(entries: Mapping[str, ArrayEntry]) -> int:
     end = 0
     for name, entry in sorted(entries.items(), key=lambda item: (item[1].start, item[1].stop)):
         if entry.start != end:

@@ -7,15 +7,16 @@ from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypedDict
 
 import numpy as np
 
 from functrain._core import safetensors_file
 from functrain._core.files import atomic_write
 from functrain._core.leaves import shown
-from functrain._core.safetensors_file import Array, Entry, Header
-from functrain.checkpoint._leaf import Leaf, stored_as, to_host
+from functrain._core.safetensors_file import Array, ArrayEntry, Header
+from functrain.checkpoint._leaf import StoredLeaf, stored_as, to_host
+from functrain.checkpoint._threads import submit
 
 VERSION = 1
 
@@ -27,24 +28,27 @@ class NewerVersionError(ValueError):
     """The file may well be whole, but this release cannot tell."""
 
 
+class Shards(TypedDict):
+    """What orbax holds, for state that spans hosts."""
+
+    folder: str
+    names: list[str]
+    files: dict[str, int]  # The CRC-32 of each file.
+
+
 class Index(NamedTuple):
     """All that a checkpoint holds but its arrays."""
 
     structure: Any
-    leaves: dict[str, Leaf]
+    leaves: dict[str, StoredLeaf]
     metric: float | None = None
-    shards: Any = None  # What orbax holds, for state that spans hosts.
+    shards: Shards | None = None
 
 
 def write(path: Path, index: Index, arrays: Mapping[str, Any]) -> None:
     """Arrays come to the host one at a time, and are checksummed while they are written."""
     entries = safetensors_file.lay_out({name: stored_as(a) for name, a in arrays.items()})
-    defaults = Leaf._field_defaults
-    leaves = {
-        name: {k: v for k, v in leaf._asdict().items() if v != defaults.get(k)}
-        for name, leaf in index.leaves.items()
-    }
-    text = _json(index._replace(leaves=leaves)._asdict())  # type: ignore[arg-type]
+    text = _encode_index(index)
     sums = dict.fromkeys(entries, _crc(b""))
 
     def header() -> bytes:
@@ -61,13 +65,31 @@ def write(path: Path, index: Index, arrays: Mapping[str, Any]) -> None:
         flushed = 0
         for name in entries:
             data = safetensors_file.as_bytes(to_host(arrays[name])).data
-            pending = pool.submit(_crc, data)
+            pending = submit(pool, _crc, data)
             for start in range(0, len(data), _FLUSH_BYTES):
                 file.write(data[start : start + _FLUSH_BYTES])
                 flushed = _start_flush(file, flushed)
             sums[name] = pending.result()
         file.seek(0)
         file.write(header())
+
+
+def _encode_index(index: Index) -> str:
+    """The index as JSON, without the fields of a leaf that have their default."""
+    defaults = StoredLeaf._field_defaults
+    leaves = {}
+    for name, leaf in index.leaves.items():
+        fields = leaf._asdict().items()
+        leaves[name] = {field: value for field, value in fields if value != defaults.get(field)}
+    return _json({**index._asdict(), "leaves": leaves})
+
+
+def _decode_index(text: str) -> Index:
+    fields = json.loads(text)
+    leaves = {}
+    for name, leaf in fields["leaves"].items():
+        leaves[name] = StoredLeaf(**{**leaf, "shape": tuple(leaf.get("shape", ()))})
+    return Index(**{**fields, "leaves": leaves})
 
 
 def _start_flush(file: BinaryIO, flushed: int) -> int:
@@ -87,34 +109,38 @@ class Reader:
         self._header = safetensors_file.read_header(file, path)
         metadata = _checked_metadata(self._header, path)
         try:
-            fields = json.loads(metadata["functrain.index"])
-            leaves = {
-                name: Leaf(**{**leaf, "shape": tuple(leaf.get("shape", ()))})
-                for name, leaf in fields["leaves"].items()
-            }
-            self.index = Index(**{**fields, "leaves": leaves})
+            self.index = _decode_index(metadata["functrain.index"])
             sums = json.loads(metadata["functrain.checksums"])
             self._sums = {name: sums[name] for name in self._header.entries}
         except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is damaged: its index is not valid ({error!r})") from None
 
+    def was_saved_from(self, index: Index, arrays: Mapping[str, Any]) -> bool:
+        """Whether the file has these leaves and these arrays' checksums. Shards cannot tell."""
+        if self.index.shards or self.index.leaves != index.leaves:
+            return False
+        for name, array in arrays.items():
+            if _crc(safetensors_file.as_bytes(to_host(array)).data) != self._sums.get(name):
+                return False
+        return True
+
     def arrays(self, names: Collection[str]) -> Iterator[tuple[str, Array]]:
         """Those of `names` that the file holds, checked, each in memory of its own."""
         ahead: deque[tuple[str, Array, Future[str]]] = deque()
-        held = 0
+        bytes_ahead = 0
         with ThreadPoolExecutor(2) as pool:
             for name, entry in self._header.entries.items():
                 if name in names:
                     data = self._read(entry)
-                    ahead.append((name, data, pool.submit(_crc, data.data)))
-                    held += data.size
-                while ahead and (ahead[0][2].done() or held > _READ_AHEAD_BYTES):
-                    held -= ahead[0][1].size
+                    ahead.append((name, data, submit(pool, _crc, data.data)))
+                    bytes_ahead += data.size
+                while ahead and (ahead[0][2].done() or bytes_ahead > _READ_AHEAD_BYTES):
+                    bytes_ahead -= ahead[0][1].size
                     yield self._checked(*ahead.popleft())
             while ahead:
                 yield self._checked(*ahead.popleft())
 
-    def _read(self, entry: Entry) -> Array:
+    def _read(self, entry: ArrayEntry) -> Array:
         size = entry.stop - entry.start
         # JAX on CPU adopts a well-aligned buffer, and can then not donate it. This one is not.
         spare = np.empty(size + 16, np.uint8)
@@ -148,7 +174,7 @@ def _checked_metadata(header: Header, path: Path) -> dict[str, str]:
     return metadata
 
 
-def _header_crc(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> str:
+def _header_crc(entries: Mapping[str, ArrayEntry], metadata: Mapping[str, str]) -> str:
     """Over the header's meaning, not its bytes, so that another tool may repack the file."""
     arrays = {name: [safetensors_file.CODES[e.dtype], e.shape] for name, e in entries.items()}
     ours = {key: value for key, value in metadata.items() if key.startswith("functrain.")}

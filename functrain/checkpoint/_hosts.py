@@ -35,20 +35,19 @@ def write(path: Path, index: _format.Index, arrays: Mapping[str, Any]) -> None:
     names = [name for name, array in arrays.items() if spans_hosts(array) and array.size]
     token = multihost_utils.broadcast_one_to_all(np.uint32(secrets.randbits(32)))
     folder = path.absolute() / f"shards-{int(token):08x}"
-    with _together(f"create {path}"):
+    with barrier(f"create {path}"):
         make_folders(path)
     if names:
         with orbax.PyTreeCheckpointer() as checkpointer:
             checkpointer.save(folder, {str(i): arrays[name] for i, name in enumerate(names)})
     files = sorted(f.relative_to(folder).as_posix() for f in folder.rglob("*") if f.is_file())
     sums = _checksums(folder, files, together=True, sync=True)
-    with _together(f"write {path}"):
+    with barrier(f"write {path}"):
         if jax.process_index() == 0:
-            for each in {
-                parent for f in files for parent in (folder / f).parents[: f.count("/") + 1]
-            }:
-                sync_folder(each)
-            shards = {"folder": folder.name, "names": names, "files": sums}
+            for each in (folder, *folder.rglob("*")):
+                if each.is_dir():
+                    sync_folder(each)
+            shards = _format.Shards(folder=folder.name, names=names, files=sums)
             rest = {name: arrays[name] for name in sorted(arrays.keys() - set(names))}
             _format.write(path / INDEX, index._replace(shards=shards), rest)
             for stale in path.glob(f"{SHARDS}*"):
@@ -56,7 +55,7 @@ def write(path: Path, index: _format.Index, arrays: Mapping[str, Any]) -> None:
                     shutil.rmtree(stale)
 
 
-def verify(path: Path, shards: Any, *, together: bool = False) -> None:
+def verify(path: Path, shards: _format.Shards, *, together: bool = False) -> None:
     folder = path / shards["folder"]
     if not all((folder / f).resolve().is_relative_to(path.resolve()) for f in shards["files"]):
         raise ValueError(f"{path} is damaged: its index names files outside its folder")
@@ -66,20 +65,22 @@ def verify(path: Path, shards: Any, *, together: bool = False) -> None:
             raise ValueError(f"{path} is damaged: {name} is missing or fails its checksum")
 
 
-def read(path: Path, shards: Any, shardings: Mapping[str, Any]) -> dict[str, Any]:
+def read(path: Path, shards: _format.Shards, shardings: Mapping[str, Any]) -> dict[str, Any]:
     """The named arrays that orbax holds, each with its sharding, or on the host for `None`."""
     orbax = require("orbax.checkpoint", "orbax")
     names = {str(i): name for i, name in enumerate(shards["names"]) if name in shardings}
     if not names:
         return {}
     verify(path, shards, together=jax.process_count() > 1)
-    how = {
-        key: orbax.RestoreArgs(restore_type=np.ndarray)
-        if shardings[name] is None
-        else orbax.ArrayRestoreArgs(sharding=shardings[name])
-        for key, name in names.items()
-    }
-    args = orbax.args.PyTreeRestore(dict.fromkeys(how, 0), restore_args=how, partial_restore=True)
+    restore_args = {}
+    for key, name in names.items():
+        if shardings[name] is None:
+            restore_args[key] = orbax.RestoreArgs(restore_type=np.ndarray)
+        else:
+            restore_args[key] = orbax.ArrayRestoreArgs(sharding=shardings[name])
+    args = orbax.args.PyTreeRestore(
+        dict.fromkeys(names, 0), restore_args=restore_args, partial_restore=True
+    )
     with orbax.PyTreeCheckpointer() as checkpointer:
         arrays = checkpointer.restore(path.absolute() / shards["folder"], args=args)
     return {
@@ -94,7 +95,7 @@ def _checksums(
     """CRC-32 by file, -1 for a missing one. Together, each process reads a share of the files."""
     first, stride = (jax.process_index(), jax.process_count()) if together else (0, 1)
     sums = np.zeros((len(files), 2), np.uint32)  # Whether the file is there, and its checksum.
-    with _together(f"read {folder}") if together else contextlib.nullcontext():
+    with barrier(f"read {folder}") if together else contextlib.nullcontext():
         for i in range(first, len(files), stride):
             with contextlib.suppress(FileNotFoundError), open(folder / files[i], "rb") as file:
                 crc = 0
@@ -109,12 +110,13 @@ def _checksums(
 
 
 @contextlib.contextmanager
-def _together(action: str) -> Iterator[None]:
+def barrier(action: str) -> Iterator[None]:
     """A barrier at which an error on one process raises on all, so that none is left waiting."""
     try:
         yield
     except Exception:
         multihost_utils.process_allgather(np.int32(1))
         raise
-    if failed := np.flatnonzero(multihost_utils.process_allgather(np.int32(0))).tolist():
+    failed = np.flatnonzero(multihost_utils.process_allgather(np.int32(0))).tolist()
+    if failed:
         raise OSError(f"process {failed[0]} could not {action}; see its error")

@@ -1,5 +1,6 @@
 """One leaf: what a file records about it, and its way to the host and back."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,10 +12,11 @@ from jax.sharding import AbstractMesh, NamedSharding
 from functrain._core.leaves import is_array, shown
 from functrain._core.safetensors_file import CODES, Array, as_bytes
 from functrain._core.tensors import is_tensor
+from functrain.checkpoint._tree_checks import holds_arrays
 
 # Each plain type as text and back. JSON's own numbers have no NaN, and other parsers round them.
-_PLAIN: dict[type, tuple[Any, Any]] = {
-    bool: (str, "True".__eq__),
+_PLAIN: dict[type, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
+    bool: (str, lambda text: text == "True"),
     int: (str, int),
     float: (repr, float),
     complex: (repr, complex),
@@ -24,7 +26,7 @@ _PLAIN: dict[type, tuple[Any, Any]] = {
 _PARSERS = {kind.__name__: parse for kind, (_, parse) in _PLAIN.items()}
 
 
-class Leaf(NamedTuple):
+class StoredLeaf(NamedTuple):
     """`kind` is jax, key, numpy, scalar (numpy's), code (not stored) or a plain type's name."""
 
     kind: str
@@ -50,28 +52,58 @@ def is_plain(value: Any) -> bool:
     return type(value) in _PLAIN
 
 
-def describe(name: str, value: Any) -> Leaf:
+def describe(name: str, value: object) -> StoredLeaf:
+    """What a file records about `value`. Raises a `TypeError` for a kind that it cannot hold."""
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{shown(name)} is traced. Save and load outside jit.")
     if is_plain(value):
-        return Leaf(type(value).__name__, text=_PLAIN[type(value)][0](value))
+        to_text, _ = _PLAIN[type(value)]
+        return StoredLeaf(type(value).__name__, text=to_text(value))
     if is_array(value):
-        if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
-            impl = str(jax.random.key_impl(value)) if isinstance(value, jax.Array) else ""
-            return Leaf("key", str(value.dtype), value.shape, text=impl)
-        if _dtype(value.dtype.name) is None:
-            raise TypeError(f"{shown(name)} has the dtype {value.dtype}, which cannot be stored")
-        if isinstance(value, np.ndarray | np.generic):
-            kind = "numpy" if isinstance(value, np.ndarray) else "scalar"
-            return Leaf(kind, value.dtype.name, value.shape)
-        return Leaf("jax", value.dtype.name, value.shape, bool(value.weak_type))
-    if callable(value) or isinstance(value, np.dtype):
-        return Leaf("code")
+        return _describe_array(name, value)
+    is_function = callable(value) and not isinstance(value, tuple(_PLAIN))
+    if is_function or isinstance(value, np.dtype):
+        return StoredLeaf("code")
     remedy = "Convert it with devices.put." if is_tensor(value) else "Use arrays or plain values."
     raise TypeError(f"{shown(name)} is a {type(value).__name__}, which cannot be stored. {remedy}")
 
 
-def contents(name: str, value: Any, leaf: Leaf) -> Any:
+def _describe_array(name: str, array: Any) -> StoredLeaf:
+    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        impl = str(jax.random.key_impl(array)) if isinstance(array, jax.Array) else ""
+        return StoredLeaf("key", str(array.dtype), array.shape, text=impl)
+    if _dtype(array.dtype.name) is None:
+        raise TypeError(f"{shown(name)} has the dtype {array.dtype}, which cannot be stored")
+    if isinstance(array, np.generic):
+        return StoredLeaf("scalar", array.dtype.name, array.shape)
+    if isinstance(array, np.ndarray):
+        return StoredLeaf("numpy", array.dtype.name, array.shape)
+    return StoredLeaf("jax", array.dtype.name, array.shape, bool(array.weak_type))
+
+
+def hides_arrays(value: object, leaf: StoredLeaf) -> bool:
+    """Whether `value` passes for a function, which is not stored, but has arrays inside."""
+    return leaf.kind == "code" and holds_arrays(value)
+
+
+def check_nothing_is_lost(name: str, value: object, leaf: StoredLeaf) -> None:
+    kind = type(value).__name__
+    if hides_arrays(value, leaf):
+        raise TypeError(
+            f"{shown(name)} is a {kind} that holds arrays, which cannot be stored. Save the "
+            "arrays as leaves: register the class as a pytree, use jax.tree_util.Partial, or "
+            "take a torch module's state_dict."
+        )
+    # The attributes of these two say nothing about their values.
+    is_bare = isinstance(value, np.memmap | np.matrix) or not getattr(value, "__dict__", None)
+    if leaf.kind == "numpy" and not is_bare:
+        raise TypeError(
+            f"{shown(name)} is a {kind}, of which only the values could be stored. "
+            "Save its parts, such as the data and the mask, as plain arrays."
+        )
+
+
+def contents(name: str, value: Any, leaf: StoredLeaf) -> Any:
     """The array that holds the leaf's bits, still where it lies."""
     if isinstance(value, jax.ShapeDtypeStruct):
         raise TypeError(f"{shown(name)} is a ShapeDtypeStruct, which has no values to save")
@@ -111,7 +143,7 @@ def sharding_of(template: Any) -> Any:
     return sharding
 
 
-def restore(array: Any, saved: Leaf, template: Any) -> Any:
+def restore(array: Any, saved: StoredLeaf, template: Any) -> Any:
     """The leaf for stored `array`: like `template` if that is an array, else as it was saved."""
     wanted = describe("", template) if is_array(template) else saved
     if isinstance(array, np.ndarray) and saved.kind != "key" and array.dtype.name != saved.dtype:
@@ -125,7 +157,8 @@ def restore(array: Any, saved: Leaf, template: Any) -> Any:
     if saved.kind == "key":
         return jax.random.wrap_key_data(array, impl=saved.text)
     # The saved type is the one that the unbroken run would have passed to its next step.
-    if (saved if saved.kind == "jax" else wanted).weak:
+    is_weak = saved.weak if saved.kind == "jax" else wanted.weak
+    if is_weak:
         return convert_element_type_p.bind(
             array, new_dtype=array.dtype, weak_type=True, sharding=None
         )

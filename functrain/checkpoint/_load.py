@@ -6,23 +6,27 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from functrain._core.files import StrPath
+import numpy as np
+
+from functrain._core.files import StrPath, local_path
 from functrain._core.leaves import Leaves, flatten
 from functrain._core.types import PyTree
-from functrain.checkpoint import _hosts, _leaf, _structure
+from functrain.checkpoint import _counts, _hosts, _leaf, _structure
 from functrain.checkpoint._format import Reader
 from functrain.checkpoint._match import LeftOut, compare
+from functrain.checkpoint._tree_checks import check_depth
 
 
 def load(path: StrPath, like: PyTree = None) -> PyTree:
     """The tree that was saved at `path`, after its checksums have held.
 
-    With `like`, the result has that tree's structure, and each array lies where its counterpart
-    does. Leaves are matched by name and never cast; one `ValueError` lists every difference in
-    names, shapes and dtypes. `like` may hold `jax.ShapeDtypeStruct`s.
-
-    Without it, leaves come back as they were saved, JAX arrays on the default device. Modules
-    and other classes become dicts, and flax's boxes their arrays.
+    Args:
+        path: A local checkpoint.
+        like: A template, which may hold `jax.ShapeDtypeStruct`s. The result has its structure, and
+            each array lies where its counterpart does. Leaves are matched by name and never cast;
+            one `ValueError` lists every difference in names, shapes and dtypes. Without it, leaves
+            come back as they were saved, JAX arrays on the default device. Modules and other
+            classes then become dicts, and flax's boxes their arrays.
 
     >>> from functrain import checkpoint
     >>> path = getfixture("tmp_path") / "state.safetensors"
@@ -30,21 +34,31 @@ def load(path: StrPath, like: PyTree = None) -> PyTree:
     >>> checkpoint.load(path, like={"w": jnp.zeros(2)})
     {'w': Array([1., 1.], dtype=float32)}
     """
+    path = local_path(path)
+    check_depth(like)
     with opened(path) as reader:
         if like is None:
-            values = _read(Path(path), reader, dict.fromkeys(reader.index.leaves))
+            values = _read(path, reader, dict.fromkeys(reader.index.leaves))
             return _structure.decode(reader.index.structure, values)
         template = flatten(like)
-        if left_out := compare(reader.index.leaves, template):
+        left_out = compare(reader.index.leaves, template)
+        if left_out:
             raise ValueError(
                 f"{path} does not fit the template:\n{textwrap.indent(str(left_out), '  ')}\n"
                 "To load the leaves that fit, use checkpoint.load_partial."
             )
-        return _fill(Path(path), reader, template)
+        return template.merge(_read_stored(path, reader, template))
 
 
 def load_partial(path: StrPath, like: PyTree) -> tuple[PyTree, LeftOut]:
     """Load the leaves that fit `like`, keep its own for the rest, and say what was left out.
+
+    In the state of functrain's optimizers, a parameter's step count is loaded with its slots, such
+    as Adam's moments. A parameter whose slots are left out keeps the template's count.
+
+    Args:
+        path: A local checkpoint.
+        like: The template, as for `load`.
 
     >>> from functrain import checkpoint
     >>> path = getfixture("tmp_path") / "state.safetensors"
@@ -55,15 +69,26 @@ def load_partial(path: StrPath, like: PyTree) -> tuple[PyTree, LeftOut]:
     >>> print(left_out)
     'head': expected float64[3], found float64[10]
     """
+    path = local_path(path)
+    check_depth(like)
+    template = flatten(like)
     with opened(path) as reader:
-        template = flatten(like)
-        left_out = compare(reader.index.leaves, template)
-        fitting = template.without([*left_out.missing, *left_out.mismatched])
-        return _fill(Path(path), reader, fitting), left_out
+        stored = reader.index.leaves
+        left_out = compare(stored, template)
+        vectors, left_out = _counts.pair_vectors(like, template, stored, left_out)
+        fitting = template.without([*left_out.missing, *left_out.mismatched, *vectors])
+        values = _read_stored(path, reader, fitting)
+        for name, vector in _read(path, reader, dict.fromkeys(vectors)).items():
+            merged = _counts.merge_vector(template[name], np.asarray(vector), vectors[name])
+            values[name] = _leaf.restore(merged, stored[name], template[name])
+    return template.merge(values), left_out
 
 
 def verify(path: StrPath) -> None:
     """Read the whole checkpoint, and raise a `ValueError` unless every checksum holds.
+
+    Args:
+        path: A local checkpoint.
 
     >>> from functrain import checkpoint
     >>> path = getfixture("tmp_path") / "state.safetensors"
@@ -73,16 +98,17 @@ def verify(path: StrPath) -> None:
     Traceback (most recent call last):
     ValueError: ...state.safetensors is damaged: 'w' fails its checksum
     """
+    path = local_path(path)
     with opened(path) as reader:
         for _ in reader.arrays(reader.index.leaves):
             pass
         if reader.index.shards:
-            _hosts.verify(Path(path), reader.index.shards)
+            _hosts.verify(path, reader.index.shards)
 
 
 @contextlib.contextmanager
 def opened(path: StrPath) -> Iterator[Reader]:
-    path = Path(path)
+    path = local_path(path)
     if path.is_dir():
         if not (path / _hosts.INDEX).exists():
             raise ValueError(
@@ -94,9 +120,10 @@ def opened(path: StrPath) -> Iterator[Reader]:
         yield Reader(file, path)
 
 
-def _fill(path: Path, reader: Reader, template: Leaves) -> PyTree:
+def _read_stored(path: Path, reader: Reader, template: Leaves) -> dict[str, Any]:
+    """The file's values for the leaves of `template` that are not functions."""
     stored = [name for name, leaf in reader.index.leaves.items() if leaf.kind != "code"]
-    return template.merge(_read(path, reader, template.only(stored)))
+    return _read(path, reader, template.only(stored))
 
 
 def _read(path: Path, reader: Reader, templates: Mapping[str, Any]) -> dict[str, Any]:
@@ -108,6 +135,7 @@ def _read(path: Path, reader: Reader, templates: Mapping[str, Any]) -> dict[str,
         shardings = {name: _leaf.sharding_of(template) for name, template in templates.items()}
         for name, array in _hosts.read(path, reader.index.shards, shardings).items():
             values[name] = _leaf.restore(array, leaves[name], templates[name])
-    if lacking := sorted(templates.keys() - values.keys()):
+    lacking = sorted(templates.keys() - values.keys())
+    if lacking:
         raise ValueError(f"{path} is damaged: it has no array for {lacking[0]!r}")
     return values

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from functrain._core.leaves import shown
-from functrain.checkpoint._leaf import Leaf, describe, narrows
+from functrain.checkpoint._leaf import StoredLeaf, describe, hides_arrays, narrows
 
 _NUMBERS = {"bool": jnp.bool_, "int": jnp.integer, "float": jnp.floating}
 
@@ -17,7 +17,8 @@ class LeftOut(NamedTuple):
     Attributes:
         missing: Leaves of the template that the file lacks, with what was expected.
         unused: Leaves of the file that the template lacks, with what was found.
-        mismatched: Leaves whose shape or dtype differs, with both.
+        mismatched: Leaves whose shape or dtype differs, with both, and an optimizer's counts
+            that cannot be paired with their parameters.
 
     >>> print(LeftOut({"ema.w": "float32[2]"}, {}, {}))
     'ema.w': expected float32[2], missing from the file
@@ -31,25 +32,36 @@ class LeftOut(NamedTuple):
         return any(self)
 
     def __str__(self) -> str:
-        lines = [
-            *(f"{shown(n)}: expected {x}, missing from the file" for n, x in self.missing.items()),
-            *(f"{shown(n)}: found {x}, missing from the template" for n, x in self.unused.items()),
-            *(f"{shown(n)}: {x}" for n, x in self.mismatched.items()),
-        ]
+        lines = []
+        for name, expected in self.missing.items():
+            lines.append(f"{shown(name)}: expected {expected}, missing from the file")
+        for name, found in self.unused.items():
+            lines.append(f"{shown(name)}: found {found}, missing from the template")
+        for name, difference in self.mismatched.items():
+            lines.append(f"{shown(name)}: {difference}")
         return "\n".join(lines) or "nothing was left out"
 
 
-def compare(saved: Mapping[str, Leaf], template: Mapping[str, Any]) -> LeftOut:
-    wanted = {name: describe(name, value) for name, value in template.items()}
+def compare(saved: Mapping[str, StoredLeaf], template: Mapping[str, Any]) -> LeftOut:
+    left_out = LeftOut({}, {}, {})
     # Functions are the template's own business: the file has nothing to give or to lose.
-    return LeftOut(
-        {n: str(leaf) for n, leaf in wanted.items() if n not in saved and leaf.kind != "code"},
-        {n: str(leaf) for n, leaf in saved.items() if n not in wanted and leaf.kind != "code"},
-        {n: why for n in wanted if n in saved and (why := _mismatch(wanted[n], saved[n]))},
-    )
+    for name, value in template.items():
+        wanted = describe(name, value)
+        if hides_arrays(value, wanted):
+            left_out.missing[name] = f"the arrays inside a {type(value).__name__}"
+        elif name in saved:
+            difference = _mismatch(wanted, saved[name])
+            if difference:
+                left_out.mismatched[name] = difference
+        elif wanted.kind != "code":
+            left_out.missing[name] = str(wanted)
+    for name, leaf in saved.items():
+        if name not in template and leaf.kind != "code":
+            left_out.unused[name] = str(leaf)
+    return left_out
 
 
-def _mismatch(wanted: Leaf, saved: Leaf) -> str | None:
+def _mismatch(wanted: StoredLeaf, saved: StoredLeaf) -> str | None:
     if wanted.is_array and saved.is_array:
         fits = (wanted.dtype, wanted.shape) == (saved.dtype, saved.shape)
         if fits and wanted.kind == "jax" and narrows(wanted.dtype):
@@ -59,7 +71,7 @@ def _mismatch(wanted: Leaf, saved: Leaf) -> str | None:
     return None if fits else f"expected {wanted}, found {saved}"
 
 
-def _traced(number: Leaf, array: Leaf) -> bool:
+def _traced(number: StoredLeaf, array: StoredLeaf) -> bool:
     """Whether jit makes such an array of such a number, as of flax's `TrainState.step = 0`."""
     if number.kind not in _NUMBERS or array.kind != "jax" or array.shape:
         return False

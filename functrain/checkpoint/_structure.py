@@ -13,7 +13,8 @@ from functrain._core import stored_types
 from functrain._core.leaves import is_box, path_name, unbox
 from functrain._core.records import Record
 from functrain._core.types import PyTree
-from functrain.checkpoint._leaf import Leaf, describe, is_plain
+from functrain.checkpoint._leaf import StoredLeaf, describe, is_plain
+from functrain.checkpoint._tree_checks import one_level
 
 
 def encode(node: PyTree, path: tuple[Any, ...] = ()) -> Any:
@@ -22,8 +23,7 @@ def encode(node: PyTree, path: tuple[Any, ...] = ()) -> Any:
         return None
     if is_box(node) or not jax.tree_util.is_tree_node(type(node)):
         return path_name(path)
-    # In jax 0.10, flatten_one_level_with_keys gives all fields of a NamedTuple the first name.
-    children, _ = jax.tree_util.tree_flatten_with_path(node, lambda child: child is not node)
+    children, _ = one_level(node)
     items = {_key(entry): encode(child, (*path, entry)) for (entry,), child in children}
     cls = type(node)
     if cls in (list, tuple):
@@ -44,8 +44,10 @@ def encode(node: PyTree, path: tuple[Any, ...] = ()) -> Any:
 
 
 def decode(node: Any, leaves: Mapping[str, Any]) -> PyTree:
-    if node is None or isinstance(node, str):
-        return None if node is None else leaves[node]
+    if node is None:
+        return None
+    if isinstance(node, str):
+        return leaves[node]
     if node["type"] in ("list", "tuple"):
         values = [decode(child, leaves) for child in node["items"]]
         return values if node["type"] == "list" else tuple(values)
@@ -65,7 +67,11 @@ def decode(node: Any, leaves: Mapping[str, Any]) -> PyTree:
 
 
 def _key(entry: Any) -> Any:
-    return next((getattr(entry, a) for a in ("key", "name", "idx") if hasattr(entry, a)), entry)
+    """The dict key, attribute name or index in one entry of a JAX key path."""
+    for attribute in ("key", "name", "idx"):
+        if hasattr(entry, attribute):
+            return getattr(entry, attribute)
+    return entry
 
 
 def _encode_key(key: Any) -> Any:
@@ -83,7 +89,7 @@ def _encode_key(key: Any) -> Any:
 def _decode_key(key: Any) -> Any:
     if isinstance(key, dict):
         [(kind, text)] = key.items()
-        return Leaf(kind, text=text).value()
+        return StoredLeaf(kind, text=text).value()
     return tuple(map(_decode_key, key)) if isinstance(key, list) else key
 
 

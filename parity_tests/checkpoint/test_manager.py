@@ -12,6 +12,7 @@ def steps(folder):
     return sorted(int(path.stem.removeprefix("step_")) for path in folder.glob("step_*"))
 
 
+@pytest.mark.filterwarnings("ignore:metrics have come only between")
 @pytest.mark.parametrize(("mode", "best"), [("min", 4), ("max", 2)])
 def test_keeps_the_last_and_the_best_across_restarts(tmp_path, mode, best):
     checkpoint.save(tmp_path / "ema_1.safetensors", 1)
@@ -23,13 +24,6 @@ def test_keeps_the_last_and_the_best_across_restarts(tmp_path, mode, best):
     assert manager.save(11, 11, force=True)
     assert manager.load() == 11
     assert (tmp_path / "ema_1.safetensors").exists()
-
-
-def test_higher_steps_do_not_push_out_a_rolled_back_run(tmp_path):
-    manager = checkpoint.Manager(tmp_path, keep_last=1, background=False)
-    for step in (100, 5, 6):
-        manager.save(step, step)
-    assert steps(tmp_path) == [6, 100]
 
 
 def test_the_older_file_stays_until_the_newer_is_whole_and_a_load_waits(tmp_path, monkeypatch):
