@@ -2,6 +2,7 @@
 
 Each is an `optax.Schedule`: a function from the number of an update, counted from 0, to its rate.
 Any step can be asked for directly, also an array of steps. Lengths may be fractional.
+Steps go up to 2**31 - 1.
 """
 
 from functrain.schedules._annealing import (

@@ -1,22 +1,24 @@
 """torch's schedulers that follow a cosine to a floor."""
 
-import itertools
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from functrain._core import checks
 from functrain._core.types import Scalar, Schedule
 from functrain.schedules._described import schedule_factory
+from functrain.schedules._periods import Progress, as_period, cosine_wave
 from functrain.schedules._steps import (
     LAST_STEP,
+    NEVER,
     as_float,
     between,
+    check_length,
     check_rate,
     cosine_fall,
-    cosine_wave,
-    phase,
+    count_reached,
     until,
 )
 
@@ -25,13 +27,17 @@ from functrain.schedules._steps import (
 def cosine_annealing_lr(lr: Scalar, T_max: Scalar, eta_min: Scalar = 0.0) -> Schedule:
     """`CosineAnnealingLR`: `eta_min + (lr - eta_min) * (1 + cos(pi * step / T_max)) / 2`.
 
-    As in torch, it rises again after `T_max`.
+    Args:
+        lr: The rate at step 0.
+        T_max: The step at which the rate reaches `eta_min`. As in torch, it then rises again.
+        eta_min: The rate at the bottom of the cosine.
 
     >>> [round(float(cosine_annealing_lr(1.0, 2)(step)), 6) for step in range(5)]
     [1.0, 0.5, 0.0, 0.5, 1.0]
     """
     lr, floor = check_rate(lr), check_rate(eta_min, "eta_min")
-    period = 2 * checks.number("T_max", T_max, above=0)
+    checks.number("T_max", T_max, above=0, finite=False)
+    period = 2 * as_period(check_length("T_max", T_max))
     return lambda step: between(lr, floor, cosine_wave(step, period))
 
 
@@ -41,27 +47,43 @@ def cosine_annealing_warm_restarts(
 ) -> Schedule:
     """`CosineAnnealingWarmRestarts`: half a cosine from `lr` towards `eta_min`, again and again.
 
-    The first lasts `T_0` steps, and each one after it `T_mult` times as long as the one before.
+    Args:
+        lr: The rate at the start of each cycle.
+        T_0: The steps in the first cycle.
+        T_mult: How many times as long each cycle is as the one before.
+        eta_min: The rate that each cycle falls towards.
 
     >>> [round(float(cosine_annealing_warm_restarts(1.0, 2)(step)), 6) for step in range(4)]
     [1.0, 0.5, 1.0, 0.5]
     """
     lr, floor = check_rate(lr), check_rate(eta_min, "eta_min")
-    lengths = [checks.integer("T_0", T_0, at_least=1)]
+    first_length = checks.integer("T_0", T_0, at_least=1)
     growth = checks.integer("T_mult", T_mult, at_least=1)
-    while growth > 1 and sum(lengths) <= LAST_STEP:
-        lengths.append(lengths[-1] * growth)
-    ends = list(itertools.accumulate(lengths))
 
     def value_at(step: jax.Array) -> jax.Array:
-        if growth == 1:
-            remaining = until(lengths[0], phase(step, lengths[0]).elapsed) / lengths[0]
+        if growth == 1 and first_length <= LAST_STEP:
+            remaining = until(first_length, step % first_length) / first_length
         else:
-            shares = [until(end, step) / float(n) for end, n in zip(ends, lengths, strict=True)]
-            remaining = jnp.select([share > 0 for share in shares], shares)
+            remaining = _remaining_in_growing_cycles(step, first_length, growth)
         return between(lr, floor, cosine_fall(remaining))
 
     return value_at
+
+
+def _remaining_in_growing_cycles(step: jax.Array, first_length: int, growth: int) -> jax.Array:
+    """The share of its cycle that lies ahead of `step`."""
+    lengths, ends = [first_length], [first_length]
+    while ends[-1] <= LAST_STEP:
+        lengths.append(lengths[-1] * growth)
+        ends.append(ends[-1] + lengths[-1])
+    cycle = count_reached(ends, step)
+
+    # The last cycle ends past what int32 holds, so its end is split in two.
+    ends_in_range = jnp.asarray(np.array([*ends[:-1], LAST_STEP], np.int32))
+    excess = min(ends[-1] - LAST_STEP, NEVER)
+    steps_left = as_float(ends_in_range[cycle] - step)
+    steps_left += jnp.where(cycle == len(ends) - 1, float(excess), 0)
+    return steps_left / as_float(np.minimum(np.array(lengths, np.float64), NEVER))[cycle]
 
 
 @schedule_factory
@@ -73,17 +95,33 @@ def swa_lr(
 ) -> Schedule:
     """`swa_utils.SWALR`: from `lr` to `swa_lr` in `anneal_epochs` steps, where it stays.
 
+    Args:
+        lr: The rate at step 0.
+        swa_lr: The rate from step `anneal_epochs` on.
+        anneal_epochs: The steps that the change takes.
+        anneal_strategy: Whether the rate follows half a cosine or a line.
+
     >>> swa_lr(1.0, 0.5, 2, "linear")(jnp.arange(4)).tolist()
     [1.0, 0.75, 0.5, 0.5]
     """
     lr, end = check_rate(lr), check_rate(swa_lr, "swa_lr")
-    length, shape = checks.integer("anneal_epochs", anneal_epochs), annealing(anneal_strategy)
-    return lambda step: between(
-        lr, end, shape(jnp.maximum(until(length, step), 0) / max(length, 1))
-    )
+    length = min(float(checks.integer("anneal_epochs", anneal_epochs)), NEVER)
+    check_strategy(anneal_strategy)
+
+    def value_at(step: jax.Array) -> jax.Array:
+        steps_left = until(length, step)
+        progress = Progress(as_float(step) / max(length, 1), steps_left / max(length, 1))
+        return jnp.where(steps_left > 0, anneal(lr, end, progress, anneal_strategy), end)
+
+    return value_at
 
 
-def annealing(strategy: str) -> Schedule:
-    """From the share of a phase that remains to the share of the way that remains."""
+def check_strategy(strategy: str) -> None:
     checks.one_of("anneal_strategy", strategy, ("cos", "linear"))
-    return cosine_fall if strategy == "cos" else as_float
+
+
+def anneal(start: Scalar, end: Scalar, progress: Progress, strategy: str) -> jax.Array:
+    """From `start` to `end`. Each is weighted apart, so that the smaller keeps its digits."""
+    if strategy == "cos":
+        return start * cosine_fall(progress.remaining) + end * cosine_fall(progress.done)
+    return start * progress.remaining + end * progress.done

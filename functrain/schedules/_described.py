@@ -8,10 +8,11 @@ from typing import Any, ParamSpec
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax.typing import ArrayLike
 
-from functrain._core.types import Schedule
-from functrain.schedules._steps import as_float
+from functrain._core.types import Scalar, Schedule
+from functrain.schedules._powers import Factor
+from functrain.schedules._steps import as_float, as_step
 
 _Arguments = ParamSpec("_Arguments")
 
@@ -23,25 +24,25 @@ class Curve:
     value_at: Schedule
     momentum: Schedule | None = None
     """What the optimizer is to use as its momentum, or as its first beta."""
-    growth: Callable[[jax.Array, jax.Array], jax.Array] | None = None
+    growth: Callable[[jax.Array, jax.Array], Factor] | None = None
     """`growth(since, step)`: what a chainable schedule multiplies the rate by after one step and
     up to another. Step -1 is before it was made."""
 
-    def __call__(self, step: jax.Array) -> Any:
-        return self.value_at(step)
+    def __call__(self, step: jax.Array) -> jax.Array:
+        return as_float(self.value_at(step))
 
 
 class Described:
     """A schedule that takes any kind of step, and prints as the call that made it."""
 
     def __init__(self, curve: Curve, name: str, arguments: dict[str, Any]) -> None:
-        self._curve, self._name, self._arguments = curve, name, arguments
+        self._curve = curve
+        self._name = name
+        self._arguments = arguments
 
-    def __call__(self, step: Any) -> jax.Array:
-        step = jnp.asarray(step)
-        if jnp.issubdtype(step.dtype, jnp.integer) and step.dtype != np.int64:
-            step = step.astype(jnp.int32)  # differences of unsigned steps would wrap around
-        return jnp.broadcast_to(as_float(self._curve(step)), step.shape)
+    def __call__(self, step: ArrayLike) -> jax.Array:
+        step = as_step(step)
+        return jnp.broadcast_to(self._curve(step), step.shape)
 
     @property
     def momentum(self) -> Schedule | None:
@@ -56,26 +57,30 @@ class Described:
 
 
 def schedule_factory(factory: Callable[_Arguments, Schedule]) -> Callable[_Arguments, Schedule]:
+    """Make `factory` return a `Described`, which remembers the arguments of the call."""
+
     @functools.wraps(factory)
     def build(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Schedule:
-        made = factory(*args, **kwargs)
-        bound = inspect.signature(factory).bind(*args, **kwargs).arguments
-        arguments = {**bound, **bound.get("kwargs", {})}
-        arguments.pop("kwargs", None)
-        return Described(
-            made if isinstance(made, Curve) else Curve(made), factory.__name__, arguments
-        )
+        curve = factory(*args, **kwargs)
+        if not isinstance(curve, Curve):
+            curve = Curve(curve)
+        arguments = dict(inspect.signature(factory).bind(*args, **kwargs).arguments)
+        further_keywords = arguments.pop("kwargs", {})
+        return Described(curve, factory.__name__, arguments | further_keywords)
 
     return build
 
 
-def base_rate(schedule: Any) -> Any:
+def base_rate(schedule: object) -> Scalar | None:
     """What torch calls `initial_lr`, if `schedule` is one of ours."""
-    arguments = schedule._arguments if isinstance(schedule, Described) else {}
-    if "schedules" in arguments:
+    if not isinstance(schedule, Described):
+        return None
+    arguments = schedule._arguments
+    if schedule._name in ("sequential_lr", "chained_scheduler"):
         return base_rate(arguments["schedules"][0])
-    if "schedule" in arguments:
+    if "schedule" in arguments:  # it wraps another, as `switch` does
         return base_rate(arguments["schedule"])
-    if "max_lr" in arguments:
+    if schedule._name in ("one_cycle_lr", "cyclic_lr"):
         return schedule(0)
-    return arguments.get("lr")
+    rate: Scalar | None = arguments.get("lr")
+    return rate

@@ -1,7 +1,7 @@
 """torch's schedulers that take a Python function."""
 
+import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,20 +11,19 @@ from functrain._core import checks
 from functrain._core.types import Scalar, Schedule
 from functrain.schedules._described import schedule_factory
 from functrain.schedules._factors import scaled
-from functrain.schedules._steps import (
-    as_float,
-    check_rate,
-)
+from functrain.schedules._steps import as_float, check_rate
 
 
 @schedule_factory
-def lambda_lr(
-    lr: Scalar, lr_lambda: Callable[[Any], Any], *, total_steps: int | None = None
-) -> Schedule:
+def lambda_lr(lr: Scalar, lr_lambda: Schedule, *, total_steps: int | None = None) -> Schedule:
     """`LambdaLR`: `lr * lr_lambda(step)`.
 
-    With `total_steps`, `lr_lambda` may be any Python function: it is called for steps 0 to
-    `total_steps` now, and the last value holds after that. Without, JAX must be able to trace it.
+    Args:
+        lr: The rate that the function's value multiplies.
+        lr_lambda: A function of the step. Without `total_steps`, JAX must be able to trace it, and
+            it gets an int32.
+        total_steps: With it, `lr_lambda` may be any Python function. It is called for steps 0 to
+            `total_steps` now, and the last value holds after that.
 
     >>> lambda_lr(1.0, lambda step: 0.5 if step < 2 else 1.0, total_steps=9)(jnp.arange(3)).tolist()
     [0.5, 0.5, 1.0]
@@ -39,21 +38,23 @@ def multiplicative_lr(
 ) -> Schedule:
     """`MultiplicativeLR`: `lr * lr_lambda(1) * ... * lr_lambda(step)`.
 
-    `lr_lambda` is any Python function. It is called up to `total_steps` now, and the last value
-    holds after that.
+    Args:
+        lr: The rate at step 0.
+        lr_lambda: Any Python function, which gives what a step multiplies the rate by.
+        total_steps: `lr_lambda` is called up to this step now, and the last rate holds after it.
 
     >>> multiplicative_lr(1.0, lambda step: 0.5, total_steps=9)(jnp.arange(3)).tolist()
     [1.0, 0.5, 0.25]
     """
-    return scaled(
-        lr, _looked_up(np.cumprod([1.0, *_values("lr_lambda", lr_lambda, 1, total_steps)]))
-    )
+    factors = _values("lr_lambda", lr_lambda, 1, total_steps)
+    return scaled(lr, _looked_up(np.cumprod([1.0, *factors])))
 
 
-def as_schedule(name: str, function: Any, total_steps: int | None, first: int = 0) -> Schedule:
+def as_schedule(name: str, function: Schedule, total_steps: int | None, first: int = 0) -> Schedule:
     """`function` as a table if there is a number of steps, and otherwise as JAX traces it."""
     if total_steps is not None:
-        return _looked_up([0.0] * first + _values(name, function, first, total_steps + first))
+        values = _values(name, function, first, total_steps + first)
+        return _looked_up(np.array([0.0] * first + values))
     checks.function(name, function)
     try:
         jax.eval_shape(function, jax.ShapeDtypeStruct((), jnp.int32))
@@ -65,16 +66,17 @@ def as_schedule(name: str, function: Any, total_steps: int | None, first: int = 
     return lambda step: as_float(jnp.vectorize(function)(step))
 
 
-def _values(name: str, function: Any, first: int, last: int) -> list[float]:
+def _values(name: str, function: Schedule, first: int, last: int) -> list[float]:
     checks.function(name, function)
-    values = [
-        float(function(step)) for step in range(first, checks.integer("total_steps", last) + 1)
-    ]
-    if (bad := np.flatnonzero(~np.isfinite(values))).size:
-        raise ValueError(f"{name}({first + bad[0]}) must be finite, got {values[bad[0]]}")
+    values = []
+    for step in range(first, checks.integer("total_steps", last) + 1):
+        value = float(function(step))
+        if not math.isfinite(value):
+            raise ValueError(f"{name}({step}) must be finite, got {value}")
+        values.append(value)
     return values
 
 
-def _looked_up(values: Any) -> Schedule:
-    table = np.asarray(values, np.float64)
+def _looked_up(table: np.ndarray) -> Schedule:
+    """The schedule whose values are `table`. The last one holds after that."""
     return lambda step: as_float(table)[jnp.clip(step.astype(jnp.int32), 0, len(table) - 1)]

@@ -13,9 +13,7 @@ from functrain._core.placement import counter
 from functrain._core.records import Record
 from functrain._core.stored_types import stored_as
 from functrain._core.types import Scalar
-from functrain.schedules._steps import (
-    check_rate,
-)
+from functrain.schedules._steps import LAST_STEP, check_fixed_length, check_rate
 
 
 @stored_as("Plateau")
@@ -48,35 +46,50 @@ class Plateau(Record):
     eps: float
 
     def update(self, metric: Scalar) -> Self:
-        """The state after one more value of the metric: torch's `scheduler.step(metric)`."""
+        """The state after one more value of the metric: torch's `scheduler.step(metric)`.
+
+        Args:
+            metric: A single number, such as the validation loss.
+        """
         if np.ndim(metric):
             raise ValueError(f"metric must be a single number, got shape {np.shape(metric)}")
         metric = jnp.asarray(metric, self.best.dtype)
-        margin = self.threshold if self.mode == "max" else -self.threshold
-        bar = self.best * (1 + margin) if self.threshold_mode == "rel" else self.best + margin
-        better = metric > bar if self.mode == "max" else metric < bar
-        cooling = self.cooldown_counter > 0
-        bad_epochs = jnp.where(better | cooling, 0, self.num_bad_epochs + 1)
-        due = bad_epochs > self.patience
-        lower = jnp.maximum(self.lr * self.factor, self.min_lr)
+        is_better = self._is_better(metric)
+        is_cooling = self.cooldown_counter > 0
+        one_more = jnp.minimum(self.num_bad_epochs, LAST_STEP - 1) + 1
+        bad_epochs = jnp.where(is_better | is_cooling, 0, one_more)
+        is_due = bad_epochs > self.patience
+        cooldown_left = jnp.maximum(self.cooldown_counter - 1, 0)
         return self._with(
-            lr=jnp.where(due & (self.lr - lower > self.eps), lower, self.lr),
-            best=jnp.where(better, metric, self.best),
-            num_bad_epochs=jnp.where(due, 0, bad_epochs),
-            cooldown_counter=jnp.where(
-                due, self.cooldown, jnp.maximum(self.cooldown_counter - 1, 0)
-            ),
+            lr=jnp.where(is_due, self._reduced_rate(), self.lr),
+            best=jnp.where(is_better, metric, self.best),
+            num_bad_epochs=jnp.where(is_due, 0, bad_epochs),
+            cooldown_counter=jnp.where(is_due, self.cooldown, cooldown_left),
         )
+
+    def _is_better(self, metric: jax.Array) -> jax.Array:
+        margin = self.threshold if self.mode == "max" else -self.threshold
+        to_beat = self.best * (1 + margin) if self.threshold_mode == "rel" else self.best + margin
+        return metric > to_beat if self.mode == "max" else metric < to_beat
+
+    def _reduced_rate(self) -> jax.Array:
+        if self.factor > 0.9:
+            # Such a factor is applied often, and the error of rounding it to float32 would add up.
+            reduced = self.lr - self.lr * (1 - self.factor)
+        else:
+            reduced = self.lr * self.factor
+        reduced = jnp.maximum(reduced, self.min_lr)
+        return jnp.where(self.lr - reduced > self.eps, reduced, self.lr)
 
 
 def reduce_lr_on_plateau(
     lr: Scalar,
     mode: Literal["min", "max"] = "min",
     factor: float = 0.1,
-    patience: int = 10,
+    patience: float = 10,
     threshold: float = 1e-4,
     threshold_mode: Literal["rel", "abs"] = "rel",
-    cooldown: int = 0,
+    cooldown: float = 0,
     min_lr: float = 0.0,
     eps: float = 1e-8,
 ) -> Plateau:
@@ -85,9 +98,22 @@ def reduce_lr_on_plateau(
     This one is state, not a function of the step. Feed it with `update(metric)`, and build the
     optimizer from its `lr` inside the jitted step: a new rate compiles nothing.
 
+    Args:
+        lr: The first rate.
+        mode: Whether the metric should fall (`"min"`) or rise (`"max"`).
+        factor: What each reduction multiplies the rate by, below 1.
+        patience: How many values without progress are tolerated.
+        threshold: By how much a value must beat the best one to count as progress.
+        threshold_mode: Whether `threshold` is a share of the best value (`"rel"`) or an amount.
+        cooldown: How many values after a reduction are not counted against `patience`.
+        min_lr: The rate is not reduced below this.
+        eps: A reduction that would change the rate by no more than this is left out.
+
     >>> plateau = reduce_lr_on_plateau(1.0, factor=0.5, patience=1)
-    >>> [float((plateau := plateau.update(loss)).lr) for loss in (3.0, 3.0, 3.0)]
-    [1.0, 1.0, 0.5]
+    >>> for loss in (3.0, 3.0, 3.0):
+    ...     plateau = plateau.update(loss)
+    >>> float(plateau.lr)
+    0.5
     """
     checks.one_of("mode", mode, ("min", "max"))
     checks.one_of("threshold_mode", threshold_mode, ("rel", "abs"))
@@ -98,10 +124,10 @@ def reduce_lr_on_plateau(
         cooldown_counter=counter(),
         mode=mode,
         factor=float(checks.number("factor", factor, at_least=0, below=1)),
-        patience=checks.integer("patience", patience),
+        patience=min(math.floor(check_fixed_length("patience", patience)), LAST_STEP),
         threshold=float(checks.number("threshold", threshold)),
         threshold_mode=threshold_mode,
-        cooldown=checks.integer("cooldown", cooldown),
+        cooldown=min(math.ceil(check_fixed_length("cooldown", cooldown)), LAST_STEP),
         min_lr=float(check_rate(min_lr, "min_lr")),
         eps=float(check_rate(eps, "eps")),
     )

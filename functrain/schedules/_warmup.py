@@ -23,6 +23,10 @@ def linear_warmup(lr: Scalar, warmup_steps: Scalar) -> Schedule:
 
     The port of AniGen's `LinearWarmupLRScheduler`.
 
+    Args:
+        lr: The rate after the warm-up.
+        warmup_steps: The length of the warm-up, which may be fractional or 0.
+
     >>> linear_warmup(1.0, 4)(jnp.arange(5)).tolist()
     [0.25, 0.5, 0.75, 1.0, 1.0]
     """
@@ -36,6 +40,11 @@ def linear_warmup_decay(lr: Scalar, warmup_steps: Scalar, total_steps: Scalar) -
 
     transformers' `get_linear_schedule_with_warmup`, DPR's `get_schedule_linear` and
     TransformerCVAE's `linear_schedule`. Both divisors are at least 1.
+
+    Args:
+        lr: The rate at the end of the warm-up.
+        warmup_steps: `W`, which may be fractional or 0.
+        total_steps: `T`, the step at which the rate reaches 0. It includes the warm-up.
 
     >>> linear_warmup_decay(1.0, 2, 6)(jnp.arange(7)).tolist()
     [0.0, 0.5, 1.0, 0.75, 0.5, 0.25, 0.0]
@@ -60,11 +69,18 @@ def warmup_cosine(
     The port of the detector's `learning_rate_factor`. After the warm-up `W` the factor is
     `min_ratio + (1 - min_ratio) * (1 + cos(pi * (step - W) / max(T - W, 1))) / 2`.
 
+    Args:
+        lr: The rate at the end of the warm-up.
+        warmup_steps: `W`, which may be fractional or 0.
+        total_steps: `T`, the step at which the cosine ends. It includes the warm-up.
+        min_ratio: The last rate as a share of `lr`.
+
     >>> [round(float(warmup_cosine(1.0, 2, 6)(step)), 3) for step in range(7)]
     [0.5, 1.0, 1.0, 0.854, 0.5, 0.146, 0.0]
     """
     lr, warmup = check_rate(lr), check_length("warmup_steps", warmup_steps)
-    span = at_least(check_length("total_steps", total_steps) - warmup, 1)
+    total = check_length("total_steps", total_steps)
+    span = at_least(total - warmup, 1)
     floor = checks.number("min_ratio", min_ratio, at_least=0, at_most=1)
 
     def value_at(step: jax.Array) -> jax.Array:
@@ -79,6 +95,11 @@ def switch(schedule: Schedule, mult: Scalar, switch_step: Scalar) -> Schedule:
     """`schedule` times `mult` before `switch_step`, and unchanged from there on.
 
     The port of TransformerCVAE's `switch_schedule`.
+
+    Args:
+        schedule: Any schedule. Its momentum, if it cycles one, is kept.
+        mult: What the early rates are multiplied by.
+        switch_step: The first step that is not multiplied.
 
     >>> switch(lambda step: 1.0, 0.25, 2)(jnp.arange(4)).tolist()
     [0.25, 0.25, 1.0, 1.0]
