@@ -15,6 +15,9 @@ from functrain.ema._decay import weight_of
 def init(t: PyTree) -> PyTree:
     """An average that starts from `t`: a copy, with its floating leaves in at least float32.
 
+    Args:
+        t: The weights, with any buffers.
+
     >>> init({"w": jnp.ones(2, jnp.bfloat16)})
     {'w': Array([1., 1.], dtype=float32)}
     """
@@ -27,8 +30,13 @@ def update(
     """`average + (1 - decay) * (t - average)` for floating leaves; every other leaf is copied.
 
     The detector's `ModelEMA.update`, and torch's `get_ema_multi_avg_fn`. There is no debiasing.
-    An infinite element of the average stays as it is. `decay` may be a schedule, such as
-    `decay_schedule` or `equal_weights`; then `step` is the number of this call, from 0.
+    An infinite element of the average stays as it is.
+
+    Args:
+        average: The result of `init`, or of the last `update`.
+        t: The current weights, with the same names and shapes.
+        decay: A number from 0 to 1, or a schedule such as `decay_schedule` or `equal_weights`.
+        step: The number of this call, from 0 to 2**31 - 1. Only a schedule needs it.
 
     >>> update(init({"w": 1.0}), {"w": 3.0}, decay=0.75)
     {'w': Array(1.5, dtype=float32)}
@@ -37,28 +45,27 @@ def update(
     leaves = flatten(average)
     current = leaves.match(t, "the tree to average")
     floating = leaves.floating()
-    refuse(
-        "the average would stall in low precision; make it with ema.init",
-        [
-            f"{shown(name)}: expected {working_dtype(leaf)}, found {dtype_of(leaf)}"
-            for name, leaf in floating.items()
-            if dtype_of(leaf) != working_dtype(leaf)
-        ],
-    )
+    too_narrow = []
+    for name, leaf in floating.items():
+        if dtype_of(leaf) != working_dtype(leaf):
+            expected, found = working_dtype(leaf), dtype_of(leaf)
+            too_narrow.append(f"{shown(name)}: expected {expected}, found {found}")
+    refuse("the average would stall in low precision; make it with ema.init", too_narrow)
+
     blend = once_per_shape(lambda old, new: _blend(old, new, weight))
-    return leaves.build(
-        {
-            name: in_place_of(blend(leaves[name], leaf), leaves[name])
-            if name in floating
-            else copy(leaf)
-            for name, leaf in current.items()
-        }
-    )
+    updated = {}
+    for name, leaf in current.items():
+        if name in floating:
+            updated[name] = in_place_of(blend(leaves[name], leaf), leaves[name])
+        else:
+            updated[name] = copy(leaf)
+    return leaves.build(updated)
 
 
 def _blend(average: jax.Array, value: jax.Array, weight: Scalar) -> jax.Array:
     dtype = dtype_of(average)
-    weight = weight.astype(dtype) if isinstance(weight, jax.Array) else weight
+    if isinstance(weight, jax.Array):
+        weight = weight.astype(dtype)
     start = jnp.asarray(average, dtype)
     blended = lerp(start, typed_like(jnp.asarray(value, dtype), start), weight)
     # A buffer may be infinite on purpose, as an attention mask is; inf - inf would make it NaN.

@@ -1,7 +1,7 @@
 """BatchNorm statistics that fit averaged weights."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,16 +10,23 @@ from functrain._core.leaves import flatten
 from functrain._core.numerics import dtype_of, lerp, widen, working_dtype
 from functrain._core.types import Arrays, PyTree
 
+_Batch = TypeVar("_Batch")
+
 _PROBE = 2.0**80  # so large that a batch's statistic vanishes beside it
 
 
 def update_bn(
-    forward: Callable[[PyTree, Any], PyTree], buffers: PyTree, batches: Iterable[Any]
+    forward: Callable[[PyTree, _Batch], PyTree], buffers: PyTree, batches: Iterable[_Batch]
 ) -> PyTree:
     """`buffers` with each running statistic replaced by its mean over `batches`, as in torch.
 
-    `forward(buffers, batch)` runs the model in training mode and returns the new buffers. Each
-    layer's momentum is found from two runs on the first batch. Other buffers stay as they are.
+    Each layer's momentum is found from two runs on the first batch. Other buffers stay as they are.
+
+    Args:
+        forward: `forward(buffers, batch)` runs the model in training mode, and returns the new
+            buffers.
+        buffers: The model's running statistics, with any other buffers.
+        batches: The data to take the statistics of. It is read once.
 
     >>> def forward(buffers, batch):
     ...     return {"mean": 0.75 * buffers["mean"] + 0.25 * batch.mean()}
@@ -28,25 +35,36 @@ def update_bn(
     """
     leaves = flatten(buffers).floating()
 
-    def run(fill: float, names: Iterable[str], batch: Any) -> Arrays:
-        start = {n: jnp.full_like(leaves[n], fill, working_dtype(leaves[n])) for n in names}
+    def run(batch: _Batch, names: Iterable[str] = (), fill: float = 0.0) -> Arrays:
+        """The buffers after `batch`, with those in `names` set to `fill` before it."""
+        start = {}
+        for name in names:
+            start[name] = jnp.full_like(leaves[name], fill, working_dtype(leaves[name]))
         after = leaves.match(forward(leaves.merge(start), batch), "the result of forward")
         return {name: widen(value) for name, value in after.items()}
 
-    means: Arrays | None = None
+    def find_momenta(batch: _Batch) -> dict[str, np.ndarray]:
+        """For each running statistic, the share of a batch's own statistic that it takes in."""
+        after = run(batch)
+        changed = [name for name in leaves if not np.array_equal(leaves[name], after[name])]
+        probed = run(batch, changed, _PROBE)
+        momenta = {}
+        for name in changed:
+            kept = np.asarray(probed[name], np.float64) / _PROBE
+            if np.all(kept < 1):
+                # Seven decimals turn a float32 momentum back into the number that was written.
+                momenta[name] = np.asarray(1 - np.round(kept, 7), probed[name].dtype)
+        return momenta
+
+    momenta = None
+    means: Arrays = {}
     for count, batch in enumerate(batches, 1):
-        if means is None:
-            changed = run(0.0, (), batch)
-            running = [n for n, old in leaves.items() if not np.array_equal(old, changed[n])]
-            # Seven decimals turn a float32 momentum back into the number that was written.
-            kept = {n: np.float64(x) / _PROBE for n, x in run(_PROBE, running, batch).items()}
-            shares = {n: 1 - np.round(kept[n], 7) for n in running if np.all(kept[n] < 1)}
-            means = {name: jnp.zeros_like(changed[name]) for name in shares}
-        after = run(0.0, shares, batch)
-        for name, share in shares.items():
-            means[name] = lerp(
-                means[name], after[name] / share.astype(after[name].dtype), 1 / count
-            )
-    if means is None:
+        if momenta is None:
+            momenta = find_momenta(batch)
+        after = run(batch, momenta)
+        for name, momentum in momenta.items():
+            statistic = after[name] / momentum
+            means[name] = lerp(means.get(name, statistic), statistic, 1 / count)
+    if momenta is None:
         raise ValueError("batches is empty")
     return leaves.merge({name: mean.astype(dtype_of(leaves[name])) for name, mean in means.items()})

@@ -12,12 +12,16 @@ from functrain._core import checks
 def seed_everything(seed: int) -> jax.Array:
     """Seed Python, numpy and, if it is already imported, torch. Returns a JAX key for `seed`.
 
+    Args:
+        seed: A whole number from 0 to 2**32 - 1.
+
     >>> key = seed_everything(0)
     """
     seed = checks.integer("seed", seed)
     checks.number("seed", seed, below=2**32)
     random.seed(seed)
     np.random.seed(seed)
-    if (torch := sys.modules.get("torch")) is not None:
+    torch = sys.modules.get("torch")
+    if torch is not None:
         torch.manual_seed(seed)  # covers every accelerator too
     return jax.random.key(seed)

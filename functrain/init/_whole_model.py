@@ -14,7 +14,8 @@ from functrain._core.leaves import flatten, is_instance
 from functrain._core.numerics import dtype_of
 from functrain._core.placement import placed_like
 from functrain._core.types import PyTree, Selector
-from functrain.init._initializers import Initializer, constant, normal, uniform
+from functrain.init._drawing import Initializer
+from functrain.init._initializers import constant, default_bias, normal
 
 _WEIGHTS = ("kernel", "weight", "embedding", "scale")
 
@@ -28,6 +29,12 @@ def init_weights(
     the biases of both become 0. Other layers stay. A layer is known by its module's type (nnx,
     equinox), or else by its leaves: a `kernel` or `weight` with two axes, an `embedding`, or a
     `scale` or `weight` with one axis. A leaf's draw depends on `key` and its name alone.
+
+    Args:
+        params: The model, or its parameters.
+        key: A JAX random key.
+        std: The standard deviation of the weights that are drawn.
+        selector: The leaves to set: a pattern of names, a list of them, or a predicate.
 
     >>> layer = {"kernel": jnp.ones((64, 64)), "bias": jnp.ones(64)}
     >>> layer = init_weights(layer, jax.random.key(0))
@@ -51,6 +58,11 @@ def reset_parameters(params: PyTree, key: jax.Array, *, selector: Selector = "*"
     Embedding is standard normal, and norms get weight 1 and bias 0. Layers are known as in
     `init_weights`, so in a plain dict a `weight` with two axes counts as a Linear's.
 
+    Args:
+        params: The model, or its parameters.
+        key: A JAX random key.
+        selector: The leaves to set: a pattern of names, a list of them, or a predicate.
+
     >>> layer = {"kernel": jnp.ones((256, 64)), "bias": jnp.ones(64)}
     >>> round(float(reset_parameters(layer, jax.random.key(0))["kernel"].std()), 3)
     0.036
@@ -63,9 +75,9 @@ def reset_parameters(params: PyTree, key: jax.Array, *, selector: Selector = "*"
         if kind in ("layer_norm", "norm"):
             return constant(0 if field == "bias" else 1)
         prefix = f"{layer}." if layer else ""
-        weight = next(name for name in ("kernel", "weight") if prefix + name in leaves)
+        weight = "kernel" if f"{prefix}kernel" in leaves else "weight"
         fan_in = _fan_in(kind, weight, np.shape(leaves[prefix + weight]), typed.get(layer))
-        return uniform(-(bound := 1 / math.sqrt(max(fan_in, 1))), bound)
+        return default_bias(max(fan_in, 1))  # the weight has the same distribution
 
     return _redrawn(params, key, selector, choose)
 
@@ -92,8 +104,10 @@ def _redrawn(
     values = {}
     for name, leaf in leaves.items():
         layer, _, field = name.rpartition(".")
-        known = layer in kinds and field in (*_WEIGHTS, "bias")
-        if known and (draw := choose(layer, kinds[layer], field)):
+        if layer not in kinds or field not in (*_WEIGHTS, "bias"):
+            continue
+        draw = choose(layer, kinds[layer], field)
+        if draw is not None:
             leaf_key = jax.random.fold_in(key, zlib.crc32(name.encode()))
             values[name] = placed_like(draw(leaf_key, np.shape(leaf), dtype_of(leaf)), leaf)
     return leaves.merge(values)
