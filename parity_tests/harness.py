@@ -4,6 +4,7 @@ A run is a list with one `{leaf name: numpy array}` for each step.
 """
 
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import jax
 import numpy as np
@@ -28,7 +29,19 @@ class Device:
     platform: str
     jax: jax.Device
     torch: str
-    comparisons: list = field(default_factory=list)  # for the report
+    # For the report: a dict for each comparison made, and for each of our own rewrites used.
+    comparisons: list = field(default_factory=list)
+    current: ClassVar["Device | None"] = None  # that of the test which is running
+
+    def __post_init__(self):
+        Device.current = self
+
+    @classmethod
+    def note_rewrite(cls, name):
+        """Record that the running test uses `parity_tests/reference/<name>.py`."""
+        note = {"rewrite": name}
+        if cls.current is not None and note not in cls.current.comparisons:
+            cls.current.comparisons.append(note)
 
     @classmethod
     def find(cls, platform):
@@ -92,7 +105,7 @@ class Device:
             for i in np.flatnonzero(~(shares <= limit))[:1]:
                 failures.append((orders[i], steps[i], leaf, shares[i]))
         worst = float(np.max(worst))
-        self.comparisons.append((bound, worst, limit))
+        self.comparisons.append({"name": bound, "worst": worst, "bound": limit})
         if failures:
             _, step, leaf, share = min(failures)
             raise ParityError(step, leaf, f"error {share:.3g}, bound {limit:g}")
@@ -114,7 +127,7 @@ class Device:
         for step, leaf, mine, expected in _pairs(ours, theirs):
             if mine.dtype != expected.dtype or mine.tobytes() != expected.tobytes():
                 raise ParityError(step, leaf, f"{mine!r} is not {expected!r}")
-        self.comparisons.append(("same bits", 0.0, 0.0))
+        self.comparisons.append({"name": "same bits", "worst": 0.0, "bound": 0.0})
 
 
 def _pairs(ours, theirs):
@@ -132,7 +145,7 @@ def _distances(steps, others, bound):
     """One leaf's distance at each step."""
     difference = np.abs(np.asarray(steps, np.float64) - np.asarray(others, np.float64))
     difference = difference.reshape(len(steps), difference[0].size)
-    if bound == "bfloat16 products":
+    if BOUNDS[bound].frobenius:
         return np.linalg.norm(difference, axis=1)
     return np.max(difference, axis=1, initial=0)
 

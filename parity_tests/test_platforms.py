@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from parity_tests import report
+from parity_tests.bounds import BOUNDS
 from parity_tests.harness import Device
 from parity_tests.pages import ROOT
 
@@ -19,12 +20,26 @@ SAMPLE = """
 import numpy as np
 import pytest
 
+from parity_tests.reference.sample import Rewritten, rewritten
+
 def compare(device, value, bound="float32"):
     device.assert_within([{"w": value}], [{"w": 0.0}], bound, lambda step, leaf: 1)
 
 def test_close(device, dtype):
-    compare(device, 1e-11, dtype.name)
     compare(device, 1e-12, dtype.name)
+    compare(device, 1e-13, dtype.name)
+
+def test_rewritten_function(device):
+    compare(device, rewritten())
+
+def test_rewritten_class(device):
+    compare(device, Rewritten().value())
+
+def test_live_after_a_rewrite(device):
+    compare(device, 0.0)
+
+def test_skipped(device):
+    pytest.skip("not today")
 
 def test_nan(device):
     compare(device, np.nan)
@@ -36,6 +51,15 @@ def test_planted(device):
 def test_not_parity():
     pass
 """
+# A new file in reference/, which declares nothing.
+REWRITE = """
+def rewritten():
+    return 0.0
+
+class Rewritten:
+    def value(self):
+        return 0.0
+"""
 # Gives the CPU a TPU's name, to reach what the fixtures and the report do for one.
 RENAMED = """
 from parity_tests.harness import Device
@@ -46,11 +70,12 @@ Device.find = classmethod(lambda cls, _: cls("tpu", jax.devices("cpu")[0], "cpu"
 @pytest.fixture
 def checkout(tmp_path):
     """The harness and a few tests, to run in another process."""
-    (tmp_path / "parity_tests").mkdir()
-    modules = ("__init__", "bounds", "conftest", "harness", "pages", "report")
+    (tmp_path / "parity_tests" / "reference").mkdir(parents=True)
+    modules = ("__init__", "bounds", "conftest", "harness", "pages", "reference/__init__", "report")
     for name in ("conftest.py", "pyproject.toml", *(f"parity_tests/{m}.py" for m in modules)):
         shutil.copy(ROOT / name, tmp_path / name)
     (tmp_path / "parity_tests" / "test_sample.py").write_text(SAMPLE)
+    (tmp_path / "parity_tests" / "reference" / "sample.py").write_text(REWRITE)
     absent = "import pytest\npytest.importorskip('no_such_package')"
     (tmp_path / "parity_tests" / "test_optional.py").write_text(absent)
     return tmp_path
@@ -105,20 +130,23 @@ def test_report_from_two_workers(checkout):
     folder = checkout / "out" / "reports"
     written = json.loads((folder / "cpu.json").read_text())
     assert written["versions"]["jax"] == jax.__version__
-    cases = {
-        name.split("::")[1]: (c["outcome"], c["errors"]) for name, c in written["cases"].items()
+    assert written["passed_by_file"] == {"test_sample.py": {"live": 3, "rewrite": 2, "other": 1}}
+    assert {name: (row["worst"], row["case"]) for name, row in written["worst"].items()} == {
+        "float32": ("nan", "test_sample.py::test_nan"),
+        "float64": (1e-12, "test_sample.py::test_close[float64]"),
     }
-    assert cases == {
-        "test_close[float32]": ("passed", {"float32": {"worst": 1e-11, "bound": 5e-5}}),
-        "test_close[float64]": ("passed", {"float64": {"worst": 1e-11, "bound": 1e-10}}),
-        "test_nan": ("failed", {"float32": {"worst": "nan", "bound": 5e-5}}),
-        "test_planted": ("passed", {}),
-    }
+    assert list(written["not_passed"]) == [f"test_sample.py::test_{n}" for n in ("nan", "skipped")]
     text = (folder / "cpu.md").read_text()
-    assert "| passed | float64 | 1e-11 | 1e-10 |" in text
+    assert f"| float64 | 1e-12 | {BOUNDS['float64'].cpu:.2g} |" in text
+    assert "| `test_sample.py::test_skipped` | skipped (not today) |" in text
     assert "no_such_package" in text
+    assert "test_planted" not in text
+    listing = (folder / "cpu-cases.md").read_text()
+    assert "::test_rewritten_class` | passed | sample | float32 | 0 |" in listing
+    assert "::test_planted` | passed |  |  |" in listing
     table = report.platforms_table(folder)
-    assert "| CPU | [1 failed, 3 passed, modules left out: 1, the run failed]" in table
+    status = "1 failed, 6 passed, 1 skipped, modules left out: 1, the run failed"
+    assert f"| CPU | [{status}](../reports/cpu.md) | 3 | 2 | 1 |" in table
     assert table.count("compiled, not run") == 2
 
 
@@ -129,6 +157,16 @@ def test_float64_is_not_applicable_on_a_tpu(checkout):
     assert done.returncode == 0, done.stdout + done.stderr
     table = report.platforms_table(checkout / "reports")
     assert "| TPU | [1 not applicable, 1 passed, modules left out: 1, part of the suite]" in table
+    assert {path.name for path in (checkout / "reports").iterdir()} == {"tpu.json", "tpu.md"}
+    assert (checkout / "out" / "reports" / "tpu-cases.md").exists()
+
+
+def test_no_bound_is_far_above_its_worst_error():
+    """Generated tests are left out: their bounds are for the deep form, which no report has."""
+    worst = report.read("cpu")["worst"]
+    for name, bound in BOUNDS.items():
+        if not name.startswith("generated"):
+            assert bound.cpu / 10 <= float(worst[name]["worst"]) <= bound.cpu, name
 
 
 def test_the_manual_s_tables_are_current():

@@ -35,6 +35,7 @@ TORCH = {
     "sparse_adam": DenseSparseAdam,
 }
 WITHOUT_DECAY = ("rprop", "sparse_adam")
+FLOAT64_BOUNDS = {"asgd": "float64 ASGD", "nadam": "float64 NAdam", "radam": "float64"}
 
 
 def shapes_for(name):
@@ -45,5 +46,7 @@ def shapes_for(name):
 
 def bound_for(name, dtype):
     if name == "muon":
-        return "bfloat16 products"
-    return "float32 scalars" if name in ("nadam", "asgd") and dtype == "float64" else str(dtype)
+        return "Muon"
+    if dtype != "float64":
+        return str(dtype)
+    return FLOAT64_BOUNDS.get(name, "float64 rule")
