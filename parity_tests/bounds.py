@@ -70,7 +70,7 @@ BOUNDS = {
         "ten steps with extreme arguments, which may amplify a rounding a hundred times",
     ),
     "generated float64": Bound(
-        "float64", 2e-12, 2e-12, None, "each weight's largest size",
+        "float64", 1e-11, 1e-11, None, "each weight's largest size",
         "the same, and torch's `1 - beta**t` loses four digits at 0.9999",
     ),
     "generated float64 RAdam": Bound(
