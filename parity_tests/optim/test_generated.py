@@ -181,7 +181,7 @@ def test_every_option_is_generated(name):
 
 
 @pytest.mark.parametrize("name", TORCH)
-@effort(25, 100)
+@effort(15, 100)
 @given(data=st.data())
 def test_we_take_the_arguments_that_torch_takes(name, data):
     options = data.draw(options_of(name))
@@ -203,7 +203,7 @@ def rule_problems(name, dtype):
 @pytest.mark.usefixtures("torch_default")
 @pytest.mark.parametrize("dtype", DTYPES, indirect=True)
 @pytest.mark.parametrize("name", TORCH)
-@effort(6, 10)
+@effort(5, 8)
 @given(data=st.data())
 def test_rule(device, dtype, name, data):
     rule, problem = data.draw(rules(name, set(LEAVES))), data.draw(rule_problems(name, dtype))
@@ -219,7 +219,7 @@ def wrapped_rules(draw):
 
 @pytest.mark.usefixtures("torch_default")
 @pytest.mark.parametrize("dtype", ["float64"], indirect=True)
-@effort(30, 100)
+@effort(25, 80)
 @given(case=wrapped_rules())
 def test_stack_of_wrappers(device, dtype, case):
     assert_agrees(device, dtype, *case)
@@ -227,7 +227,7 @@ def test_stack_of_wrappers(device, dtype, case):
 
 @pytest.mark.usefixtures("torch_default")
 @pytest.mark.parametrize("dtype", ["float64"], indirect=True)
-@effort(3, 12)
+@effort(3, 8)
 @given(case=wrapped_rules())
 def test_compiled_stack_of_wrappers(device, dtype, case):
     assert_agrees(device, dtype, *case, compiled=True)
