@@ -24,6 +24,9 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 0, 1 if it failed, 2 for bad arguments.
 
+    Args:
+        argv: The arguments after the program's name. The default is those of the process.
+
     >>> main(["inspect", "no-such-file.pt"])
     1
     """
@@ -58,4 +61,5 @@ def _reason(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     # The readers name their argument, which is a flag here.
-    return str(error).replace("max_memory", "--max-memory") or type(error).__name__
+    message = str(error).replace("raise max_memory", "raise --max-memory")
+    return message or type(error).__name__

@@ -29,15 +29,19 @@ def seeds():
     from safetensors.torch import save
 
     yield b"\0" + save({"a": torch.ones(2, 2), "b": torch.ones(1, dtype=torch.bfloat16)})
+    script = io.BytesIO()
+    torch.jit.save(torch.jit.script(torch.nn.Linear(1, 1)), script)
+    yield b"\0" + script.getvalue()
     values = [
         shared_views(torch),
         [np.ones((2, 2)).T, np.float32(1), np.array(["a"]), np.array([None])],
         [argparse.Namespace(out=pathlib.Path("a")), {1}, frozenset({2}), b"a", 1j, range(2)],
         torch.ones(4, dtype=torch.uint16),
         torch.eye(2).to_sparse(),
+        {"model": torch.nn.Sequential(torch.nn.BatchNorm1d(1))},
     ]
     for value in values:
-        for protocol, is_zip in ((2, False), (2, True), (5, True)):
+        for protocol, is_zip in ((1, False), (2, False), (2, True), (5, True)):
             file = io.BytesIO()
             torch.save(value, file, pickle_protocol=protocol, _use_new_zipfile_serialization=is_zip)
             yield b"\0" + file.getvalue()

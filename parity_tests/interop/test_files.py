@@ -150,6 +150,22 @@ def test_other_classes_keep_their_data_as_placeholders(through_torch):
     assert_same(module["_parameters"]["weight"], model.weight)
 
 
+@pytest.mark.parametrize("is_zip", [False, True])
+def test_the_oldest_protocols_are_read_as_far_as_torch_reads_them(path, is_zip):
+    def load(value, protocol):
+        torch.save(value, path, pickle_protocol=protocol, _use_new_zipfile_serialization=is_zip)
+        return interop.load(path)
+
+    plain = {"args": argparse.Namespace(lr=0.1), "text": "é" * 2000, "rest": [True, 2**70, b"a"]}
+    state = {**plain, "parts": [part.state_dict() for part in training_state()]}
+    assert_same(load(state, 1), state)
+    assert_same(load(plain, 0), plain)
+    with pytest.raises(ValueError, match=r"protocol 0.*torch\.load cannot read it either"):
+        load(state, 0)
+    with pytest.raises((AssertionError, RuntimeError, TypeError, ValueError)):
+        torch.load(path, weights_only=False)
+
+
 def test_arrays_are_mapped_and_writing_to_them_leaves_the_file(through_torch, path):
     loaded = through_torch(torch.zeros(100_000))
     loaded += 1
@@ -206,9 +222,6 @@ def test_reads_hugging_face_folders(tmp_path, name, write):
 
 @pytest.mark.filterwarnings("ignore")
 def test_says_what_it_cannot_read(path):
-    torch.jit.save(torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)), path)
-    with pytest.raises(ValueError, match="TorchScript"):
-        interop.load(path)
     for tensor, message in [
         (torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8), "QInt8Storage"),
         (torch.zeros(2, dtype=torch.complex32), "complex32"),
@@ -276,6 +289,7 @@ def test_a_loaded_file_can_be_saved_over_itself_and_resumed(path):
         (object, "'a.0' is a object"),
         (lambda: jax.random.key(0), "'a.0' has dtype key.*key_data"),
         (lambda: np.zeros(1, "datetime64[s]"), "which torch lacks"),
+        (lambda: np.ma.array([1, 2], mask=[0, 1]), "'a.0' is a masked array"),
     ],
 )
 def test_a_refused_save_leaves_the_old_file(path, make, message):

@@ -67,7 +67,8 @@ def call(budget: Budget, function: Any, args: Any) -> Any:
         # A file can pass one large argument many times over, and most calls copy theirs.
         sized = (str, bytes, bytearray, tuple, list, dict, set, frozenset)
         budget.charge(sum(8 + len(arg) if isinstance(arg, sized) else 8 for arg in args), name)
-        if (made := _CALLS[name](budget, *args)) is not None:
+        made = _CALLS[name](budget, *args)
+        if made is not None:
             return made
     if _is_dpr(name) and len(args) == len(CheckpointState._fields):
         return CheckpointState(*args)
@@ -118,7 +119,7 @@ def _device_tensor(budget: Budget, data: Any, dtype: Any, *_: Any) -> Any:
     if not (isinstance(data, np.ndarray) and isinstance(dtype, np.dtype)) or data.dtype.hasobject:
         return None
     budget.charge(data.size * dtype.itemsize, "its tensors")
-    return data.astype(dtype) if dtype.name in DTYPES else None
+    return np.array(data, DTYPES[dtype.name]) if dtype.name in DTYPES else None
 
 
 def _first(_budget: Budget, value: Any, *_: Any) -> Any:
@@ -180,8 +181,11 @@ def _device(_budget: Budget, kind: Any, index: Any = None) -> Any:
     return _expect(kind, str) + ("" if index is None else f":{_expect(index, int)}")
 
 
-def _old_style_object(_budget: Budget, cls: Any, _base: Any, value: Any) -> Placeholder:
-    return Placeholder(_expect(cls, Placeholder).name, () if value is None else (value,))
+def _old_style_object(_budget: Budget, cls: Any, _base: Any, value: Any) -> Any:
+    """Pickle protocols 0 and 1 make every object this way."""
+    if _expect(cls, Placeholder).name == "argparse.Namespace":
+        return argparse.Namespace()
+    return Placeholder(cls.name, () if value is None else (value,))
 
 
 _IS_POSIX = isinstance(pathlib.Path(), pathlib.PurePosixPath)

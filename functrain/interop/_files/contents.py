@@ -1,8 +1,17 @@
-"""What a reader gives back."""
+"""What a reader is asked for, and what it gives back."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `loading.read`."""
+
+    verify: bool
+    max_memory: int | None
+    remember_classes: bool
 
 
 @dataclass(frozen=True)
@@ -16,7 +25,7 @@ class Contents:
         placeholders: The classes and functions that were not built.
         verified: Whether the file has checksums, and they were checked.
         metadata: The text that a safetensors file holds beside its arrays.
-        notes: What the value leaves out of the file, as sentences for warnings.
+        notes: Where the value is not simply what the file holds, as clauses for a warning.
     """
 
     value: Any

@@ -1,14 +1,14 @@
 """Hugging Face's model folders: one file of weights, or an index and its shards."""
 
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from functrain._core.files import foreign_format
 from functrain._core.leaves import refuse
 from functrain.interop._files import own_format
-from functrain.interop._files.contents import Contents
+from functrain.interop._files.contents import Contents, Options
+from functrain.interop._files.reading import read_file
 
 INDEX_SUFFIX = ".index.json"
 _WEIGHTS = (  # in the order of preference
@@ -22,24 +22,28 @@ _WEIGHTS = (  # in the order of preference
 _MAX_INDEX_BYTES = 100_000_000
 
 
-def weights_in(folder: Path) -> Path:
+def weights_in(folder: Path) -> Path | None:
     for name in (own_format.FOLDER_INDEX, *_WEIGHTS):
         for path in (folder / name, folder / (name + INDEX_SUFFIX)):
             if path.is_file():
                 return path
+    return None
+
+
+def no_weights_in(folder: Path) -> FileNotFoundError:
     found = sorted(path.name for path in folder.iterdir())[:10]
-    raise FileNotFoundError(
+    return FileNotFoundError(
         f"cannot load {folder}: the folder has no {_WEIGHTS[0]}, {_WEIGHTS[1]} or index of "
-        f"shards. Name one of its files: {found}"
+        f"shards. Name one of its files or folders: {found}"
     )
 
 
-def read_shards(index: Path, read: Callable[[Path], Contents]) -> Contents:
+def read_shards(index: Path, options: Options) -> Contents:
     places = _weight_map(index)
     files = sorted(set(places.values()))
     missing = [file for file in files if not (index.parent / file).is_file()]
     refuse(f"cannot load {index}: shards are missing", missing)
-    shards = {file: read(index.parent / file) for file in files}
+    shards = {file: read_file(index.parent / file, options) for file in files}
     weights: dict[str, Any] = {}
     homes: dict[str, str] = {}
     problems = []

@@ -1,5 +1,6 @@
 """The format before torch 1.6: five pickles in a row, then each storage's length and bytes."""
 
+import pickle
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,19 @@ from functrain.interop._files.limits import BadFile, Budget, cut_off
 from functrain.interop._files.tensors import StorageId
 from functrain.interop._files.unpickler import Cursor, Unpickler
 
-MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
+MAGIC = _MAGIC_NUMBER.to_bytes(10, "little")
+_MAGIC_AS_TEXT = pickle.LONG + str(_MAGIC_NUMBER).encode()  # in pickle protocols 0 and 1
 _VERSION = 1001
 
 
-def load(data: memoryview, budget: Budget) -> tuple[Any, set[str]]:
+def is_legacy(head: bytes) -> bool:
+    if head.startswith(pickle.PROTO):
+        return MAGIC in head[:32]
+    return head.startswith(_MAGIC_AS_TEXT)
+
+
+def load(data: memoryview, budget: Budget, remember_classes: bool) -> tuple[Any, set[str]]:
     # Where a storage lies is known only after the pickle that uses it. So a first pass learns the
     # sizes, with the file's first bytes standing in for every storage.
     declared: dict[str, StorageId] = {}
@@ -42,5 +51,5 @@ def load(data: memoryview, budget: Budget) -> tuple[Any, set[str]]:
             raise cut_off(f"a storage of {wanted.nbytes:,} bytes is missing or has another size")
         return np.frombuffer(records[wanted.key], wanted.dtype)
 
-    unpickler = Unpickler(Cursor(data[start:], budget), storage)
+    unpickler = Unpickler(Cursor(data[start:], budget), storage, remember_classes=remember_classes)
     return unpickler.load(), unpickler.unknown

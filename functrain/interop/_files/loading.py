@@ -1,23 +1,25 @@
 """`interop.load`."""
 
-import functools
 import warnings
 from typing import Any
 
 from functrain._core.files import StrPath, local_path
-from functrain.interop._files import folders, own_format
-from functrain.interop._files.contents import Contents
+from functrain.interop._files import distributed, folders, own_format
+from functrain.interop._files.contents import Contents, Options
 from functrain.interop._files.reading import read_file
 
 _MOST_NAMES_SHOWN = 20
 
 
 def load(path: StrPath, *, verify: bool = False, max_memory: int | None = None) -> Any:
-    """Read a `torch.save` file, a safetensors file or a Hugging Face folder. It needs no torch.
+    """Read a `torch.save` file, a safetensors file or a checkpoint's folder. It needs no torch.
 
     Tensors come back as memory-mapped numpy arrays; writing to them leaves the file alone. No code
     from the file is run: an object of a class that is not on the allow-list becomes a
     `Placeholder`, with a warning. A file that cannot be read raises a `ValueError` that says why.
+
+    A folder may be Hugging Face's, or that of `torch.distributed.checkpoint`, whose tensors are
+    joined in memory. A pickled module and a TorchScript archive give their `state_dict`.
 
     A safetensors file gives a flat dict. That holds for functrain's own checkpoints too, whose
     plain values are included and whose checksums are always checked.
@@ -35,27 +37,49 @@ def load(path: StrPath, *, verify: bool = False, max_memory: int | None = None) 
     ...     interop.load(f"{folder}/run.pt")
     {'model': {'bias': array([0., 0.], dtype=float32)}, 'step': 7}
     """
-    contents = read(path, verify=verify, max_memory=max_memory)
+    contents = read(path, verify=verify, max_memory=max_memory, remember_classes=False)
+    remarks = list(contents.notes[:_MOST_NAMES_SHOWN])
     if contents.placeholders:
-        warnings.warn(
-            f"{path}: no code from a file is run, so placeholders stand for "
-            + _listed(sorted(contents.placeholders)),
-            stacklevel=2,
-        )
+        names = _listed(sorted(contents.placeholders))
+        remarks.insert(0, f"no code from a file is run, so placeholders stand for {names}")
+    if remarks:
+        warnings.warn(f"{path}: {'; '.join(remarks)}", stacklevel=2)
     if contents.format == own_format.FORMAT:
         return own_format.by_name(contents.value)
     return contents.value
 
 
-def read(path: StrPath, *, verify: bool = False, max_memory: int | None = None) -> Contents:
-    """What `load` reads, with the facts about the file and without warnings."""
+def read(
+    path: StrPath,
+    *,
+    verify: bool = False,
+    max_memory: int | None = None,
+    remember_classes: bool = True,
+) -> Contents:
+    """What `load` reads, with the facts about the file and without warnings.
+
+    With `remember_classes`, some strings, tuples, dicts and arrays come in the subclasses of
+    `originals`, so that `saving.save_like_original` can write them back as what they were.
+    """
     path = local_path(path)
-    read_one = functools.partial(read_file, verify=verify, max_memory=max_memory)
+    options = Options(verify, max_memory, remember_classes)
+    if path.is_file() and path.suffix == distributed.SHARD_SUFFIX:
+        raise ValueError(
+            f"cannot load {path}: it is one rank's part of a torch.distributed.checkpoint. "
+            f"Pass the checkpoint's folder, {path.parent}."
+        )
+    if path.name == distributed.METADATA:
+        return distributed.read(path.parent, options)
     if path.is_dir():
-        path = folders.weights_in(path)
+        weights = folders.weights_in(path)
+        if weights is None and distributed.is_checkpoint(path):
+            return distributed.read(path, options)
+        if weights is None:
+            raise folders.no_weights_in(path)
+        path = weights
     if path.name.endswith(folders.INDEX_SUFFIX):
-        return folders.read_shards(path, read_one)
-    return read_one(path)
+        return folders.read_shards(path, options)
+    return read_file(path, options)
 
 
 def _listed(names: list[str]) -> str:

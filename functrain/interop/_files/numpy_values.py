@@ -32,10 +32,11 @@ def array_from(budget: Budget, data: Any, dtype: Any, shape: Any, fortran: bool)
     count = math.prod(shape)
     if isinstance(data, str):  # Python 2 wrote bytes as text
         data = data.encode("latin1")
-    kinds, length = (
-        ((list,), count) if dtype.hasobject else ((bytes, bytearray), count * dtype.itemsize)
-    )
-    if not isinstance(data, kinds) or len(data) != length:
+    if dtype.hasobject:
+        fits = isinstance(data, list) and len(data) == count
+    else:
+        fits = isinstance(data, bytes | bytearray) and len(data) == count * dtype.itemsize
+    if not fits:
         raise BadFile(f"a numpy array's data does not fit its shape {shape} and dtype {dtype}")
     budget.charge(count * dtype.itemsize, "its numpy arrays")
     if isinstance(data, list):

@@ -1,16 +1,40 @@
 """What stands in for an object whose class is not on the allow-list."""
 
+import pickle
 from dataclasses import dataclass, field
 from typing import Any
+
+
+@dataclass(frozen=True)
+class Global:
+    """A class or a function, as a pickle names it."""
+
+    module: str
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """How a pickle makes an object. `args` is set only where they are not the placeholder's."""
+
+    function: "Global | Placeholder"
+    opcode: bytes = pickle.REDUCE
+    args: tuple[Any, ...] | None = None
 
 
 @dataclass(eq=False, repr=False, slots=True)
 class Placeholder:
     """The data of an object that `load` did not build, because that would run its code.
 
-    `name` is the class or function that the file names, and `args` and `kwargs` are what it
-    would have been called with. `state` is usually the object's attributes. `items` and
-    `elements` are filled for subclasses of dict and list. Indexing reads `contents`.
+    Indexing reads `contents`.
+
+    Args:
+        name: The class or function that the file names.
+        args: What it would have been called with, such as a namedtuple's values.
+        kwargs: The keywords of that call.
+        state: Usually the object's attributes.
+        items: The items of a subclass of dict.
+        elements: The elements of a subclass of list.
 
     >>> pair = Placeholder("train.Pair", args=(3, 0.5))  # a namedtuple
     >>> step, loss = pair
@@ -24,17 +48,20 @@ class Placeholder:
     state: Any = None
     items: dict[Any, Any] = field(default_factory=dict)
     elements: list[Any] = field(default_factory=list)
+    _origin: Global | Call | None = field(default=None, init=False)
 
     @property
     def contents(self) -> Any:
         """The one part that holds data, or a dict of the parts if several do."""
-        parts = {
-            part: value
-            for part in ("args", "kwargs", "state", "items", "elements")
-            if (value := getattr(self, part)) is not None
-            and not (isinstance(value, tuple | dict | list) and len(value) == 0)
-        }
-        return parts if len(parts) > 1 else next(iter(parts.values()), ())
+        parts = {}
+        for part in ("args", "kwargs", "state", "items", "elements"):
+            value = getattr(self, part)
+            is_empty = isinstance(value, tuple | dict | list) and len(value) == 0
+            if value is not None and not is_empty:
+                parts[part] = value
+        if len(parts) > 1:
+            return parts
+        return next(iter(parts.values()), ())
 
     def __getitem__(self, key: Any) -> Any:
         return self.contents[key]
@@ -44,3 +71,12 @@ class Placeholder:
 
     def __repr__(self) -> str:
         return f"<Placeholder {self.name}>"
+
+
+def call_of(
+    function: Global | Placeholder, *args: Any, opcode: bytes = pickle.REDUCE
+) -> Placeholder:
+    """The placeholder for what a pickle gets from `function(*args)`."""
+    placeholder = Placeholder(function.name, args)
+    placeholder._origin = Call(function, opcode)
+    return placeholder

@@ -14,7 +14,8 @@ def plain_data(value: Any) -> Any:
     """One level of `value` in built-in types, or `value` itself if there is nothing to change."""
     if isinstance(value, Placeholder):
         contents = value.contents
-        return value.name if isinstance(contents, tuple) and not contents else contents
+        has_no_data = isinstance(contents, tuple) and not contents
+        return value.name if has_no_data else contents
     if isinstance(value, argparse.Namespace | Record):
         return vars(value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):

@@ -7,29 +7,28 @@ import struct
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
 
 from functrain._core import safetensors_file
 from functrain._core.files import foreign_format
-from functrain.interop._files import legacy_format, own_format, zip_format
-from functrain.interop._files.contents import Contents
+from functrain.interop._files import legacy_format, modules, own_format, torchscript, zip_format
+from functrain.interop._files.contents import Contents, Options
 from functrain.interop._files.limits import BadFile, Budget, cut_off, measure, memory_cap
 
 _HEAD = 512
 # What pickle, zipfile, numpy and our stand-ins raise when they are given the wrong thing.
-_MALFORMED = (
+MALFORMED = (
     *(pickle.UnpicklingError, struct.error, zlib.error, EOFError, NotImplementedError),
     *(ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError),
 )
 
 
-def read_file(path: Path, *, verify: bool, max_memory: int | None) -> Contents:
+def read_file(path: Path, options: Options) -> Contents:
     with path.open("rb") as file:
         head = file.read(_HEAD)
-        budget = Budget(memory_cap(path.stat().st_size, max_memory))
-        if head[8:9] != b"{" or head.startswith(zip_format.MAGIC):
-            with refusals_naming(path):
-                return _read_torch(file, head, verify, budget)
+    budget = Budget(memory_cap(path.stat().st_size, options.max_memory))
+    if head[8:9] != b"{" or head.startswith(zip_format.MAGIC):
+        with refusals_naming(path):
+            return read_torch(mapped(path), options, budget)
     arrays, metadata = safetensors_file.read(path)
     if own_format.is_ours(metadata):
         return own_format.read(path, metadata)
@@ -43,26 +42,41 @@ def refusals_naming(path: Path) -> Iterator[None]:
         yield
     except BadFile as error:
         raise ValueError(f"cannot load {path}: {error}.") from error.__cause__
-    except _MALFORMED as error:
+    except MALFORMED as error:
         cause = f"{type(error).__name__}: {str(error)[:200]}"
         raise ValueError(f"cannot load {path}: it is damaged ({cause}).") from error
 
 
-def _read_torch(file: IO[bytes], head: bytes, verify: bool, budget: Budget) -> Contents:
-    is_zip = head.startswith(zip_format.MAGIC)
-    if not is_zip and not (head.startswith(pickle.PROTO) and legacy_format.MAGIC in head[:32]):
-        raise _unknown(head)
-    data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
-    if is_zip:
-        archive = zip_format.Archive(file, data, budget)
-        verified = verify and archive.verify()
-        value, unknown = archive.load()
+def mapped(path: Path) -> memoryview:
+    """The file's bytes. Writing to them leaves the file alone."""
+    if path.stat().st_size == 0:  # which mmap refuses
+        return memoryview(b"")
+    with path.open("rb") as file:
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+
+
+def read_torch(data: memoryview, options: Options, budget: Budget) -> Contents:
+    """What `torch.save` or `torch.jit.save` wrote as `data`."""
+    head = bytes(data[:_HEAD])
+    if head.startswith(zip_format.MAGIC):
+        archive = zip_format.Archive(data, budget)
+        kind, verified = "torch zip", options.verify and archive.verify()
+        value, unknown = archive.load(options.remember_classes)
+        if torchscript.is_torchscript(archive):
+            weights = torchscript.state_dict(archive, value, budget)
+            remarks = tuple(torchscript.notes(archive))
+            return Contents(weights, "TorchScript", len(data), verified=verified, notes=remarks)
+    elif legacy_format.is_legacy(head):
+        kind, verified = "torch legacy", False
+        value, unknown = legacy_format.load(data, budget, options.remember_classes)
     else:
-        verified = False
-        value, unknown = legacy_format.load(data, budget)
+        raise _unknown(head)
     measure(value)
-    kind = "torch zip" if is_zip else "torch legacy"
-    return Contents(value, kind, len(data), frozenset(unknown), verified)
+    notes: list[str] = []
+    if unknown:
+        value, notes = modules.with_state_dicts(value, budget)
+        measure(value)
+    return Contents(value, kind, len(data), frozenset(unknown), verified, notes=tuple(notes))
 
 
 def _unknown(head: bytes) -> BadFile:

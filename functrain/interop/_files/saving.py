@@ -1,4 +1,4 @@
-"""`interop.save`."""
+"""`interop.save`, and the way back for a file that `loading.read` has read."""
 
 import warnings
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from functrain._core import safetensors_file
 from functrain._core.files import StrPath, atomic_write, local_path
 from functrain._core.leaves import unbox
 from functrain._core.tensors import is_tensor, to_numpy
-from functrain.interop._files import own_format, zip_format
+from functrain.interop._files import own_format, weights_only, zip_format
 from functrain.interop._files.dtypes import Array
 from functrain.interop._files.pickler import Pickler
 
@@ -47,16 +47,35 @@ def save(path: StrPath, obj: Any) -> None:
         save_for_torch(path, obj)
 
 
-def save_for_torch(path: Path, obj: Any, max_bytes: int | None = None) -> None:
-    """Write torch's zip format, unless its tensors would take more than `max_bytes`."""
+def save_like_original(path: StrPath, obj: Any) -> None:
+    """Write a torch file back, so that the program that saved it gets its own classes again.
+
+    Whatever `loading.read` gave is pickled as what it was: placeholders, numpy's arrays, devices
+    and the like. Of the new entries, arrays become tensors on the CPU, and all else is pickled as
+    it is, so give Python's numbers and not numpy's. A module that was read as its state_dict is
+    written as the module, with the entries that this very dict holds now.
+
+    Args:
+        path: Where to write. The file is replaced whole or not at all.
+        obj: The `value` of `loading.read`, with some entries replaced.
+    """
     pickler = Pickler()
     pickled = pickler.dumps(obj)
+    with atomic_write(local_path(path)) as file:
+        zip_format.write(file, pickled, pickler.storages)
+
+
+def save_for_torch(path: Path, obj: Any, max_bytes: int | None = None) -> None:
+    """Write torch's zip format, unless its tensors would take more than `max_bytes`."""
+    plain, changes = weights_only.simplified(obj)
+    pickler = Pickler()
+    pickled = pickler.dumps(plain)
     if max_bytes is not None:
         check_size(path, sum(storage.nbytes for storage in pickler.storages), max_bytes)
-    if pickler.simplified:
+    if changes:
         warnings.warn(
             f"{path}: so that torch.load(weights_only=True) opens it, saved "
-            + ", ".join(sorted(pickler.simplified)),
+            + ", ".join(sorted(changes)),
             stacklevel=3,
         )
     with atomic_write(path) as file:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from functrain.interop._files.dtypes import STORAGE_DTYPES, Array, DType
+from functrain.interop._files.dtypes import DTYPES, STORAGE_DTYPES, Array, DType
 from functrain.interop._files.limits import BadFile, Budget
 from functrain.interop._files.placeholder import Placeholder
 
@@ -56,6 +56,7 @@ def strided(
         raise BadFile("a tensor has no storage or no dtype")
     if dtype.hasobject or storage.dtype.hasobject:  # bytes must never be taken for pointers
         raise BadFile("a tensor holds Python objects")
+    dtype = DTYPES.get(dtype.name, dtype)  # without the mark that says it is torch's
     shape, strides = checked_sizes(shape, "shape"), checked_sizes(strides, "strides")
     if len(shape) != len(strides) or not is_size(offset):
         raise BadFile(f"a tensor of shape {shape} has a bad offset, or strides {strides}")

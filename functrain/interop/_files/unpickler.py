@@ -8,14 +8,21 @@ import pickle
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from functrain.interop._files import allowed, prescan
+from functrain.interop._files import allowed, originals, prescan
 from functrain.interop._files.dtypes import DTYPES, Array
 from functrain.interop._files.limits import BadFile, Budget, check_keys, cut_off
-from functrain.interop._files.placeholder import Placeholder
+from functrain.interop._files.placeholder import Call, Global, Placeholder, call_of
 from functrain.interop._files.tensors import StorageId
 
 _BYTES_PER_OBJECT = 256
-_MAX_LINE = 1_000
+_MAX_NAME = 1_000
+_NEVER_WRITTEN = b"".join(
+    [
+        *(pickle.INST, pickle.OBJ, pickle.STRING),
+        *(pickle.EXT1, pickle.EXT2, pickle.EXT4),
+        *(pickle.NEXT_BUFFER, pickle.READONLY_BUFFER),
+    ]
+)
 
 
 class Cursor:
@@ -37,10 +44,10 @@ class Cursor:
         return bytes(view)
 
     def readline(self) -> bytes:
-        ahead = bytes(self.data[self.position : self.position + _MAX_LINE])
-        if b"\n" not in ahead:
-            raise cut_off("a name in its pickle has no end")
-        return self.read(ahead.index(b"\n") + 1)
+        newline = prescan.NEWLINE.search(self.data, self.position)
+        if newline is None:
+            raise cut_off("a line of its pickle has no end")
+        return self.read(newline.end() - self.position)
 
 
 class _Memo(dict[int, Any]):
@@ -59,7 +66,8 @@ class _Memo(dict[int, Any]):
 class Unpickler(pickle._Unpickler):
     """Reads one pickle. `unknown` collects the names that became placeholders.
 
-    A dry run only visits the storages: every call gives a placeholder.
+    A dry run only visits the storages: every call gives a placeholder. With
+    `remember_classes`, values come in the classes of `originals`.
     """
 
     dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
@@ -67,11 +75,16 @@ class Unpickler(pickle._Unpickler):
     pop_mark: Callable[[], list[Any]]
 
     def __init__(
-        self, cursor: Cursor, storage: Callable[[StorageId], Array], *, dry_run: bool = False
+        self,
+        cursor: Cursor,
+        storage: Callable[[StorageId], Array],
+        *,
+        dry_run: bool = False,
+        remember_classes: bool = False,
     ) -> None:
         super().__init__(cursor, encoding="latin1")
         self._cursor, self._budget, self._storage = cursor, cursor.budget, storage
-        self._dry_run = dry_run
+        self._dry_run, self._remember_classes = dry_run, remember_classes
         self.memo = _Memo()
         self.unknown: set[str] = set()
 
@@ -82,13 +95,15 @@ class Unpickler(pickle._Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         self._budget.charge(_BYTES_PER_OBJECT + len(module) + len(name), "its pickle")
         if module == "torch" and name in DTYPES:
-            return DTYPES[name]
+            return originals.torch_dtype(name) if self._remember_classes else DTYPES[name]
         full_name = allowed.modern_name(f"{module}.{name}")
-        if not full_name.isprintable() or len(full_name) > _MAX_LINE:
+        if not full_name.isprintable() or len(full_name) > _MAX_NAME:
             raise BadFile("it names a class that cannot exist")
         if not allowed.is_allowed(full_name):
             self.unknown.add(full_name)
-        return Placeholder(full_name)
+        named = Placeholder(full_name)
+        named._origin = Global(module, name)
+        return named
 
     def persistent_load(self, pid: Any) -> Any:
         match pid:
@@ -97,20 +112,25 @@ class Unpickler(pickle._Unpickler):
         self._budget.charge(_BYTES_PER_OBJECT, "its pickle")
         return self._storage(StorageId.parse(pid))
 
-    def _call(self) -> None:
+    def _call(self, opcode: bytes) -> None:
         args, function = self.stack.pop(), self.stack.pop()
         self._budget.charge(_BYTES_PER_OBJECT, "its pickle")
         if self._dry_run:
             self.stack.append(Placeholder("anything"))
             return
         made = allowed.call(self._budget, function, args)
-        if isinstance(made, Placeholder) and made.name not in allowed.AWAITING_STATE:
-            self.unknown.add(made.name)
+        if isinstance(made, Placeholder):
+            if made._origin is None:  # else the call only handed on one of its arguments
+                made._origin = Call(function, opcode, None if made.args is args else args)
+            if made.name not in allowed.AWAITING_STATE:
+                self.unknown.add(made.name)
+        elif self._remember_classes:
+            made = originals.remembering(made, call_of(function, *args, opcode=opcode))
         self.stack.append(made)
 
     def _call_with_keywords(self) -> None:
         kwargs = self.stack.pop()
-        self._call()
+        self._call(pickle.NEWOBJ_EX)
         if not (isinstance(kwargs, dict) and isinstance(self.stack[-1], Placeholder)):
             raise BadFile("it passes keywords to something that takes none")
         self.stack[-1].kwargs = kwargs
@@ -118,6 +138,8 @@ class Unpickler(pickle._Unpickler):
     def _build(self) -> None:
         state, target = self.stack.pop(), self.stack.pop()
         made = allowed.with_state(self._budget, target, state)
+        if self._remember_classes and made is not target:
+            made = originals.remembering(made, target)
         if isinstance(made, Placeholder):
             self.unknown.add(made.name)
         elif made is not target and target in self.memo.unfinished:
@@ -140,6 +162,11 @@ class Unpickler(pickle._Unpickler):
         target = self._top(dict, "items")
         for key, value in zip(flat[::2], flat[1::2], strict=True):
             target[key] = value
+
+    def _dict(self) -> None:
+        flat = self.pop_mark()
+        self.stack.append({})
+        self._update(flat)
 
     def _members(self) -> list[Any]:
         members = self.pop_mark()
@@ -166,10 +193,17 @@ class Unpickler(pickle._Unpickler):
     def _length(self) -> int:
         return int.from_bytes(self._cursor.read(8), "little")
 
+    def _refuse_reference_in_text(self) -> None:
+        raise BadFile(
+            "it was saved with pickle protocol 0, which garbles the references to tensors, so "
+            "torch.load cannot read it either. Save it again with the default protocol"
+        )
+
     def _refuse(self) -> None:
         raise BadFile("its pickle has an instruction that torch.save does not write")
 
-    dispatch[pickle.REDUCE[0]] = dispatch[pickle.NEWOBJ[0]] = _call
+    dispatch[pickle.REDUCE[0]] = lambda self: self._call(pickle.REDUCE)
+    dispatch[pickle.NEWOBJ[0]] = lambda self: self._call(pickle.NEWOBJ)
     dispatch[pickle.NEWOBJ_EX[0]] = _call_with_keywords
     dispatch[pickle.BUILD[0]] = _build
     dispatch[pickle.APPEND[0]] = lambda self: self._extend([self.stack.pop()])
@@ -181,17 +215,6 @@ class Unpickler(pickle._Unpickler):
     dispatch[pickle.FROZENSET[0]] = _frozenset
     dispatch[pickle.BYTEARRAY8[0]] = _bytearray
     dispatch[pickle.FRAME[0]] = _length  # frames only help buffering, and the file is mapped
-    dispatch.update(
-        dict.fromkeys(
-            pickle.INST
-            + pickle.OBJ
-            + pickle.DICT
-            + pickle.STRING
-            + pickle.EXT1
-            + pickle.EXT2
-            + pickle.EXT4
-            + pickle.NEXT_BUFFER
-            + pickle.READONLY_BUFFER,
-            _refuse,
-        )
-    )
+    dispatch[pickle.DICT[0]] = _dict
+    dispatch[pickle.PERSID[0]] = _refuse_reference_in_text
+    dispatch.update(dict.fromkeys(_NEVER_WRITTEN, _refuse))

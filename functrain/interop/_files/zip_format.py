@@ -1,14 +1,16 @@
 """The format of torch 1.6 and later: a zip archive of one pickle and a record for each storage."""
 
+import io
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import IO, Any
 
+import jax
 import numpy as np
 
-from functrain.interop._files.dtypes import Array
+from functrain.interop._files.dtypes import DTYPES, Array
 from functrain.interop._files.limits import BadFile, Budget, cut_off
 from functrain.interop._files.tensors import StorageId
 from functrain.interop._files.unpickler import Cursor, Unpickler
@@ -21,28 +23,52 @@ _ALIGNMENT = 64
 _INFLATE_BYTES = 2048  # deflate expands about 1,000 times at most
 
 
+class _BufferFile(io.RawIOBase):
+    """Lets zipfile read a buffer, which `io.BytesIO` would copy."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data, self._position = data, 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        starts = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: len(self._data)}
+        if starts[whence] + offset < 0:
+            raise OSError("cannot seek before the start")
+        self._position = starts[whence] + offset
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        rest = self._data[self._position :]
+        taken = bytes(rest if size < 0 else rest[:size])
+        self._position += len(taken)
+        return taken
+
+
 class Archive:
     """The records of one file, as views of `data`."""
 
-    def __init__(self, file: IO[bytes], data: memoryview, budget: Budget) -> None:
+    def __init__(self, data: memoryview, budget: Budget) -> None:
         self._data, self._budget = data, budget
         self._records: dict[str, memoryview] = {}
         try:
-            with zipfile.ZipFile(file) as archive:
+            with zipfile.ZipFile(_BufferFile(data)) as archive:
                 entries = archive.infolist()
         except (zipfile.BadZipFile, OSError) as error:
             raise cut_off("the zip archive's directory, at its end, cannot be read") from error
         # Every record lies in one folder, which is named after the file as it was first saved.
         self._entries = {entry.filename.partition("/")[2]: entry for entry in entries}
-        if "constants.pkl" in self._entries:
-            raise BadFile(
-                "it is a TorchScript archive, which holds a program. "
-                "Save torch.jit.load(path).state_dict() with torch.save instead"
-            )
         if "data.pkl" not in self._entries:
             names = [entry.filename for entry in entries[:3]]
             raise BadFile(f"it is a zip archive that torch.save did not write, holding {names}")
+        if min(entry.header_offset for entry in entries) > 0:  # zipfile sees only the last one
+            raise BadFile(
+                "it holds several torch.save files in a row, as one rank's part of a "
+                "torch.distributed.checkpoint does. Pass the checkpoint's folder"
+            )
         self._charge_for_unpacking()
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._entries.keys()
 
     def _charge_for_unpacking(self) -> None:
         """All at once, so that a file that will not fit is refused before anything is unpacked."""
@@ -54,11 +80,11 @@ class Archive:
             if 2 * entry.file_size > self._budget.cap:  # whoever uses a record copies it
                 raise self._budget.exceeded(f"{what} and using it")
 
-    def load(self) -> tuple[Any, set[str]]:
+    def load(self, remember_classes: bool) -> tuple[Any, set[str]]:
         if "byteorder" in self._entries and bytes(self._record("byteorder")[:8]) != b"little":
             raise BadFile("it was saved on a big-endian machine")
-        self._check("data.pkl", pickled := self._record("data.pkl"))
-        unpickler = Unpickler(Cursor(pickled, self._budget), self._storage)
+        cursor = Cursor(self.checked_record("data.pkl"), self._budget)
+        unpickler = Unpickler(cursor, self._storage, remember_classes=remember_classes)
         return unpickler.load(), unpickler.unknown
 
     def verify(self) -> bool:
@@ -66,13 +92,14 @@ class Archive:
         if sum(entry.compress_size for entry in self._entries.values()) > len(self._data):
             raise cut_off("its records are larger than the file")
         for name in self._entries:
-            self._check(name, self._record(name))
+            self.checked_record(name)
         return self._entries["data.pkl"].CRC != 0
 
-    def _check(self, name: str, record: memoryview) -> None:
-        expected = self._entries[name].CRC
+    def checked_record(self, name: str) -> memoryview:
+        record, expected = self._record(name), self._entries[name].CRC
         if expected and zlib.crc32(record) != expected:
             raise BadFile(f"it is damaged: the checksum of its record {name!r} does not hold")
+        return record
 
     def _storage(self, wanted: StorageId) -> Array:
         record = np.frombuffer(self._record(f"data/{wanted.key}"), np.uint8)
@@ -120,7 +147,7 @@ def _inflate(packed: memoryview, size: int, name: str) -> memoryview:
     return unpacked
 
 
-def write(file: IO[bytes], pickled: bytes, storages: Iterable[Array]) -> None:
+def write(file: IO[bytes], pickled: bytes, storages: Iterable[Array | jax.Array]) -> None:
     with zipfile.ZipFile(file, "w") as archive:
         for name, record in _records(pickled, storages):
             entry = zipfile.ZipInfo(f"archive/{name}")
@@ -133,12 +160,12 @@ def write(file: IO[bytes], pickled: bytes, storages: Iterable[Array]) -> None:
                 stream.write(record)
 
 
-def _records(pickled: bytes, storages: Iterable[Array]) -> Iterator[tuple[str, memoryview]]:
+def _records(
+    pickled: bytes, storages: Iterable[Array | jax.Array]
+) -> Iterator[tuple[str, memoryview]]:
     yield "data.pkl", memoryview(pickled)
     yield "byteorder", memoryview(b"little")
     for key, storage in enumerate(storages):
-        little = np.asarray(
-            storage, storage.dtype if storage.dtype.isnative else storage.dtype.name
-        )
+        little = np.asarray(storage, DTYPES[storage.dtype.name])
         yield f"data/{key}", little.ravel().view(np.uint8).data
     yield "version", memoryview(b"3\n")
