@@ -1,6 +1,8 @@
 """Settings that the tests and the examples in docstrings share, and the choice of platform."""
 
 import os
+import sys
+import types
 from pathlib import Path
 
 import jax
@@ -13,6 +15,9 @@ from parity_tests.harness import AbsentPlatformError, Device
 from parity_tests.report import Recorder
 
 jax.config.update("jax_num_cpu_devices", 8)
+# timm and transformers import torchvision, whose usual build fails in this module beside a torch
+# without CUDA. It only serves operators that no test uses.
+sys.modules["torchvision._meta_registrations"] = types.ModuleType("_meta_registrations")
 
 ROOT = Path(__file__).parent
 # The long sweeps, which `make test-slow` runs so that `make test` stays under ten minutes.

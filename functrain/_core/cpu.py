@@ -93,29 +93,10 @@ def dot_in_float32(x: jax.Array, y: jax.Array, axes: Any, sharding: Any) -> jax.
     return product
 
 
-def position(index: int) -> np.ndarray[Any, Any]:
-    """`index`, in the form that `elements_at` takes."""
-    return np.array([index, -1], np.int32)
+def computed_once(value: jax.Array, count: jax.Array) -> jax.Array:
+    """`value`, in a form that XLA will not compute again for each result that needs it.
 
-
-def elements_at(vectors: Arrays, position: Any, counter: jax.Array) -> Arrays:
-    """One element of each vector. `counter` is any count, which is never negative.
-
-    XLA builds a constant index into a leaf's kernel, and must then compile one kernel for each
-    leaf. An index that it has to look up lets all leaves of one shape share a kernel.
+    It repeats cheap arithmetic, and must then copy the old state that the arithmetic reads. It does
+    not repeat a division, and cannot know that the sign of `count`, which is positive, is 1.
     """
-
-    def at(index: Any) -> Arrays:
-        return {key: _element(vector, index) for key, vector in vectors.items()}
-
-    def on_cpu() -> Arrays:
-        return at(_element(position, (counter < 0).astype(jnp.int32)))
-
-    if not vectors or not isinstance(position, jax.core.Tracer):
-        return at(position[0])
-    elements: Arrays = jax.lax.platform_dependent(cpu=on_cpu, default=lambda: at(position[0]))
-    return elements
-
-
-def _element(vector: Any, index: Any) -> Any:
-    return jax.lax.dynamic_index_in_dim(vector, index, keepdims=False, allow_negative_indices=False)
+    return value / jnp.sign(count).astype(value.dtype)

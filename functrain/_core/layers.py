@@ -48,24 +48,9 @@ def layer_kinds(tree: PyTree) -> dict[str, Kind]:
     return {layer: kind for layer, kind in kinds.items() if kind}
 
 
-def layout_name(name: str) -> str:
-    """All of a leaf's name that bears on its layout."""
-    field = name.rpartition(".")[2]
-    return field if field in ("kernel", "bias") else ""
-
-
 def is_kernel(name: str) -> bool:
     """Whether the leaf is in flax's layout, `(*window, inputs, outputs)`."""
     return name.rpartition(".")[2] == "kernel"
-
-
-def torch_axes(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The leaf's axes in the order in which its torch counterpart has them."""
-    axes = tuple(range(len(shape)))
-    if is_kernel(name):
-        return axes[:-3:-1] + axes[:-2]
-    is_padded_bias = name.rpartition(".")[2] == "bias" and set(shape[1:]) == {1}  # equinox's Conv
-    return axes[:1] if is_padded_bias else axes
 
 
 def _nodes(node: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:

@@ -9,7 +9,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from functrain._core.leaves import flatten
-from functrain._core.numerics import working_dtype
+from functrain._core.numerics import dtype_of, working_dtype
+from functrain._core.tensors import on_host
 from functrain._core.types import PyTree, Scalar
 
 
@@ -34,11 +35,12 @@ def widened_copy(tree: PyTree, keep_dtype: Iterable[str] = ()) -> PyTree:
 def filled_like(param: Any, fill: Scalar = 0.0, shape: tuple[int, ...] | None = None) -> jax.Array:
     """State for `param`, in its working dtype and sharded like it.
 
-    `shape` is that of a scalar, or the parameter's with some axes reduced to 1.
+    With another `shape`, it is split along the axes that are not reduced to 1, or else not at all.
     """
     dtype = working_dtype(param)
     if shape is not None and shape != np.shape(param):
-        if not shape:
+        sizes = zip(shape, np.shape(param), strict=False)
+        if len(shape) != np.ndim(param) or any(size not in (1, whole) for size, whole in sizes):
             return jnp.full(shape, fill, dtype)
         averaged = tuple(i for i, size in enumerate(np.shape(param)) if size != shape[i])
         return filled_like(param, fill).max(averaged, keepdims=True, initial=fill)
@@ -47,6 +49,20 @@ def filled_like(param: Any, fill: Scalar = 0.0, shape: tuple[int, ...] | None = 
         # Under jit a constant would be replicated; sharding follows the flow of data.
         return jnp.where(jnp.zeros_like(param, bool), param.astype(dtype), filled)
     return filled
+
+
+def copied_like(values: Any, like: Any) -> jax.Array:
+    """A copy of `values`, from any framework, with the dtype and the sharding of `like`."""
+    dtype = dtype_of(like)
+    if isinstance(values, jax.core.Tracer):
+        return jnp.asarray(values, dtype)
+    if isinstance(values, jax.Array):
+        owned: Any = jnp.array(values, dtype, copy=True)
+    else:
+        owned = np.array(on_host(values), dtype, order="C")
+    is_bound = not isinstance(like, jax.core.Tracer) and getattr(like, "committed", True)
+    placed: jax.Array = jax.device_put(owned, getattr(like, "sharding", None) if is_bound else None)
+    return placed
 
 
 def placed_like(value: jax.Array, leaf: Any) -> jax.Array:

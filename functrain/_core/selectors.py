@@ -35,7 +35,7 @@ def select_names(
     for glob in [selector] if isinstance(selector, str) else selector:
         pattern = re.compile(fnmatch.translate(glob))
         hits = [name for name in known if name == glob or pattern.match(name)]
-        if not hits and glob != "*":
+        if known and not hits and glob != "*":
             raise ValueError(f"{argument}: {glob!r} matches no leaf. {near_names(glob, known)}")
         matched.update(hits)
     return [name for name in leaves if name in matched]

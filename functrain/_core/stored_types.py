@@ -1,5 +1,7 @@
 """The names under which checkpoints know our own classes, wherever the code for them lives."""
 
+import collections
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -33,3 +35,26 @@ def is_ours(module: str) -> bool:
 
 def stored_type(name: str) -> Any:
     return _BY_NAME.get(name)
+
+
+@functools.cache
+def own_named_tuple(name: str, fields: tuple[str, ...]) -> type[Any]:
+    """The one class of this name with these fields, whether a rule or a file asks for it first."""
+    known = _BY_NAME.get(name)
+    if known is not None and getattr(known, "_fields", None) == fields:
+        return known
+    cls: Any = collections.namedtuple(name, fields, module=PACKAGE)  # type: ignore[misc]
+    cls.__reduce__ = _reduce  # type: ignore[method-assign]
+    _NAMES[cls] = name
+    _BY_NAME.setdefault(name, cls)
+    made: type[Any] = cls
+    return made
+
+
+def _reduce(state: Any) -> tuple[Any, ...]:
+    """For pickle, which could not import the class by its name."""
+    return _unpickled, (type(state).__name__, state._fields, tuple(state))
+
+
+def _unpickled(name: str, fields: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+    return own_named_tuple(name, fields)(*values)

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from functrain._core.leaves import is_instance
+from functrain._core.types import HostArray
 
 
 def is_tensor(value: Any) -> bool:
     return is_instance(value, "torch", "Tensor")
 
 
-def to_numpy(tensor: Any) -> np.ndarray[Any, Any]:
+def to_numpy(tensor: Any) -> HostArray:
     """The tensor's values, with the same bits. The result may share the tensor's memory."""
     torch = sys.modules["torch"]
     tensor = tensor.detach()
@@ -25,3 +26,16 @@ def to_numpy(tensor: Any) -> np.ndarray[Any, Any]:
         bits = tensor.view(torch.int16 if name == "bfloat16" else torch.uint8)
         return np.asarray(bits.numpy().view(getattr(jnp, name)))
     return np.asarray(tensor.numpy())
+
+
+def on_host(value: Any) -> HostArray:
+    return to_numpy(value) if is_tensor(value) else np.asarray(value)
+
+
+def plain(value: Any) -> Any:
+    """A hyperparameter in Python's own types: a number for an array of one, a tuple for a list."""
+    if isinstance(value, tuple | list):
+        return tuple(map(plain, value))
+    if hasattr(value, "item") and np.prod(value.shape) == 1:
+        return value.item()
+    return value

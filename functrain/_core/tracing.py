@@ -47,6 +47,7 @@ def scan(
     columns, structure = jax.tree.flatten(rows)
     outputs = []
     for index in range(len(columns[0])):
-        carry, output = function(carry, structure.unflatten(column[index] for column in columns))
+        row = jax.tree.unflatten(structure, [column[index] for column in columns])
+        carry, output = function(carry, row)
         outputs.append(output)
     return carry, jax.tree.map(lambda *values: jnp.stack(values), *outputs)

@@ -4,10 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
 
 PyTree: TypeAlias = Any
 Arrays: TypeAlias = dict[str, jax.Array]
 """Leaves by name."""
+HostArray: TypeAlias = np.ndarray[Any, Any]
+Shape: TypeAlias = tuple[int, ...]
+DType: TypeAlias = np.dtype[Any]
 Scalar: TypeAlias = float | jax.Array
 Flag: TypeAlias = bool | jax.Array
 """A Python bool is known while tracing, and costs nothing in the compiled program."""

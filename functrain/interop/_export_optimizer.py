@@ -6,31 +6,33 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 import optax
 
+from functrain import optim
 from functrain._core import checks
-from functrain._core.leaves import Leaves, flatten, is_box, unbox
+from functrain._core.leaves import unbox
 from functrain._core.types import PyTree
-from functrain.interop._mapping import NameMapping
+from functrain._mapping.entries import NameMapping
+from functrain._mapping.slots import states_to_torch
+from functrain._mapping.translation import Translation
+from functrain._stages import positions
+from functrain._stages.driver import Driver
+from functrain._stages.optax_state import OptaxFields, schedule_count
+from functrain._stages.optimizer import as_stage, trained_leaves
+from functrain._stages.stage import Part, parts
+from functrain._torch_classes.optimizers import FLAG_DEFAULTS, TorchOptimizer, row_of_rule
 from functrain.interop._optimizer_parts import (
     Order,
+    check_optax_fields,
     check_optimizer_dict,
-    driver_of,
     flat_order,
-    options_by_leaf,
     translated,
 )
 from functrain.interop._tensors import owned
-from functrain.interop._translation import Translation
-from functrain.optim._optimizer import as_stage, trained_leaves
-from functrain.optim._stage import Part, Stage, parts
 from functrain.schedules._described import base_rate
 
-# The entries of a param_group that choose an implementation and change no number.
-_FLAG_DEFAULTS = {"foreach": None, "differentiable": False, "capturable": False, "fused": None}
-_KEPT = {*_FLAG_DEFAULTS, "initial_lr"}
+_KEPT = {*FLAG_DEFAULTS, "initial_lr"}
 
 
 def export_optimizer_state(
@@ -43,6 +45,7 @@ def export_optimizer_state(
     like: Mapping[str, Any] | None = None,
     group: str | None = None,
     flat: bool = False,
+    optax_fields: OptaxFields | None = None,
 ) -> dict[str, Any]:
     """A torch optimizer's complete `state_dict()`, in which `lr` is the next rate.
 
@@ -57,6 +60,8 @@ def export_optimizer_state(
             and the entries that only torch has, such as `fused` or OneCycleLR's `max_lr`.
         group: Export only this one of `optim.groups`, for a run with several torch optimizers.
         flat: Export one flat parameter, as AniGen has.
+        optax_fields: For a plain optax transformation, as for `optim.read_state`. Its
+            hyperparameters cannot be read, so `like` must give them.
 
     >>> from functrain import optim
     >>> opt, params = optim.sgd(0.5), {"bias": jnp.zeros(2)}
@@ -65,9 +70,17 @@ def export_optimizer_state(
     """
     params, translation = translated(params, mapping)
     chosen = _chosen_parts(state, optimizer, params, group)
-    names = translation.ordered(flat_order(order), (n for part in chosen for n in part.params))
-    settings = {name: entry for part in chosen for name, entry in _settings(part).items()}
-    states = {name: s for part in chosen for name, s in _states(part, translation).items()}
+    by_name = optim.read_state(optimizer, state, params, optax_fields=optax_fields)
+    check_optax_fields(chosen, optax_fields)
+    names = translation.torch_order(flat_order(order), (n for part in chosen for n in part.params))
+    settings: dict[str, tuple[str, dict[str, Any]]] = {}
+    states: dict[str, dict[str, Any]] = {}
+    for part in chosen:
+        if not isinstance(part.stage, Driver):
+            _check_optax_has_like(part, like, optax_fields or {})
+        settings |= _settings(part, translation)
+        own = states_to_torch(translation, {name: by_name[name] for name in part.params})
+        states |= _in_torch_form(own, _row_of(part), like)
     sizes = _group_sizes(names, settings, order, None if flat else like)
     if flat:
         if len(sizes) != 1:
@@ -81,8 +94,9 @@ def export_optimizer_state(
     for start, end, extra in zip([0, *ends], ends, extras, strict=False):
         members = [name for name in names[start:end] if name in settings]
         if differing := [name for name in members if settings[name] != settings[members[0]]]:
+            first, other = (translation.leaves_of(name)[0] for name in (members[0], differing[0]))
             raise ValueError(
-                f"{members[0]!r} and {differing[0]!r} are in one param_group of torch, "
+                f"{first!r} and {other!r} are in one param_group of torch, "
                 "but have different settings here"
             )
         # A group that is empty or frozen here has no settings of its own.
@@ -101,6 +115,7 @@ def export_scheduler_state(
     *,
     like: Mapping[str, Any] | None = None,
     group: str | None = None,
+    optax_fields: OptaxFields | None = None,
 ) -> dict[str, Any]:
     """A torch scheduler's `state_dict()`, at the position of our schedule.
 
@@ -116,7 +131,7 @@ def export_scheduler_state(
     """
     check_optimizer_dict("exported", exported)
     chosen = _chosen_parts(state, optimizer, translated(params, None)[0], group, warn=False)
-    counts = {int(part.state.count) for part in chosen if driver_of(part) and part.params}
+    counts = {positions.position_of(part, optax_fields or {}) for part in chosen if part.params}
     if len(counts) != 1:
         raise ValueError(f"the groups' schedules stand at {sorted(counts)}; choose one with group=")
     rates = [entry["lr"] for entry in exported["param_groups"]]
@@ -145,8 +160,9 @@ def _chosen_parts(
     state: Any, optimizer: Any, params: PyTree, group: str | None, warn: bool = True
 ) -> list[Part]:
     stage = as_stage(optimizer, "optimizer")
-    state, leaves = jax.tree.map(unbox, state, is_leaf=is_box), trained_leaves(stage, params)
-    if warn and _has_open_window(stage, state, leaves):
+    leaves = trained_leaves(stage, params)
+    windows = positions.open_windows(stage, state, leaves)
+    if warn and any(unbox(window.has_grad).any() for window in windows):
         message = "a window of accumulate is open, and torch's state has no place for its gradients"
         warnings.warn(f"{message}. Call flush first to keep them.", stacklevel=3)
     found = list(parts(stage, state, leaves))
@@ -155,34 +171,65 @@ def _chosen_parts(
     return [part for part in found if group in (None, part.group)]
 
 
-def _has_open_window(stage: Stage, state: Any, params: Leaves) -> bool:
-    children = stage.children(state, params)
-    return stage.is_open(state) or any(_has_open_window(*child[1:]) for child in children)
+def _check_optax_has_like(part: Part, like: Mapping[str, Any] | None, fields: OptaxFields) -> None:
+    if like is None:
+        raise ValueError(
+            "optax does not tell its hyperparameters. Pass like=, the state_dict() of the torch "
+            "optimizer that will load the result."
+        )
+    if schedule_count(part.state, fields) is not None:
+        warnings.warn(
+            "the rate of an optax schedule cannot be read, so lr is that of like. Set it to "
+            f"schedule({positions.position_of(part, fields)}) in each param_group.",
+            stacklevel=3,
+        )
 
 
-def _settings(part: Part) -> dict[str, tuple[str, dict[str, Any]]]:
-    rule = driver_of(part).rule
-    extra: dict[str, Any] = {flag: _FLAG_DEFAULTS[flag] for flag in rule.torch_flags}
-    if (initial := base_rate(rule.options["lr"])) is not None:
-        extra["initial_lr"] = float(initial)  # torch's schedulers want it when they resume
-    return {name: (part.group, own | extra) for name, own in options_by_leaf(part).items()}
+def _row_of(part: Part) -> TorchOptimizer | None:
+    return row_of_rule(part.stage.rule) if isinstance(part.stage, Driver) else None
 
 
-def _states(part: Part, translation: Translation) -> dict[str, dict[str, Any]]:
-    driver = driver_of(part)
-    rule, states = driver.rule, {}
-    fields = {field: flatten(getattr(part.state, field)) for field in driver.slot_names}
-    for name, step in zip(sorted(part.params), np.asarray(part.state.step), strict=True):
-        layout = translation.links[name].layout
-        slots = {field: np.asarray(v[name]) for field, v in fields.items() if name in v}
-        state: dict[str, Any] = {
-            field: owned(layout.to_torch(x) if x.ndim else x) for field, x in slots.items()
-        }
-        if rule.torch_step is not None:
-            state["step"] = int(step) if rule.torch_step == "int" else np.array(step, np.float32)
-        if state and (step or rule.torch_state_is_eager):
-            states[name] = state
-    return states
+def _settings(part: Part, translation: Translation) -> dict[str, tuple[str, dict[str, Any]]]:
+    """For each of torch's tensors, its group here and the entries of its `param_group`."""
+    row, options = _row_of(part), positions.options_by_leaf(part)
+    extra: dict[str, Any] = {flag: FLAG_DEFAULTS[flag] for flag in (row.flags if row else ())}
+    if isinstance(part.stage, Driver):
+        initial = base_rate(part.stage.rule.options.get("lr"))
+        if initial is not None:
+            extra["initial_lr"] = float(initial)  # torch's schedulers want it when they resume
+    settings = {}
+    for name in part.params:
+        for tensor in translation.tensors_of(name):
+            settings[tensor] = part.group, options.get(name, {}) | extra
+    return settings
+
+
+def _in_torch_form(
+    states: Mapping[str, Mapping[str, Any]],
+    row: TorchOptimizer | None,
+    like: Mapping[str, Any] | None,
+) -> dict[str, dict[str, Any]]:
+    """Each state as the torch class keeps it. A tensor that has had no update has none."""
+    step_form = row.step if row else _step_form(like)
+    formed = {}
+    for name, state in states.items():
+        entry = {field: owned(slot) for field, slot in state.items() if field != "step"}
+        if step_form is not None and "step" in state:
+            step = state["step"]
+            entry["step"] = step if step_form == "int" else np.array(step, np.float32)
+        if entry and (state.get("step", 1) or (row and row.state_is_eager)):
+            formed[name] = entry
+    return formed
+
+
+def _step_form(like: Mapping[str, Any] | None) -> str | None:
+    """For a class that is not in the table. torch's own turn an int into a tensor as they load."""
+    example = next(iter(like["state"].values()), None) if like else None
+    if not example:
+        return "int"
+    if "step" not in example:
+        return None
+    return "int" if isinstance(example["step"], int) else "tensor"
 
 
 def _group_sizes(

@@ -5,35 +5,35 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import optax
 
-from functrain._core.leaves import Leaves, refuse, shown
-from functrain._core.types import PyTree
-from functrain.interop._layouts import torch_shape
-from functrain.interop._mapping import NameMapping
+from functrain import optim
+from functrain._core.leaves import refuse, shown
+from functrain._core.tensors import on_host, plain
+from functrain._core.types import HostArray, PyTree
+from functrain._mapping.entries import NameMapping
+from functrain._mapping.slots import States, states_from_torch
+from functrain._mapping.translation import Translation
+from functrain._stages import positions
+from functrain._stages.driver import Driver
+from functrain._stages.optax_state import OptaxFields
+from functrain._stages.optimizer import as_stage, trained_leaves
+from functrain._stages.stage import Part, parts
+from functrain._torch_classes import schedulers
 from functrain.interop._optimizer_parts import (
     Order,
+    StateDict,
+    check_optax_fields,
     check_optimizer_dict,
-    driver_of,
     flat_order,
-    options_by_leaf,
-    plain,
     translated,
 )
-from functrain.interop._tensors import as_leaf, on_host
-from functrain.interop._translation import Translation
-from functrain.optim._driver import Driver
-from functrain.optim._optimizer import as_stage, trained_leaves
-from functrain.optim._stage import Part, Stage, parts, replace_parts
-
-StateDict = Mapping[str, Any]
 
 
 class _Saved(NamedTuple):
     """What the files say about one parameter."""
 
-    slots: dict[str, Any]
+    slots: dict[str, HostArray]
     step: int
     group: StateDict
     position: int | None
@@ -49,6 +49,8 @@ def import_optimizer_state(
     order: Order,
     scheduler: StateDict | Sequence[StateDict] | None = None,
     mapping: NameMapping | None = None,
+    *,
+    optax_fields: OptaxFields | None = None,
 ) -> Any:
     """The state in which `optimizer` goes on where a torch optimizer stopped.
 
@@ -63,6 +65,8 @@ def import_optimizer_state(
         scheduler: The scheduler's `state_dict()`, or one for each optimizer. Without it, schedules
             go on from the largest step count, which is too early if steps were skipped.
         mapping: As for `import_weights`.
+        optax_fields: For a plain optax transformation, as for `optim.read_state`. Its
+            hyperparameters cannot be read, so they are not compared.
 
     >>> from functrain import optim
     >>> saved = {"state": {0: {"momentum_buffer": np.ones(2)}}, "param_groups": [{"params": [0]}]}
@@ -72,35 +76,41 @@ def import_optimizer_state(
     """
     params, translation = translated(params, mapping)
     stage = as_stage(optimizer, "optimizer")
-    leaves = trained_leaves(stage, params)
-    names = translation.ordered(flat_order(order), leaves)
-    entries = _by_leaf(list(_read(saved, scheduler)), names, translation)
+    leaves, state = trained_leaves(stage, params), optimizer.init(params)
+    fresh = optim.read_state(optimizer, state, params, optax_fields=optax_fields)
+    fresh_parts = list(parts(stage, state, leaves))
+    check_optax_fields(fresh_parts, optax_fields)
+    names = translation.torch_order(flat_order(order), leaves)
+    entries = _by_name(list(_read(saved, scheduler)), names, translation)
     _check_order(entries, translation)
-    notes = [
-        f"{shown(name)} is frozen here, so its saved state is left out"
-        for name, entry in entries.items()
-        if entry.slots and name not in leaves
-    ]
+    _check_slots(fresh_parts, fresh, entries, translation)
+
+    theirs = {name: {"step": entry.step, **entry.slots} for name, entry in entries.items()}
+    by_name = states_from_torch(translation, theirs, fresh)
+    for name in by_name:
+        if "step" not in fresh[name]:
+            del by_name[name]["step"]
+    state = optim.write_state(optimizer, state, params, by_name, optax_fields=optax_fields)
     latest = max((entry.step for entry in entries.values()), default=0)
 
-    def restore(part: Part) -> Any:
-        own = [entries[name] for name in sorted(part.params)]
-        steps = [entry.step for entry in own]
-        guess = latest if isinstance(saved, Mapping) else max(steps, default=0)
-        positions = {guess if entry.position is None else entry.position for entry in own}
-        if len(positions) > 1:
-            raise ValueError(f"schedulers at {sorted(positions)} would share one schedule here")
-        slots = _slots(part, entries, translation)
-        return part.state._replace(
-            **slots,
-            count=as_leaf(np.array(max(positions, default=0)), part.state.count),
-            step=as_leaf(np.array(steps), part.state.step),
-        )
+    def position(part: Part) -> int:
+        own = [entries[tensor] for name in part.params for tensor in translation.tensors_of(name)]
+        guess = latest if isinstance(saved, Mapping) else max((e.step for e in own), default=0)
+        found = {guess if entry.position is None else entry.position for entry in own}
+        if len(found) > 1:
+            raise ValueError(f"schedulers at {sorted(found)} would share one schedule here")
+        return max(found, default=0)
 
-    state = replace_parts(stage, optimizer.init(params), leaves, restore)
-    state = positioned(stage, state, leaves, notes)
+    state = positions.moved_to(stage, state, leaves, position, optax_fields or {})
+    notes = [
+        f"{shown(name)} is frozen here, so its saved state is left out"
+        for name in translation.links
+        if name not in leaves and _has_slots(name, entries, translation)
+    ]
+    for window in positions.open_windows(stage, state, leaves):
+        notes.append(f"a window was open, and torch saved none of its {window.calls} gradients")
     for part in parts(stage, state, leaves):
-        notes += _disagreements(part, entries)
+        notes += _disagreements(part, entries, translation)
     if notes:
         summary = "the saved optimizer and this one disagree:"
         warnings.warn("\n  ".join([summary, *notes]), stacklevel=2)
@@ -109,12 +119,12 @@ def import_optimizer_state(
 
 def _read(saved: Any, scheduler: Any) -> Iterator[_Saved]:
     optimizers = list(saved) if isinstance(saved, list | tuple) else [saved]
-    schedulers = scheduler if isinstance(scheduler, list | tuple) else [scheduler] * len(optimizers)
-    if len(schedulers) != len(optimizers):
-        raise ValueError(f"got {len(optimizers)} optimizers but {len(schedulers)} schedulers")
-    for one, its_scheduler in zip(optimizers, schedulers, strict=True):
+    states = scheduler if isinstance(scheduler, list | tuple) else [scheduler] * len(optimizers)
+    if len(states) != len(optimizers):
+        raise ValueError(f"got {len(optimizers)} optimizers but {len(states)} schedulers")
+    for one, its_scheduler in zip(optimizers, states, strict=True):
         check_optimizer_dict("saved", one)
-        position = None if its_scheduler is None else scheduler_position(its_scheduler)
+        position = None if its_scheduler is None else schedulers.position_of(its_scheduler)
         for group in one["param_groups"]:
             names = group.get("param_names") or [None] * len(group["params"])
             for index, name in zip(group["params"], names, strict=True):
@@ -124,15 +134,7 @@ def _read(saved: Any, scheduler: Any) -> Iterator[_Saved]:
                 yield _Saved({k: on_host(v) for k, v in slots.items()}, step, group, position, name)
 
 
-def scheduler_position(scheduler: Any) -> int:
-    if isinstance(scheduler, Mapping) and "last_epoch" in scheduler:
-        return int(scheduler["last_epoch"])
-    if isinstance(scheduler, Mapping) and scheduler.get("_schedulers"):  # ChainedScheduler
-        return scheduler_position(scheduler["_schedulers"][0])
-    raise ValueError(f"scheduler must be a torch scheduler's state_dict(), got {scheduler!r:.200}")
-
-
-def _by_leaf(
+def _by_name(
     entries: list[_Saved], names: list[str], translation: Translation
 ) -> dict[str, _Saved]:
     if len(entries) == len(names):
@@ -157,65 +159,39 @@ def _check_order(entries: Mapping[str, _Saved], translation: Translation) -> Non
     refuse(
         "order is not that of the saved optimizer",
         [
-            f"saved has {entry.name!r} where order has {translation.links[name].names[0]!r}"
+            f"saved has {entry.name!r} where order has {name!r}"
             for name, entry in entries.items()
-            if entry.name
-            and translation.is_known(saved := translation.unwrapped(entry.name))
-            and saved not in translation.links[name].names
+            if entry.name and translation.first_name(entry.name) not in (None, name)
         ],
     )
 
 
-def _slots(part: Part, entries: Mapping[str, _Saved], translation: Translation) -> dict[str, Any]:
-    driver = driver_of(part)
-    fields = driver.read_slots(part.state, part.params)
-    values: dict[str, dict[str, Any]] = {field: {} for field in fields}
+def _check_slots(
+    found: Sequence[Part], fresh: States, entries: Mapping[str, _Saved], translation: Translation
+) -> None:
     problems = []
-    for name in part.params:
-        saved, link = entries[name].slots, translation.links[name]
-        fresh = {field: leaves[name] for field, leaves in fields.items() if name in leaves}
-        if saved and set(saved) != set(fresh):
-            needs = f"{driver.rule.name} keeps {sorted(fresh)}"
-            problems.append(f"{link.names[0]!r}: {needs}, but saved has {sorted(saved)}")
-            continue
-        for field, value in saved.items():
-            like = fresh[field]
-            expected = torch_shape(link.layout, like.shape) if like.ndim else ()
-            if value.shape != expected:
-                found = f"expected shape {expected}, found {value.shape}"
-                problems.append(f"{field} of {link.names[0]!r}: {found}. Is order right?")
-            else:
-                ours = link.layout.from_torch(value) if like.ndim else value
-                values[field][name] = as_leaf(ours, like)
+    for part in found:
+        rule = part.stage.rule.name if isinstance(part.stage, Driver) else "optax"
+        for name in part.params:
+            kept = sorted(fresh[name].keys() - {"step"})
+            for tensor in translation.tensors_of(name):
+                saved = sorted(entries[tensor].slots)
+                if saved and saved != kept:
+                    problems.append(f"{tensor!r}: {rule} keeps {kept}, but saved has {saved}")
     refuse("the saved state does not fit this optimizer", problems)
-    return {field: fields[field].merge(values[field]) for field in fields}
 
 
-def positioned(stage: Stage, state: Any, params: Leaves, notes: list[str]) -> Any:
-    """`state` with its fresh wrappers' counters set to fit the rules' counts."""
-    return _at_call(stage, state, params, _calls_made(stage, state, params), notes)
+def _has_slots(name: str, entries: Mapping[str, _Saved], translation: Translation) -> bool:
+    tensors = translation.tensors_of(name)
+    return any(entries[tensor].slots for tensor in tensors if tensor in entries)
 
 
-def _calls_made(stage: Stage, state: Any, params: Leaves) -> int:
-    """The fewest calls that explain every rule's count."""
-    children = stage.children(state, params)
-    if not children:
-        return int(state.count) if isinstance(stage, Driver) else 0
-    return stage.calls_for(max(_calls_made(*child[1:]) for child in children))
-
-
-def _at_call(stage: Stage, state: Any, params: Leaves, calls: int, notes: list[str]) -> Any:
-    state, inner_calls = stage.at_call(state, calls)
-    if lost := calls - stage.calls_for(inner_calls):
-        notes.append(f"a window was open, and torch saved none of its {lost} gradients")
-    children = stage.children(state, params)
-    return stage.with_children(state, [_at_call(*c[1:], inner_calls, notes) for c in children])
-
-
-def _disagreements(part: Part, entries: Mapping[str, _Saved]) -> list[str]:
+def _disagreements(
+    part: Part, entries: Mapping[str, _Saved], translation: Translation
+) -> list[str]:
     leaves: dict[str, list[str]] = {}
-    for name, options in options_by_leaf(part).items():
-        group = entries[name].group
+    for name, options in positions.options_by_leaf(part).items():
+        group = entries[translation.tensors_of(name)[0]].group
         for key, ours in options.items():
             floor = 1e-6 * plain(group.get("initial_lr", 0)) if key == "lr" else 0
             if key in group and not _agree(ours, saved := plain(group[key]), floor):

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from functrain._core import checks
-from functrain.interop._optimizer_parts import plain
-from functrain.interop._tensors import as_leaf
+from functrain._core.placement import copied_like
+from functrain._core.records import settings_of
+from functrain._core.tensors import plain
 from functrain.precision import DynamicScale, LogScale
 
 _Scale = TypeVar("_Scale", DynamicScale, LogScale)
@@ -26,21 +27,21 @@ def import_loss_scale(saved: Mapping[str, Any] | float, like: _Scale) -> _Scale:
     """
     if isinstance(like, LogScale):
         good, bad = _steps_to(checks.number("saved", plain(saved)), like)
-        return like._with(
-            good_steps=as_leaf(np.array(good), like.good_steps),
-            bad_steps=as_leaf(np.array(bad), like.bad_steps),
+        return like.replace(
+            good_steps=copied_like(np.array(good), like.good_steps),
+            bad_steps=copied_like(np.array(bad), like.bad_steps),
         )
     _check_kind("like", like)
     if not isinstance(saved, Mapping) or "scale" not in saved:
         raise ValueError(f"saved must be an enabled GradScaler's state_dict(), got {saved!r:.200}")
-    for key in like._settings:
-        if saved[key] != (ours := getattr(like, key)):
+    for key, ours in settings_of(like).items():
+        if saved.get(key, ours) != ours:
             warnings.warn(
                 f"{key} is {saved[key]} in the saved scaler and {ours} here", stacklevel=2
             )
-    return like._with(
-        value=as_leaf(np.array(plain(saved["scale"])), like.value),
-        growth_tracker=as_leaf(np.array(plain(saved["_growth_tracker"])), like.growth_tracker),
+    return like.replace(
+        value=copied_like(np.array(plain(saved["scale"])), like.value),
+        growth_tracker=copied_like(np.array(plain(saved["_growth_tracker"])), like.growth_tracker),
     )
 
 
@@ -53,7 +54,7 @@ def export_loss_scale(scale: DynamicScale | LogScale) -> Any:
     _check_kind("scale", scale)
     if isinstance(scale, LogScale):
         return scale.init + int(scale.good_steps) * scale.growth - int(scale.bad_steps)
-    settings = {key: getattr(scale, key) for key in scale._settings}
+    settings = settings_of(scale)
     return {"scale": float(scale.value), **settings, "_growth_tracker": int(scale.growth_tracker)}
 
 

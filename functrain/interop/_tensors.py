@@ -8,26 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from functrain._core.extras import require
-from functrain._core.numerics import dtype_of
-from functrain._core.tensors import is_tensor, to_numpy
-
-HostArray = np.ndarray[Any, Any]
-
-
-def on_host(value: Any) -> HostArray:
-    return to_numpy(value) if is_tensor(value) else np.asarray(value)
+from functrain._core.types import HostArray
 
 
 def owned(array: HostArray) -> HostArray:
     """A contiguous, writable copy, which is what `torch.from_numpy` needs."""
     return np.array(array, order="C")
-
-
-def as_leaf(array: HostArray, like: Any) -> jax.Array:
-    """A copy of `array` with the dtype and the sharding of `like`."""
-    sharding = getattr(like, "sharding", None) if getattr(like, "committed", True) else None
-    leaf: jax.Array = jax.device_put(np.array(array, dtype_of(like), order="C"), sharding)
-    return leaf
 
 
 def to_torch(obj: Any) -> Any:

@@ -8,11 +8,13 @@ import numpy as np
 
 from functrain._core.leaves import refuse, shown
 from functrain._core.numerics import dtype_of, working_dtype
-from functrain._core.types import PyTree
-from functrain.interop._layouts import Layout
-from functrain.interop._mapping import NameMapping
-from functrain.interop._tensors import HostArray, as_leaf, on_host, owned
-from functrain.interop._translation import Translation
+from functrain._core.placement import copied_like
+from functrain._core.tensors import on_host
+from functrain._core.types import HostArray, PyTree
+from functrain._mapping.entries import NameMapping
+from functrain._mapping.layouts import Layout
+from functrain._mapping.translation import Translation
+from functrain.interop._tensors import owned
 
 
 def import_weights(
@@ -119,8 +121,10 @@ def import_flat(
     [[0.0, 2.0], [1.0, 3.0]]
     """
     translation = Translation(like, mapping)
-    pieces = translation.split(on_host(vector), translation.ordered(order, ()), "vector")
-    values = {name: translation.links[name].layout.from_torch(x) for name, x in pieces.items()}
+    pieces = translation.split(on_host(vector), translation.torch_order(order, ()), "vector")
+    values = {}
+    for name, piece in zip(translation.ordered(order, ()), pieces.values(), strict=True):
+        values[name] = translation.links[name].layout.from_torch(piece)
     return _filled(translation, values)
 
 
@@ -154,12 +158,12 @@ def resolve_mapping(
 def _in_torch_layout(translation: Translation, name: str) -> HostArray:
     leaf = translation.leaves[name]
     values = np.asarray(leaf, getattr(leaf, "dtype", dtype_of(leaf)))
-    return translation.links[name].layout.to_torch(values)
+    return np.asarray(translation.links[name].layout.to_torch(values))
 
 
 def _filled(translation: Translation, values: Mapping[str, Any]) -> PyTree:
     leaves = translation.leaves
-    return leaves.merge({name: as_leaf(value, leaves[name]) for name, value in values.items()})
+    return leaves.merge({name: copied_like(value, leaves[name]) for name, value in values.items()})
 
 
 def _misfit(translation: Translation, name: str, copies: Mapping[str, HostArray]) -> str | None:

@@ -1,6 +1,9 @@
 """PyTorch's optimizers as pure functions, and wrappers that compose them."""
 
-from functrain.optim._optimizer import Optimizer
+from functrain._stages.optimizer import Optimizer
+from functrain._stages.rule import Slot
+from functrain.optim._by_name import read_state, write_state
+from functrain.optim._from_rule import from_rule
 from functrain.optim._rules.adadelta import adadelta
 from functrain.optim._rules.adafactor import adafactor
 from functrain.optim._rules.adagrad import adagrad
@@ -24,6 +27,7 @@ from functrain.optim._wrappers.skip_nonfinite import skip_nonfinite
 
 __all__ = [
     "Optimizer",
+    "Slot",
     "accumulate",
     "adadelta",
     "adafactor",
@@ -34,15 +38,18 @@ __all__ = [
     "asgd",
     "clipped",
     "freeze",
+    "from_rule",
     "groups",
     "hf_adamw",
     "master_weights",
     "muon",
     "nadam",
     "radam",
+    "read_state",
     "rmsprop",
     "rprop",
     "sgd",
     "skip_nonfinite",
     "sparse_adam",
+    "write_state",
 ]

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from functrain._core.files import StrPath
-from functrain.interop._mapping import NameMapping
+from functrain._mapping.entries import NameMapping
 from functrain.parity._findings import Findings
 from functrain.parity._gradients import GradientJudge
 from functrain.parity._measure import (

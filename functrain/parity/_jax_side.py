@@ -1,41 +1,40 @@
 """What one of our optimizers holds, in the terms of a trace."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
-import jax
 import numpy as np
+import optax
 
-from functrain._core.leaves import Leaves, flatten, is_box, unbox
-from functrain.interop._optimizer_parts import options_by_leaf
-from functrain.optim._driver import Driver
-from functrain.optim._stage import Part, Stage, parts
+from functrain import optim
+from functrain._core.types import PyTree
+from functrain._stages.driver import Driver
+from functrain._stages.optimizer import as_stage, trained_leaves
+from functrain._stages.positions import options_by_leaf
+from functrain._stages.stage import parts
+from functrain._torch_classes.optimizers import row_of_rule
 from functrain.parity._trace import Array
 
 
-def options_of(stage: Stage, state: Any, params: Leaves) -> dict[str, dict[str, Any]]:
+def options_of(
+    optimizer: optax.GradientTransformation, state: Any, params: PyTree
+) -> dict[str, dict[str, Any]]:
     """Each leaf's hyperparameters at the next update. Plain optax does not tell."""
-    return {
-        name: {"rule": driver.rule.name, **options}
-        for driver, part in _rules(stage, state, params)
-        for name, options in options_by_leaf(part).items()
-    }
+    stage, by_leaf = as_stage(optimizer), {}
+    for part in parts(stage, state, trained_leaves(stage, params)):
+        if isinstance(part.stage, Driver):
+            rule = part.stage.rule.name if row_of_rule(part.stage.rule) else None
+            for name, options in options_by_leaf(part).items():
+                by_leaf[name] = {"rule": rule, **options}
+    return by_leaf
 
 
 def slots_of(
-    stage: Stage, state: Any, params: Leaves, names: Collection[str]
+    optimizer: optax.GradientTransformation, state: Any, params: PyTree, names: Collection[str]
 ) -> dict[str, dict[str, Array]]:
+    """As in torch, a leaf that has had no update has no state."""
     slots = {}
-    for driver, part in _rules(stage, state, params):
-        fields = {field: flatten(getattr(part.state, field)) for field in driver.slot_names}
-        for name, count in zip(sorted(part.params), np.array(part.state.step), strict=True):
-            if name in names:
-                own = {field: np.array(x[name]) for field, x in fields.items() if name in x}
-                slots[name] = {**own, "step": np.array(count)} if count else {}
+    for name, own in optim.read_state(optimizer, state, params, optax_fields={}).items():
+        if name in names and own:
+            slots[name] = {f: np.array(value) for f, value in own.items()} if own["step"] else {}
     return slots
-
-
-def _rules(stage: Stage, state: Any, params: Leaves) -> Iterator[tuple[Driver, Part]]:
-    for part in parts(stage, jax.tree.map(unbox, state, is_leaf=is_box), params):
-        if isinstance(part.stage, Driver):
-            yield part.stage, part

@@ -8,9 +8,9 @@ import numpy as np
 
 from functrain._core.leaves import refuse
 from functrain._core.types import PyTree
-from functrain.interop._layouts import Layout
-from functrain.interop._mapping import NameMapping
-from functrain.interop._translation import Translation
+from functrain._mapping.entries import NameMapping
+from functrain._mapping.layouts import Layout
+from functrain._mapping.translation import Translation
 from functrain.parity._trace import Step, Trace
 
 

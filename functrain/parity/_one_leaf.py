@@ -1,7 +1,6 @@
 """A recorded optimizer's update of one leaf, made again from its hyperparameters."""
 
 import functools
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from functrain import optim
-from functrain.optim._driver import Driver
-from functrain.optim._optimizer import as_stage
+from functrain._torch_classes.optimizers import OPTIMIZERS, arguments_of
 from functrain.parity._measure import epsilon, wide
 from functrain.parity._trace import Array
 
@@ -28,7 +26,8 @@ def updated(
     if grad is None:
         return weight, state
     state = state if state.get("step", 1) else {}  # Adagrad's is made before its first step
-    rule, known = options["rule"], arguments_of(options)
+    rule = options["rule"]
+    known = arguments_of(rule, options)
     if "betas" in known:
         known["beta1"], known["betas"] = known["betas"]
     # What schedules move is traced, so that one compilation serves every step.
@@ -45,14 +44,6 @@ def updated(
     return np.asarray(new), {field: np.asarray(value) for field, value in slots.items()}
 
 
-def arguments_of(options: Options) -> dict[str, Any]:
-    """The entries of a `param_group` that its factory takes."""
-    rule = options["rule"]
-    if rule == "adamw" and not options.get("decoupled_weight_decay", True):
-        raise ValueError("an AdamW whose group turns decoupled_weight_decay off has no counterpart")
-    return {key: options[key] for key in _parameters(rule) if key in options}
-
-
 def tolerance(options: Options, *dtypes: Any) -> float:
     """The share of a step's own size by which two right implementations may differ.
 
@@ -62,21 +53,15 @@ def tolerance(options: Options, *dtypes: Any) -> float:
     return slack + max(0.1 if options.get("rule") == "muon" else 2e-4, 8 * epsilon(*dtypes))
 
 
-@functools.cache
-def _parameters(rule: str) -> list[str]:
-    return list(inspect.signature(getattr(optim, rule)).parameters)
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _update(rule: str, fixed: Any, moving: Any, weight: Any, grad: Any, state: Any) -> Any:
     options = {**dict(fixed), **moving}
     if "betas" in options:
         options["betas"] = options.pop("beta1"), options["betas"]
-    opt = getattr(optim, rule)(**options)
-    driver, fresh = as_stage(opt), opt.init(weight)
-    assert isinstance(driver, Driver)
-    slots = [field for field in driver.slot_names if getattr(fresh, field) is not None]
-    count = jnp.asarray(state.get("step", bool(state)), jnp.int32).reshape(1)
-    given = {f: state[f].astype(getattr(fresh, f).dtype) for f in slots if f in state}
-    weight, after = opt.step(grad, fresh._replace(step=count, **given), weight)
-    return weight, {"step": after.step[0], **{field: getattr(after, field) for field in slots}}
+    opt = OPTIMIZERS[rule].factory(**options)
+    fresh = opt.init(weight)
+    kept = optim.read_state(opt, fresh, weight)[""]
+    given = {field: state[field] for field in kept if field in state}
+    given["step"] = jnp.asarray(state.get("step", bool(state)), jnp.int32)
+    weight, after = opt.step(grad, optim.write_state(opt, fresh, weight, {"": given}), weight)
+    return weight, optim.read_state(opt, after, weight)[""]

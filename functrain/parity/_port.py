@@ -7,19 +7,18 @@ from typing import Any
 
 from functrain import interop, optim
 from functrain._core.types import PyTree
-from functrain.interop._import_optimizer import scheduler_position
-from functrain.interop._mapping import NameMapping
-from functrain.interop._translation import Translation
-from functrain.parity._expression import Expression
-from functrain.parity._one_leaf import arguments_of
-from functrain.parity._port_schedules import schedule_for
-from functrain.parity._torch_optimizers import (
+from functrain._mapping.entries import NameMapping
+from functrain._mapping.translation import Translation
+from functrain._torch_classes.expression import Expression
+from functrain._torch_classes.live import (
     group_names,
     group_options,
     named_parameters,
-    rule_of,
+    scheduler_state,
     unwrapped,
 )
+from functrain._torch_classes.optimizers import OPTIMIZERS, arguments_of, rule_of_class
+from functrain._torch_classes.schedulers import Scheduled, position_of, schedule_for
 
 
 @dataclass(frozen=True, repr=False)
@@ -65,7 +64,7 @@ def port(
     >>> print(port(model, torch.optim.AdamW(model.parameters(), 3e-4)))  # doctest: +SKIP
     """
     optimizer, parameters = unwrapped(optimizer), named_parameters(model)
-    rule = rule_of(optimizer)
+    rule = rule_of_class(type(optimizer))
     if rule is None:
         raise ValueError(
             f"cannot port {type(optimizer).__qualname__}: it is not among the classes of "
@@ -91,7 +90,7 @@ def port(
     )
     moving = {name for names in trained for name in names}
     if frozen := [name for name in ours.values() if name not in moving]:
-        expression = Expression("optim.freeze", expression, frozen)
+        expression = Expression(optim.freeze, expression, frozen)
 
     built, state = expression.build(), None
     if params is not None:
@@ -106,11 +105,13 @@ def port(
 def _call(
     rule: str, optimizer: Any, scheduler: Any, index: int, total_steps: int | None
 ) -> Expression:
-    options = arguments_of({"rule": rule, **group_options(optimizer.param_groups[index])})
+    row, group = OPTIMIZERS[rule], optimizer.param_groups[index]
+    options = arguments_of(rule, group_options(group))
     rate = options.pop("lr")
     if scheduler is not None:
-        current, rate = rate, schedule_for(scheduler, optimizer, index, total_steps)
-        schedule, position = rate.build(), scheduler_position(scheduler.state_dict())
+        state = scheduler_state(scheduler, optimizer)
+        current, rate = rate, schedule_for(Scheduled(state, group, index, total_steps))
+        schedule, position = rate.build(), position_of(state)
         if not math.isclose(
             found := float(schedule(position)),
             current,
@@ -122,9 +123,8 @@ def _call(
                 f"{found:g} at step {position}, but the group has {current:g}. "
                 "Does something else change it?"
             )
-    defaults = inspect.signature(getattr(optim, rule)).parameters
     return Expression(
-        f"optim.{rule}", rate, **{k: v for k, v in options.items() if v != defaults[k].default}
+        row.factory, rate, **{k: v for k, v in options.items() if v != row.defaults[k]}
     )
 
 
@@ -143,5 +143,5 @@ def _grouped(groups: list[tuple[Expression, list[str]]]) -> Expression:
             ):
                 return call.having(no_decay=spared)
     return Expression(
-        "optim.groups", {f"group{i}": (names, call) for i, (call, names) in enumerate(groups)}
+        optim.groups, {f"group{i}": (names, call) for i, (call, names) in enumerate(groups)}
     )

@@ -13,8 +13,8 @@ from functrain._core.files import StrPath
 from functrain._core.leaves import flatten
 from functrain._core.numerics import dtype_of, widen
 from functrain._core.types import PyTree, Selector
-from functrain.optim._optimizer import as_stage, trained_leaves
-from functrain.optim._stage import parts
+from functrain._stages.optimizer import as_stage, trained_leaves
+from functrain._stages.stage import parts
 from functrain.parity._jax_side import options_of, slots_of
 from functrain.parity._trace import Array, Step
 from functrain.parity._writer import DEFAULT_BUDGET, Writer
@@ -119,8 +119,10 @@ def _add_optimizer(step: Step, optimizer: Any, states: tuple[Any, Any], params: 
             "a trace has one step for each update, so it cannot follow optim.accumulate. Use the "
             "trainer's microbatches, or add each window's gradients without an optimizer."
         )
-    step.state_before, step.state = (slots_of(stage, one, trained, step.weights) for one in states)
-    options = options_of(stage, states[0], trained)
+    step.state_before, step.state = (
+        slots_of(optimizer, one, params, step.weights) for one in states
+    )
+    options = options_of(optimizer, states[0], params)
     step.options = {name: options[name] for name in step.weights if name in options}
 
 

@@ -14,14 +14,14 @@ from functrain._core.files import StrPath
 from functrain._core.selectors import select_names
 from functrain._core.tensors import is_tensor, to_numpy
 from functrain._core.types import Selector
-from functrain.interop._import_optimizer import scheduler_position
-from functrain.parity._torch_optimizers import (
+from functrain._torch_classes.live import (
     group_names,
     group_options,
     named_parameters,
-    rule_of,
     unwrapped,
 )
+from functrain._torch_classes.optimizers import rule_of_class
+from functrain._torch_classes.schedulers import position_of
 from functrain.parity._trace import Array, Step
 from functrain.parity._writer import DEFAULT_BUDGET, Writer
 
@@ -148,9 +148,9 @@ class TorchRecorder:
         for name, group in self._members(index).items():
             step.weights_before[name] = _copy(self._params[name])
             step.state_before[name] = _copies(optimizer.state.get(self._params[name], {}))
-            step.options[name] = {"rule": rule_of(optimizer), **group_options(group)}
+            step.options[name] = {"rule": rule_of_class(type(optimizer)), **group_options(group)}
             step.position[name] = (
-                position if scheduler is None else scheduler_position(scheduler.state_dict())
+                position if scheduler is None else position_of(scheduler.state_dict())
             )
         step.skipped, step.loss_scale = step.skipped or skipped, self._scale
         self._take_gradients(step, index, scale)

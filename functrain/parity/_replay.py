@@ -4,17 +4,19 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 from functrain._core.files import StrPath
 from functrain._core.leaves import Leaves, flatten
+from functrain._core.numerics import dtype_of, widen
 from functrain._core.types import PyTree
+from functrain._mapping.entries import NameMapping
+from functrain._stages.optimizer import as_optimizer, as_stage, trained_leaves
+from functrain._stages.stage import Stage, parts, replace_parts
+from functrain._stages.states import MasterState
 from functrain.gradients import all_finite
-from functrain.interop._mapping import NameMapping
-from functrain.optim._optimizer import as_optimizer, as_stage, trained_leaves
-from functrain.optim._stage import Stage, parts, replace_parts
-from functrain.optim._wrappers.master_weights import with_masters
 from functrain.parity._findings import Findings
 from functrain.parity._jax_side import options_of, slots_of
 from functrain.parity._names import Names, placeholders
@@ -61,7 +63,7 @@ def replay(
                 x.dtype.itemsize < 4 for s in step.state_before.values() for x in s.values()
             )
             if step.number != following or coarse:
-                state = seeded(stage, optimizer.init(params), trained, step)
+                state = seeded(optimizer, params, step)
             found, state = _replayed(optimizer, state, params, trained, step)
         following = step.number + 1
         findings.add(step.number, judge.judge(recorded, names.to_torch(found)))
@@ -88,8 +90,8 @@ def _replayed(
     return Step(
         step.number,
         weights={name: np.asarray(weights[name]) for name in step.weights},
-        state=slots_of(stage, next_state, trained, step.weights),
-        options=options_of(stage, state, trained),
+        state=slots_of(optimizer, next_state, params, step.weights),
+        options=options_of(optimizer, state, params),
     ), next_state
 
 
@@ -109,4 +111,12 @@ def _from_recorded_weights(stage: Stage, state: Any, params: Leaves) -> Any:
         _from_recorded_weights(c.stage, c.state, params.only(c.params))
         for c in stage.children(state, params)
     ]
-    return with_masters(stage.with_children(state, children), params)
+    state = stage.with_children(state, children)
+    if not isinstance(state, MasterState):
+        return state
+    # A master that no longer rounds to its weight starts again from the weight.
+    masters, kept = flatten(state.master), {}
+    for name, master in masters.items():
+        fits = master.astype(dtype_of(params[name])) == params[name]
+        kept[name] = jnp.where(fits, master, widen(params[name]))
+    return state._replace(master=masters.merge(kept))

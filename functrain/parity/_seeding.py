@@ -2,16 +2,18 @@
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
+import numpy as np
+import optax
 
-from functrain._core.leaves import Leaves, flatten
-from functrain.interop._import_optimizer import positioned
-from functrain.optim._driver import Driver
-from functrain.optim._stage import Part, Stage, replace_parts
+from functrain import optim
+from functrain._core.types import PyTree
+from functrain._stages import positions
+from functrain._stages.driver import Driver
+from functrain._stages.optimizer import as_stage, trained_leaves
+from functrain._stages.stage import Part, parts
 from functrain.parity._trace import Step
 
-# The fields of optax's states, and the fields of torch's that hold the same thing.
+# The fields of optax's states, and the slots of torch's that hold the same thing.
 _OPTAX_FIELDS = {
     "mu": ("exp_avg", "grad_avg"),
     "nu": ("exp_avg_sq", "square_avg", "exp_inf"),
@@ -22,51 +24,40 @@ _OPTAX_FIELDS = {
 }
 
 
-def seeded(stage: Stage, state: Any, params: Leaves, step: Step) -> Any:
-    """`state`, which is fresh, as it was before `step`. Leaves that `step` lacks stay fresh."""
-
-    # Adagrad has a state before its first step. Taking it over would hide a wrong start.
-    stepped = {name: state for name, state in step.state_before.items() if state.get("step", 1)}
-
-    def filled(tree: Any, fields: tuple[str, ...]) -> Any:
-        leaves = flatten(tree)
-        return leaves.merge(
-            {
-                name: jnp.asarray(recorded[field], leaves[name].dtype)
-                for name, recorded in stepped.items()
-                for field in fields
-                if name in leaves
-                and field in recorded
-                and recorded[field].shape == leaves[name].shape
+def seeded(optimizer: optax.GradientTransformation, params: PyTree, step: Step) -> Any:
+    """The optimizer's state as it was before `step`. Leaves that `step` lacks are fresh."""
+    stage, state, fields = as_stage(optimizer), optimizer.init(params), _optax_fields(step)
+    leaves = trained_leaves(stage, params)
+    fresh = optim.read_state(optimizer, state, params, optax_fields=fields)
+    by_name = {}
+    for part in parts(stage, state, leaves):
+        counts = {name: _count(step.state_before.get(name, {})) for name in part.params}
+        for name, count in counts.items():
+            # Adagrad has a state before its first step. Taking it over would hide a wrong start.
+            recorded = step.state_before[name] if count else {}
+            own: dict[str, Any] = {**recorded, "step": count}
+            if not isinstance(part.stage, Driver):
+                own["step"] = max(counts.values())  # optax has one count for all leaves
+            by_name[name] = {
+                field: value
+                for field, value in own.items()
+                if field in fresh[name] and np.shape(value) == np.shape(fresh[name][field])
             }
-        )
+    state = optim.write_state(optimizer, state, params, by_name, optax_fields=fields)
 
-    def seed(part: Part) -> Any:
-        states = [step.state_before.get(name, {}) for name in sorted(part.params)]
-        counts = [int(state.get("step", bool(state))) for state in states]
-        position = max((step.position.get(name, 0) for name in part.params), default=0)
-        if isinstance(part.stage, Driver):
-            slots = {f: filled(getattr(part.state, f), (f,)) for f in part.stage.slot_names}
-            return part.state._replace(
-                count=jnp.int32(position), step=jnp.array(counts, jnp.int32), **slots
-            )
+    def position(part: Part) -> int:
+        return max((step.position.get(name, 0) for name in part.params), default=0)
 
-        def seed_optax(node: Any) -> Any:
-            if not _is_seedable(node):
-                return node
-            known = {
-                f: filled(getattr(node, f), _OPTAX_FIELDS[f])
-                for f in node._fields
-                if f in _OPTAX_FIELDS
-            }
-            count = {"count": jnp.int32(max(counts, default=0) if known else position)}
-            return node._replace(**known, **(count if "count" in node._fields else {}))
-
-        return jax.tree.map(seed_optax, part.state, is_leaf=_is_seedable)
-
-    return positioned(stage, replace_parts(stage, state, params, seed), params, [])
+    return positions.moved_to(stage, state, leaves, position, fields)
 
 
-def _is_seedable(node: Any) -> bool:
-    fields = set(getattr(node, "_fields", ()))
-    return bool(fields) and fields <= {"count", *_OPTAX_FIELDS}
+def _count(state: dict[str, Any]) -> int:
+    return int(state.get("step", bool(state)))
+
+
+def _optax_fields(step: Step) -> dict[str, str]:
+    recorded = {slot for state in step.state_before.values() for slot in state}
+    fields = {}
+    for field, slots in _OPTAX_FIELDS.items():
+        fields[field] = next((slot for slot in slots if slot in recorded), field)
+    return fields

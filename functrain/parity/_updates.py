@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from functrain._torch_classes.optimizers import OPTIMIZERS
 from functrain.parity._measure import Difference, beyond_rounding, difference, norm, ratio, wide
 from functrain.parity._one_leaf import State, tolerance, updated
 from functrain.parity._suspects import Moment, Suspect, suspects
@@ -15,7 +16,9 @@ from functrain.parity._trace import Array, Step
 
 _SAMPLE = 4096  # elements of each leaf that are kept for finding the cause
 _STEPS_BEFORE, _STEPS_AFTER = 24, 6
-_WHOLE_LEAF_RULES = ("adafactor", "muon", "sparse_adam")
+_WHOLE_LEAF_RULES = {
+    name for name, row in OPTIMIZERS.items() if row.rule.whole_tensor or row.rule.sparse_rows
+}
 
 
 class UpdateJudge:

@@ -11,8 +11,8 @@ import numpy as np
 
 from functrain._core import checks
 from functrain._core.types import Schedule
+from functrain._stages.optimizer import as_stage
 from functrain.optim import Optimizer
-from functrain.optim._optimizer import as_stage
 from functrain.plot._catalog import CATALOG, STEPS
 from functrain.plot._drawing import Array, bucket_edges, new_axes, thinned
 

@@ -8,15 +8,16 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
+from functrain import optim
 from functrain._core import checks
 from functrain._core.leaves import Leaves, flatten
 from functrain._core.norms import check_max_norm
 from functrain._core.numerics import both
 from functrain._core.placement import beside, copy, counter, widened_copy
+from functrain._core.selectors import check_selector
 from functrain._core.types import Arrays, PyTree, Scalar, ScalarOrSchedule, Selector
+from functrain._stages.optimizer import Optimizer, as_optimizer, as_stage, trained_leaves
 from functrain.gradients import PercentileClip
-from functrain.optim._optimizer import Optimizer, as_optimizer, as_stage, trained_leaves
-from functrain.optim._wrappers.freeze import FrozenForGood
 from functrain.precision import LossScale, StaticScale
 from functrain.train._backward import Objective, conformed
 from functrain.train._state import TrainerState
@@ -32,9 +33,10 @@ class Trainer:
         updater: Updater,
         loss_scale: LossScale | None,
         clip: PercentileClip | None,
+        frozen: Selector | None,
     ) -> None:
         self._objective, self._updater = objective, updater
-        self._loss_scale, self._clip = loss_scale, clip
+        self._loss_scale, self._clip, self._frozen = loss_scale, clip, frozen
         self._optimizer = as_optimizer(updater.stage)  # made once, so that `jit` knows it again
 
     @property
@@ -57,6 +59,8 @@ class Trainer:
                 raise ValueError(f"init got {name}, but the trainer has has_{name}=False")
         if key is not None:
             checks.key(key)
+        if self._frozen is not None:
+            flatten(params).select(self._frozen, "frozen")  # a bad glob, by its argument's name
         frozen = flatten(params).without(self._trained(params))
         masters = widened_copy(params, keep_dtype=frozen)
         trained = self._trained(masters)
@@ -188,7 +192,8 @@ def make_trainer(
     )
     stage = as_stage(optimizer, "optimizer")
     if frozen is not None:
-        stage = FrozenForGood(stage, frozen, "frozen")
+        frozen = check_selector("frozen", frozen)
+        stage = as_stage(optim.freeze(optimizer, frozen))
     if loss_scale is not None and not isinstance(loss_scale, LossScale):
         loss_scale = StaticScale(checks.number("loss_scale", loss_scale, above=0))
     clip, max_norm = None, None
@@ -197,7 +202,7 @@ def make_trainer(
     elif max_grad_norm is not None:
         max_norm = check_max_norm("max_grad_norm", max_grad_norm)
     updater = Updater(stage, max_norm, _check_decay(ema_decay), advance_on_skip)
-    return Trainer(objective, updater, loss_scale, clip)
+    return Trainer(objective, updater, loss_scale, clip, frozen)
 
 
 def _check_decay(decay: Any) -> Any:

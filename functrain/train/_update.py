@@ -11,9 +11,9 @@ from functrain._core import norms
 from functrain._core.leaves import Leaves, flatten
 from functrain._core.numerics import any_of, increment, replace_if
 from functrain._core.types import Arrays, Flag, PyTree, Scalar, ScalarOrSchedule
-from functrain.optim._optimizer import next_lr, open_call
-from functrain.optim._stage import Stage
-from functrain.optim._wrappers.skip_nonfinite import step_if_finite
+from functrain._stages.optimizer import next_lr, open_call
+from functrain._stages.skipping import step_if_finite
+from functrain._stages.stage import Stage
 from functrain.train._state import TrainerState
 
 

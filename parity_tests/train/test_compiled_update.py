@@ -45,12 +45,16 @@ def test_the_wrappers_need_no_temporaries_either():
     assert lowered.compile().memory_analysis().temp_size_in_bytes <= 0.5 * COUNT
 
 
-def test_the_rule_is_traced_once_for_each_shape_and_form(monkeypatch):
-    rule, traces = type(TRAINER._updater.stage.rule), []
-    original = rule.update
-    monkeypatch.setattr(rule, "update", lambda *arguments: traces.append(1) or original(*arguments))
+def test_the_rule_is_traced_once_for_each_shape_and_form():
+    traces = []
+
+    def rule(param, grad, state, options, step):
+        traces.append(param.shape)
+        return param - grad, state
+
+    trainer = make_trainer(None, optim.from_rule("counting", rule))
     params = abstract(jnp.float32, {"bias": (4,), **{f"w{i}": (4, 4) for i in range(50)}})
-    jax.eval_shape(update, jax.eval_shape(TRAINER.init, params), params)
+    jax.eval_shape(trainer.apply_gradients, jax.eval_shape(trainer.init, params), params)
     assert len(traces) == 4  # two shapes, in the CPU's form and in the accelerators'
 
 

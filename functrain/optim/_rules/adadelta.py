@@ -1,37 +1,25 @@
 """Adadelta (Zeiler, 2012)."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 
 from functrain._core import checks
-from functrain._core.stored_types import stored_as
-from functrain._core.types import Arrays, PyTree, Scalar, ScalarOrSchedule, Selector
-from functrain.optim._driver import Driver
-from functrain.optim._optimizer import Optimizer, as_optimizer
-from functrain.optim._rule import Leaf, Options, Rule, Slot
+from functrain._core.types import Arrays, Scalar, ScalarOrSchedule, Selector
+from functrain._stages.optimizer import Optimizer
+from functrain._stages.rule import Options, Updated
+from functrain.optim._from_rule import from_rule
+from functrain.optim._rules.common import check_eps, with_decay
 
 
-@stored_as("AdadeltaState")
-class AdadeltaState(NamedTuple):
-    count: jax.Array  # type: ignore[assignment]
-    step: jax.Array
-    square_avg: PyTree
-    acc_delta: PyTree
-
-
-class _Adadelta(Rule):
-    state_type = AdadeltaState
-
-    def slots(self, name: str, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return {"square_avg": Slot(), "acc_delta": Slot()}
-
-    def update(self, leaf: Leaf, o: Options) -> tuple[jax.Array, Arrays]:
-        squares = o.rho * leaf.state["square_avg"] + (1 - o.rho) * leaf.grad * leaf.grad
-        delta = jnp.sqrt(leaf.state["acc_delta"] + o.eps) / jnp.sqrt(squares + o.eps) * leaf.grad
-        deltas = o.rho * leaf.state["acc_delta"] + (1 - o.rho) * delta * delta
-        return leaf.param - o.lr * delta, {"square_avg": squares, "acc_delta": deltas}
+def _update(
+    param: jax.Array, grad: jax.Array, state: Arrays, options: Options, step: jax.Array
+) -> Updated:
+    param, grad = with_decay(param, grad, options)
+    rho, eps = options.rho, options.eps
+    squares = rho * state["square_avg"] + (1 - rho) * grad * grad
+    delta = jnp.sqrt(state["acc_delta"] + eps) / jnp.sqrt(squares + eps) * grad
+    deltas = rho * state["acc_delta"] + (1 - rho) * delta * delta
+    return param - options.lr * delta, {"square_avg": squares, "acc_delta": deltas}
 
 
 def adadelta(
@@ -45,12 +33,26 @@ def adadelta(
 ) -> Optimizer:
     """`torch.optim.Adadelta`: `d = g * sqrt(u + eps) / sqrt(v + eps)`, then `p -= lr * d`.
 
-    `v` and `u` are moving averages, at the rate `rho`, of `g**2` and of the earlier `d**2`.
+    `v` and `u` are moving averages of `g**2` and of the earlier `d**2`.
+
+    Args:
+        lr: The learning rate, or a schedule of it.
+        rho: The rate of both averages.
+        eps: Added under both roots.
+        weight_decay: `g` gains this times `p`. It may be a schedule.
+        maximize: Go up along the gradient.
+        no_decay: Selects the leaves that do not decay.
 
     >>> opt = adadelta(rho=0.95)
     """
-    rho = checks.number("rho", rho, at_least=0, at_most=1)
-    rule = _Adadelta(
-        "adadelta", lr=lr, rho=rho, eps=eps, weight_decay=weight_decay, maximize=maximize
+    return from_rule(
+        "adadelta",
+        _update,
+        ["square_avg", "acc_delta"],
+        no_decay=no_decay,
+        lr=lr,
+        rho=checks.number("rho", rho, at_least=0, at_most=1),
+        eps=check_eps(eps),
+        weight_decay=weight_decay,
+        maximize=maximize,
     )
-    return as_optimizer(Driver(rule, no_decay))

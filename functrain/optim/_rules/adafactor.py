@@ -1,68 +1,71 @@
 """Adafactor (Shazeer and Stern, 2018), as torch has it."""
 
-from typing import Literal, NamedTuple
-
 import jax
 import jax.numpy as jnp
 
 from functrain._core import checks
-from functrain._core.layers import torch_axes
 from functrain._core.numerics import lerp
-from functrain._core.stored_types import stored_as
-from functrain._core.types import Arrays, PyTree, Scalar, ScalarOrSchedule, Selector
-from functrain.optim._driver import Driver
-from functrain.optim._optimizer import Optimizer, as_optimizer
-from functrain.optim._rule import Leaf, Options, Rule, Slot, pair
+from functrain._core.types import Arrays, Scalar, ScalarOrSchedule, Selector, Shape
+from functrain._stages.optimizer import Optimizer
+from functrain._stages.rule import Options, Slot, Updated
+from functrain.optim._from_rule import from_rule
+from functrain.optim._rules.common import check_pair, descent, shrunk
 
 
-@stored_as("AdafactorState")
-class AdafactorState(NamedTuple):
-    count: jax.Array  # type: ignore[assignment]
-    step: jax.Array
-    row_var: PyTree
-    col_var: PyTree
-    variance: PyTree
+def _is_factored(name: str, shape: Shape) -> bool:
+    # equinox gives a convolution's bias an axis of size 1 for each axis of the window.
+    is_padded_bias = name.rpartition(".")[2] == "bias" and set(shape[1:]) == {1}
+    return len(shape) > 1 and not is_padded_bias
 
 
-class _Adafactor(Rule):
-    state_type = AdafactorState
-    needs_whole_leaf = True
-    torch_flags = ("foreach",)
-
-    @property
-    def decay(self) -> Literal["own"]:
-        return "own"
-
-    def slots(self, name: str, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return {
-            field: Slot(shape=tuple(1 if i == axis else size for i, size in enumerate(shape)))
-            for field, axis in _averaged_axes(name, shape).items()
-        } or {"variance": Slot()}
-
-    def factors(self, o: Options, t: jax.Array) -> dict[str, Scalar]:
-        return {"blend": t**o.beta2_decay, "relative_step": jnp.minimum(o.lr, 1 / jnp.sqrt(t))}
-
-    def update(self, leaf: Leaf, o: Options) -> tuple[jax.Array, Arrays]:
-        tiny = float(jnp.finfo(leaf.param.dtype).eps) if o.eps[0] is None else o.eps[0]
-        squares, axes = leaf.grad * leaf.grad, _averaged_axes(leaf.name, leaf.grad.shape)
-        means = {field: squares.mean(axis, keepdims=True) for field, axis in axes.items()}
-        state = {f: lerp(old, means.get(f, squares), o.blend) for f, old in leaf.state.items()}
-        if axes:
-            overall = state["row_var"].mean(axes["col_var"], keepdims=True)
-            variance = state["row_var"] * state["col_var"] / jnp.maximum(overall, tiny)
-        else:
-            variance = state["variance"]
-        direction = leaf.grad / jnp.maximum(jnp.sqrt(variance), tiny)
-        size = jnp.maximum(o.eps[1], _rms(leaf.param)) * o.relative_step
-        return leaf.param * o.shrink - size / jnp.maximum(
-            1, _rms(direction) / o.d
-        ) * direction, state
+def _rows(name: str, shape: Shape) -> Shape | None:
+    return (*shape[:-1], 1) if _is_factored(name, shape) else None
 
 
-def _averaged_axes(name: str, shape: tuple[int, ...]) -> dict[str, int]:
-    """torch factors a weight's last two axes; this finds them in the leaf's own layout."""
-    axes = torch_axes(name, shape)
-    return {"row_var": axes[-1], "col_var": axes[-2]} if len(axes) > 1 else {}
+def _columns(name: str, shape: Shape) -> Shape | None:
+    return (*shape[:-2], 1, shape[-1]) if _is_factored(name, shape) else None
+
+
+def _elements(name: str, shape: Shape) -> Shape | None:
+    return None if _is_factored(name, shape) else shape
+
+
+_SLOTS = {
+    "row_var": Slot(shape=_rows),
+    "col_var": Slot(shape=_columns),
+    "variance": Slot(shape=_elements),
+}
+
+
+def _precompute(options: Options, steps: jax.Array) -> dict[str, Scalar]:
+    return {
+        "blend": steps**options.beta2_decay,
+        "relative_step": jnp.minimum(options.lr, 1 / jnp.sqrt(steps)),
+    }
+
+
+def _update(
+    param: jax.Array, grad: jax.Array, state: Arrays, options: Options, step: jax.Array
+) -> Updated:
+    least_root, least_size = options.eps
+    if least_root is None:
+        least_root = float(jnp.finfo(param.dtype).eps)
+    grad = descent(grad, options)
+    squares = grad * grad
+    if "variance" in state:
+        variance = lerp(state["variance"], squares, options.blend)
+        state = {"variance": variance}
+    else:
+        rows = lerp(state["row_var"], squares.mean(-1, keepdims=True), options.blend)
+        columns = lerp(state["col_var"], squares.mean(-2, keepdims=True), options.blend)
+        variance = rows * columns / jnp.maximum(rows.mean(-2, keepdims=True), least_root)
+        state = {"row_var": rows, "col_var": columns}
+    # The bound is on the root: its square could be subnormal, and would be flushed to zero.
+    direction = grad / jnp.maximum(jnp.sqrt(variance), least_root)
+    # `fmax`, since torch passes over a NaN here, and loses only the row and column that hold it.
+    size = jnp.fmax(least_size, _rms(param)) * options.relative_step
+    clipping = jnp.fmax(1, _rms(direction) / options.d)
+    return shrunk(param, options) - size / clipping * direction, state
 
 
 def _rms(x: jax.Array) -> jax.Array:
@@ -83,22 +86,34 @@ def adafactor(
 
     `u` is `g / sqrt(v)`, scaled down to an rms of at most `d`. For a leaf with two axes or more,
     `v` is rebuilt from the row and column averages of `g**2` over the axes that are torch's last
-    two, also in a flax `kernel`. `eps[0]` bounds `sqrt(v)` from below; `None` is the machine
-    epsilon of float32, or of float64 for such a leaf.
+    two, also in a flax `kernel`.
+
+    Args:
+        lr: The learning rate, or a schedule of it.
+        beta2_decay: `v` moves towards `g**2` by the share `t**beta2_decay`.
+        eps: The least `sqrt(v)` and the least `rms(p)`. For the first, `None` is the machine
+            epsilon of float32, or of float64 for such a leaf.
+        d: The largest rms of `u`.
+        weight_decay: `p` first shrinks by `lr` times this. It may be a schedule.
+        maximize: Go up along the gradient.
+        no_decay: Selects the leaves that do not decay.
 
     >>> opt = adafactor(0.01, weight_decay=0.1)
     """
-    tiny, least_size = pair("eps", eps)
-    rule = _Adafactor(
+    least_root, least_size = check_pair("eps", eps)
+    if least_root is not None:
+        least_root = checks.number("eps[0]", least_root, at_least=0)
+    return from_rule(
         "adafactor",
+        _update,
+        _SLOTS,
+        no_decay=no_decay,
+        precompute=_precompute,
+        whole_tensor=True,
         lr=lr,
         beta2_decay=checks.number("beta2_decay", beta2_decay, at_most=0),
-        d=checks.number("d", d, at_least=1),
+        d=checks.number("d", d, at_least=1, finite=False),
         weight_decay=weight_decay,
         maximize=maximize,
+        eps=(least_root, checks.number("eps[1]", least_size, at_least=0)),
     )
-    rule.options["eps"] = (  # a pair, so it goes past the shared check
-        None if tiny is None else checks.number("eps[0]", tiny, at_least=0),
-        checks.number("eps[1]", least_size, at_least=0),
-    )
-    return as_optimizer(Driver(rule, no_decay))

@@ -1,40 +1,29 @@
 """Adagrad (Duchi et al., 2011)."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 
 from functrain._core import checks
 from functrain._core.numerics import is_zero
-from functrain._core.stored_types import stored_as
-from functrain._core.types import Arrays, PyTree, Scalar, ScalarOrSchedule, Selector
-from functrain.optim._driver import Driver
-from functrain.optim._optimizer import Optimizer, as_optimizer
-from functrain.optim._rule import Leaf, Options, Rule, Slot
+from functrain._core.types import Arrays, Scalar, ScalarOrSchedule, Selector
+from functrain._stages.optimizer import Optimizer
+from functrain._stages.rule import Options, Slot, Updated
+from functrain.optim._from_rule import from_rule
+from functrain.optim._rules.common import check_eps, with_decay
 
 
-@stored_as("AdagradState")
-class AdagradState(NamedTuple):
-    count: jax.Array  # type: ignore[assignment]
-    step: jax.Array
-    sum: PyTree
+def _precompute(options: Options, steps: jax.Array) -> dict[str, Scalar]:
+    if is_zero(options.lr_decay):
+        return {"step_size": options.lr}
+    return {"step_size": options.lr / (1 + (steps - 1) * options.lr_decay)}
 
 
-class _Adagrad(Rule):
-    state_type = AdagradState
-    torch_flags = ("foreach", "differentiable", "fused")
-    torch_state_is_eager = True
-
-    def slots(self, name: str, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return {"sum": Slot(self.options["initial_accumulator_value"])}
-
-    def factors(self, o: Options, t: jax.Array) -> dict[str, Scalar]:
-        return {"step_size": o.lr if is_zero(o.lr_decay) else o.lr / (1 + (t - 1) * o.lr_decay)}
-
-    def update(self, leaf: Leaf, o: Options) -> tuple[jax.Array, Arrays]:
-        total = leaf.state["sum"] + leaf.grad * leaf.grad
-        return leaf.param - o.step_size * leaf.grad / (jnp.sqrt(total) + o.eps), {"sum": total}
+def _update(
+    param: jax.Array, grad: jax.Array, state: Arrays, options: Options, step: jax.Array
+) -> Updated:
+    param, grad = with_decay(param, grad, options)
+    total = state["sum"] + grad * grad
+    return param - options.step_size * grad / (jnp.sqrt(total) + options.eps), {"sum": total}
 
 
 def adagrad(
@@ -49,18 +38,30 @@ def adagrad(
 ) -> Optimizer:
     """`torch.optim.Adagrad`: `p -= lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)`.
 
-    `s` is `initial_accumulator_value` plus the sum of `g**2` so far.
+    `s` is the sum of `g**2` so far.
+
+    Args:
+        lr: The learning rate, or a schedule of it.
+        lr_decay: How fast the rate falls with a leaf's updates.
+        weight_decay: `g` gains this times `p`. It may be a schedule.
+        initial_accumulator_value: What `s` starts at.
+        eps: Added to the denominator.
+        maximize: Go up along the gradient.
+        no_decay: Selects the leaves that do not decay.
 
     >>> opt = adagrad(0.1, initial_accumulator_value=0.1)
     """
     start = checks.number("initial_accumulator_value", initial_accumulator_value, at_least=0)
-    rule = _Adagrad(
+    return from_rule(
         "adagrad",
+        _update,
+        {"sum": Slot(start)},
+        no_decay=no_decay,
+        precompute=_precompute,
         lr=lr,
         lr_decay=checks.number("lr_decay", lr_decay, at_least=0),
         weight_decay=weight_decay,
         initial_accumulator_value=start,
-        eps=eps,
+        eps=check_eps(eps),
         maximize=maximize,
     )
-    return as_optimizer(Driver(rule, no_decay))

@@ -1,61 +1,44 @@
 """Adam (Kingma and Ba, 2015), AMSGrad (Reddi et al., 2018) and AdamW (Loshchilov and Hutter)."""
 
-from typing import Any, ClassVar, NamedTuple
-
 import jax
 import jax.numpy as jnp
 
-from functrain._core.numerics import lerp, one_minus_power
-from functrain._core.stored_types import stored_as
-from functrain._core.types import Arrays, PyTree, Scalar, ScalarOrSchedule, Selector
-from functrain.optim._driver import Driver
-from functrain.optim._optimizer import Optimizer, as_optimizer
-from functrain.optim._rule import Leaf, Options, Rule, Slot
+from functrain._core.numerics import one_minus_power
+from functrain._core.types import Arrays, Scalar, ScalarOrSchedule, Selector
+from functrain._stages.optimizer import Optimizer
+from functrain._stages.rule import Options, Slot, Updated
+from functrain.optim._from_rule import from_rule
+from functrain.optim._rules.common import (
+    ADAM_SLOTS,
+    adam_moments,
+    check_betas,
+    check_eps,
+    with_decay,
+)
 
 
-@stored_as("AdamState")
-class AdamState(NamedTuple):
-    count: jax.Array  # type: ignore[assignment]
-    step: jax.Array
-    exp_avg: PyTree
-    exp_avg_sq: PyTree
-    max_exp_avg_sq: PyTree
+def _slots(amsgrad: bool) -> dict[str, Slot | None]:
+    return {**ADAM_SLOTS, "max_exp_avg_sq": Slot() if amsgrad else None}
 
 
-class AdamFamily(Rule):
-    """A rule that keeps Adam's two moments."""
-
-    state_type: ClassVar[type[Any]] = AdamState
-
-    def slots(self, name: str, shape: tuple[int, ...]) -> dict[str, Slot]:
-        largest = {"max_exp_avg_sq": Slot()} if self.options.get("amsgrad") else {}
-        return {"exp_avg": Slot(), "exp_avg_sq": Slot(), **largest}
-
-    @staticmethod
-    def moments(leaf: Leaf, o: Options) -> Arrays:
-        (beta1, beta2), grad = o.betas, leaf.grad
-        return {
-            "exp_avg": lerp(leaf.state["exp_avg"], grad, 1 - beta1),
-            "exp_avg_sq": beta2 * leaf.state["exp_avg_sq"] + (1 - beta2) * grad * grad,
-        }
+def _precompute(options: Options, steps: jax.Array) -> dict[str, Scalar]:
+    return {
+        "step_size": options.lr / one_minus_power(options.betas[0], steps),
+        "rms_gain": 1 / jnp.sqrt(one_minus_power(options.betas[1], steps)),
+    }
 
 
-class _Adam(AdamFamily):
-    torch_flags = (*Rule.torch_flags, "fused")
-
-    def factors(self, o: Options, t: jax.Array) -> dict[str, Scalar]:
-        return {
-            "step_size": o.lr / one_minus_power(o.betas[0], t),
-            "rms_gain": 1 / jnp.sqrt(one_minus_power(o.betas[1], t)),
-        }
-
-    def update(self, leaf: Leaf, o: Options) -> tuple[jax.Array, Arrays]:
-        state = self.moments(leaf, o)
-        square = state["exp_avg_sq"]
-        if o.amsgrad:
-            square = state["max_exp_avg_sq"] = jnp.maximum(leaf.state["max_exp_avg_sq"], square)
-        denominator = jnp.sqrt(square) * o.rms_gain + o.eps
-        return leaf.param - o.step_size * state["exp_avg"] / denominator, state
+def _update(
+    param: jax.Array, grad: jax.Array, state: Arrays, options: Options, step: jax.Array
+) -> Updated:
+    param, grad = with_decay(param, grad, options)
+    moments = adam_moments(grad, state, options)
+    square = moments["exp_avg_sq"]
+    if options.amsgrad:
+        square = jnp.maximum(state["max_exp_avg_sq"], square)
+        moments["max_exp_avg_sq"] = square
+    denominator = jnp.sqrt(square) * options.rms_gain + options.eps
+    return param - options.step_size * moments["exp_avg"] / denominator, moments
 
 
 def adam(
@@ -71,23 +54,35 @@ def adam(
 ) -> Optimizer:
     """`torch.optim.Adam`: `p -= lr * m / (1 - b1**t) / (sqrt(v / (1 - b2**t)) + eps)`.
 
-    `m` and `v` are moving averages of `g` and `g**2`, and `g` includes `weight_decay * p` for
-    every leaf outside the selector `no_decay`. `amsgrad` takes the largest `v` so far, before
-    its bias correction.
+    `m` and `v` are moving averages of `g` and `g**2`.
+
+    Args:
+        lr: The learning rate, or a schedule of it.
+        betas: The rates of the moving averages of `g` and `g**2`. The first may be a schedule.
+        eps: Added to the denominator.
+        weight_decay: `g` gains this times `p`. It may be a schedule.
+        amsgrad: Take the largest `v` so far, before its bias correction.
+        maximize: Go up along the gradient.
+        decoupled_weight_decay: Decay as `adamw` does, and leave `g` as it is.
+        no_decay: Selects the leaves that do not decay.
 
     >>> opt = adam(3e-4, betas=(0.9, 0.95))
     """
-    rule = _Adam(
+    return from_rule(
         "adam",
+        _update,
+        _slots(amsgrad),
+        no_decay=no_decay,
+        precompute=_precompute,
+        state_name="AdamState",
         lr=lr,
-        betas=betas,
-        eps=eps,
+        betas=check_betas(betas),
+        eps=check_eps(eps),
         weight_decay=weight_decay,
         amsgrad=amsgrad,
         maximize=maximize,
         decoupled_weight_decay=decoupled_weight_decay,
     )
-    return as_optimizer(Driver(rule, no_decay))
 
 
 def adamw(
@@ -102,18 +97,29 @@ def adamw(
 ) -> Optimizer:
     """`torch.optim.AdamW`: `p *= 1 - lr * weight_decay`, then the step of `adam`.
 
-    Leaves in the selector `no_decay` do not decay.
+    Args:
+        lr: The learning rate, or a schedule of it.
+        betas: The rates of the moving averages of `g` and `g**2`. The first may be a schedule.
+        eps: Added to the denominator.
+        weight_decay: `p` first shrinks by `lr` times this. It may be a schedule.
+        amsgrad: Take the largest `v` so far, before its bias correction.
+        maximize: Go up along the gradient.
+        no_decay: Selects the leaves that do not decay.
 
     >>> opt = adamw(3e-4, weight_decay=0.1, no_decay=["*.bias", "*.scale"])
     """
-    rule = _Adam(
+    return from_rule(
         "adamw",
+        _update,
+        _slots(amsgrad),
+        no_decay=no_decay,
+        precompute=_precompute,
+        state_name="AdamState",
         lr=lr,
-        betas=betas,
-        eps=eps,
+        betas=check_betas(betas),
+        eps=check_eps(eps),
         weight_decay=weight_decay,
         amsgrad=amsgrad,
         maximize=maximize,
         decoupled_weight_decay=True,
     )
-    return as_optimizer(Driver(rule, no_decay))

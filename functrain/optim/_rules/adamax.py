@@ -1,39 +1,27 @@
 """Adamax (Kingma and Ba, 2015)."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 
 from functrain._core.numerics import lerp, one_minus_power
-from functrain._core.stored_types import stored_as
-from functrain._core.types import Arrays, PyTree, Scalar, ScalarOrSchedule, Selector
-from functrain.optim._driver import Driver
-from functrain.optim._optimizer import Optimizer, as_optimizer
-from functrain.optim._rule import Leaf, Options, Rule, Slot
+from functrain._core.types import Arrays, Scalar, ScalarOrSchedule, Selector
+from functrain._stages.optimizer import Optimizer
+from functrain._stages.rule import Options, Updated
+from functrain.optim._from_rule import from_rule
+from functrain.optim._rules.common import check_betas, check_eps, with_decay
 
 
-@stored_as("AdamaxState")
-class AdamaxState(NamedTuple):
-    count: jax.Array  # type: ignore[assignment]
-    step: jax.Array
-    exp_avg: PyTree
-    exp_inf: PyTree
+def _precompute(options: Options, steps: jax.Array) -> dict[str, Scalar]:
+    return {"step_size": options.lr / one_minus_power(options.betas[0], steps)}
 
 
-class _Adamax(Rule):
-    state_type = AdamaxState
-
-    def slots(self, name: str, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return {"exp_avg": Slot(), "exp_inf": Slot()}
-
-    def factors(self, o: Options, t: jax.Array) -> dict[str, Scalar]:
-        return {"step_size": o.lr / one_minus_power(o.betas[0], t)}
-
-    def update(self, leaf: Leaf, o: Options) -> tuple[jax.Array, Arrays]:
-        mean = lerp(leaf.state["exp_avg"], leaf.grad, 1 - o.betas[0])
-        peak = jnp.maximum(o.betas[1] * leaf.state["exp_inf"], jnp.abs(leaf.grad) + o.eps)
-        return leaf.param - o.step_size * mean / peak, {"exp_avg": mean, "exp_inf": peak}
+def _update(
+    param: jax.Array, grad: jax.Array, state: Arrays, options: Options, step: jax.Array
+) -> Updated:
+    param, grad = with_decay(param, grad, options)
+    mean = lerp(state["exp_avg"], grad, 1 - options.betas[0])
+    peak = jnp.maximum(options.betas[1] * state["exp_inf"], jnp.abs(grad) + options.eps)
+    return param - options.step_size * mean / peak, {"exp_avg": mean, "exp_inf": peak}
 
 
 def adamax(
@@ -47,9 +35,25 @@ def adamax(
 ) -> Optimizer:
     """`torch.optim.Adamax`: `u = max(b2 * u, abs(g) + eps)`, then `p -= lr * m / (1 - b1**t) / u`.
 
+    Args:
+        lr: The learning rate, or a schedule of it.
+        betas: The rates of `m`, the moving average of `g`, and of `u`. The first may be a schedule.
+        eps: Keeps `u` above 0.
+        weight_decay: `g` gains this times `p`. It may be a schedule.
+        maximize: Go up along the gradient.
+        no_decay: Selects the leaves that do not decay.
+
     >>> opt = adamax(2e-3)
     """
-    rule = _Adamax(
-        "adamax", lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, maximize=maximize
+    return from_rule(
+        "adamax",
+        _update,
+        ["exp_avg", "exp_inf"],
+        no_decay=no_decay,
+        precompute=_precompute,
+        lr=lr,
+        betas=check_betas(betas),
+        eps=check_eps(eps),
+        weight_decay=weight_decay,
+        maximize=maximize,
     )
-    return as_optimizer(Driver(rule, no_decay))

@@ -1,46 +1,34 @@
 """Averaged SGD (Polyak and Juditsky, 1992)."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 
 from functrain._core import checks
 from functrain._core.numerics import lerp
-from functrain._core.stored_types import stored_as
-from functrain._core.types import Arrays, PyTree, Scalar, ScalarOrSchedule, Selector
-from functrain.optim._driver import Driver
-from functrain.optim._optimizer import Optimizer, as_optimizer
-from functrain.optim._rule import Leaf, Options, Rule, Slot
+from functrain._core.types import Arrays, Scalar, ScalarOrSchedule, Selector
+from functrain._stages.optimizer import Optimizer
+from functrain._stages.rule import Options, Slot, Updated
+from functrain.optim._from_rule import from_rule
+from functrain.optim._rules.common import with_decay
+
+_SLOTS = {"eta": Slot(shape=()), "mu": Slot(1.0, shape=()), "ax": Slot()}
 
 
-@stored_as("ASGDState")
-class ASGDState(NamedTuple):
-    count: jax.Array  # type: ignore[assignment]
-    step: jax.Array
-    eta: PyTree
-    mu: PyTree
-    ax: PyTree
+def _precompute(options: Options, steps: jax.Array) -> dict[str, Scalar]:
+    return {
+        "next_eta": options.lr / (1 + options.lambd * options.lr * steps) ** options.alpha,
+        "next_mu": 1 / jnp.maximum(steps - options.t0, 1),
+    }
 
 
-class _ASGD(Rule):
-    state_type = ASGDState
-
-    def slots(self, name: str, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return {"eta": Slot(shape=()), "mu": Slot(1.0, shape=()), "ax": Slot()}
-
-    def factors(self, o: Options, t: jax.Array) -> dict[str, Scalar]:
-        return {
-            "first": t == 1,
-            "next_eta": o.lr / (1 + o.lambd * o.lr * t) ** o.alpha,
-            "next_mu": 1 / jnp.maximum(t - o.t0, 1),
-        }
-
-    def update(self, leaf: Leaf, o: Options) -> tuple[jax.Array, Arrays]:
-        eta = jnp.where(o.first, o.lr, leaf.state["eta"])
-        param = leaf.param * (1 - o.lambd * eta) - eta * leaf.grad
-        average = lerp(leaf.state["ax"], param, leaf.state["mu"])
-        return param, {"eta": o.next_eta, "mu": o.next_mu, "ax": average}
+def _update(
+    param: jax.Array, grad: jax.Array, state: Arrays, options: Options, step: jax.Array
+) -> Updated:
+    param, grad = with_decay(param, grad, options)
+    eta = jnp.where(step == 1, options.lr, state["eta"])
+    param = param * (1 - options.lambd * eta) - eta * grad
+    average = lerp(state["ax"], param, state["mu"])
+    return param, {"eta": options.next_eta, "mu": options.next_mu, "ax": average}
 
 
 def asgd(
@@ -55,13 +43,27 @@ def asgd(
 ) -> Optimizer:
     """`torch.optim.ASGD`: `p = p * (1 - lambd * eta) - eta * g`.
 
-    Each update sets the next one's `eta` to `lr / (1 + lambd * lr * t)**alpha`, so a schedule
-    acts one step late, as in torch. `state.ax` holds the average of the weights from step `t0` on.
+    Each update sets the next one's `eta` to `lr / (1 + lambd * lr * t)**alpha`, so a schedule acts
+    one step late, as in torch.
+
+    Args:
+        lr: The learning rate, or a schedule of it.
+        lambd: How fast `eta` falls, and how much the weights decay with it.
+        alpha: The power with which `eta` falls.
+        t0: The step from which `state.ax` holds the average of the weights.
+        weight_decay: `g` gains this times `p`. It may be a schedule.
+        maximize: Go up along the gradient.
+        no_decay: Selects the leaves that do not decay.
 
     >>> opt = asgd(0.01, t0=1000)
     """
-    rule = _ASGD(
+    return from_rule(
         "asgd",
+        _update,
+        _SLOTS,
+        no_decay=no_decay,
+        precompute=_precompute,
+        state_name="ASGDState",
         lr=lr,
         lambd=checks.number("lambd", lambd),
         alpha=checks.number("alpha", alpha),
@@ -69,4 +71,3 @@ def asgd(
         weight_decay=weight_decay,
         maximize=maximize,
     )
-    return as_optimizer(Driver(rule, no_decay))

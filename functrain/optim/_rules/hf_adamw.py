@@ -1,37 +1,37 @@
 """The AdamW of transformers 4."""
 
-from typing import Literal
-
 import jax
 import jax.numpy as jnp
 
-from functrain._core.numerics import is_zero, one_minus_power
+from functrain._core.numerics import is_zero
 from functrain._core.types import Arrays, Scalar, ScalarOrSchedule, Selector
-from functrain.optim._driver import Driver
-from functrain.optim._optimizer import Optimizer, as_optimizer
-from functrain.optim._rule import Leaf, Options
-from functrain.optim._rules.adam import AdamFamily
+from functrain._stages.optimizer import Optimizer
+from functrain._stages.rule import Options, Updated
+from functrain.optim._from_rule import from_rule
+from functrain.optim._rules.common import (
+    ADAM_SLOTS,
+    adam_moments,
+    check_betas,
+    check_eps,
+    corrected_rate,
+)
 
 
-class _HFAdamW(AdamFamily):
-    torch_flags = ()
-    torch_step = "int"
+def _precompute(options: Options, steps: jax.Array) -> dict[str, Scalar]:
+    if not options.correct_bias:
+        return {"step_size": options.lr}
+    return {"step_size": corrected_rate(options, steps)}
 
-    @property
-    def decay(self) -> Literal["own"]:
-        return "own"
 
-    def factors(self, o: Options, t: jax.Array) -> dict[str, Scalar]:
-        if not o.correct_bias:
-            return {"step_size": o.lr}
-        first, second = (one_minus_power(beta, t) for beta in o.betas)
-        return {"step_size": o.lr * jnp.sqrt(second) / first}
-
-    def update(self, leaf: Leaf, o: Options) -> tuple[jax.Array, Arrays]:
-        state = self.moments(leaf, o)
-        denominator = jnp.sqrt(state["exp_avg_sq"]) + o.eps
-        param = leaf.param - o.step_size * state["exp_avg"] / denominator
-        return param if is_zero(o.weight_decay) else param - o.lr * o.weight_decay * param, state
+def _update(
+    param: jax.Array, grad: jax.Array, state: Arrays, options: Options, step: jax.Array
+) -> Updated:
+    moments = adam_moments(grad, state, options)
+    denominator = jnp.sqrt(moments["exp_avg_sq"]) + options.eps
+    param = param - options.step_size * moments["exp_avg"] / denominator
+    if not is_zero(options.weight_decay):
+        param = param - options.lr * options.weight_decay * param
+    return param, moments
 
 
 def hf_adamw(
@@ -45,17 +45,28 @@ def hf_adamw(
 ) -> Optimizer:
     """transformers 4's `AdamW`: `p -= lr * sqrt(1 - b2**t) / (1 - b1**t) * m / (sqrt(v) + eps)`.
 
-    Unlike in `adamw`, `eps` meets the uncorrected `v`, and the decay `p -= lr * weight_decay * p`
-    comes after the update.
+    Unlike in `adamw`, `eps` meets the uncorrected `v`, and the decay comes after the update.
+
+    Args:
+        lr: The learning rate, or a schedule of it.
+        betas: The rates of the moving averages of `g` and `g**2`. The first may be a schedule.
+        eps: Added to the denominator.
+        weight_decay: The updated `p` shrinks by `lr` times this. It may be a schedule.
+        correct_bias: Whether the step size has the two bias corrections.
+        no_decay: Selects the leaves that do not decay.
 
     >>> opt = hf_adamw(2e-5, eps=1e-8)
     """
-    rule = _HFAdamW(
+    return from_rule(
         "hf_adamw",
+        _update,
+        ADAM_SLOTS,
+        no_decay=no_decay,
+        precompute=_precompute,
+        state_name="AdamState",
         lr=lr,
-        betas=betas,
-        eps=eps,
+        betas=check_betas(betas),
+        eps=check_eps(eps),
         weight_decay=weight_decay,
         correct_bias=correct_bias,
     )
-    return as_optimizer(Driver(rule, no_decay))

@@ -1,62 +1,49 @@
 """Muon (Jordan et al., 2024)."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from functrain._core import checks, cpu
-from functrain._core.layers import is_kernel
 from functrain._core.leaves import shown
 from functrain._core.numerics import lerp
-from functrain._core.stored_types import stored_as
-from functrain._core.types import Arrays, PyTree, Scalar, ScalarOrSchedule, Selector
-from functrain.optim._driver import Driver
-from functrain.optim._optimizer import Optimizer, as_optimizer
-from functrain.optim._rule import Leaf, Options, Rule, Slot
+from functrain._core.types import Arrays, Scalar, ScalarOrSchedule, Selector, Shape
+from functrain._stages.optimizer import Optimizer
+from functrain._stages.rule import Options, Slot, Updated
+from functrain.optim._from_rule import from_rule
+from functrain.optim._rules.common import (
+    check_momentum,
+    shrunk,
+)
 
 
-@stored_as("MuonState")
-class MuonState(NamedTuple):
-    count: jax.Array  # type: ignore[assignment]
-    step: jax.Array
-    momentum_buffer: PyTree
+def _matrix(name: str, shape: Shape) -> Shape:
+    if len(shape) != 2:
+        raise ValueError(
+            f"muon takes matrices only, but {shown(name)} has shape {shape}. "
+            "Give the other leaves to another optimizer with optim.groups."
+        )
+    return shape
 
 
-class _Muon(Rule):
-    state_type = MuonState
-    needs_whole_leaf = True
-    torch_flags = ()
-    torch_step = None
-
-    @property
-    def decay(self) -> Literal["weight"]:
-        return "weight"
-
-    def slots(self, name: str, shape: tuple[int, ...]) -> dict[str, Slot]:
-        if len(shape) != 2:
-            raise ValueError(
-                f"muon takes matrices only, but {shown(name)} has shape {shape}. "
-                "Give the other leaves to another optimizer with optim.groups."
-            )
-        return {"momentum_buffer": Slot()}
-
-    def update(self, leaf: Leaf, o: Options) -> tuple[jax.Array, Arrays]:
-        buffer = lerp(leaf.state["momentum_buffer"], leaf.grad, 1 - o.momentum)
-        direction = lerp(leaf.grad, buffer, o.momentum) if o.nesterov else buffer
-        shape = leaf.param.shape
-        outputs, inputs = shape[::-1] if is_kernel(leaf.name) else shape
-        if o.adjust_lr_fn == "match_rms_adamw":
-            gain = 0.2 * math.sqrt(max(outputs, inputs))
-        else:
-            gain = math.sqrt(max(1, outputs / inputs))
-        step = _orthogonalised(direction, o).astype(leaf.param.dtype)
-        return leaf.param - o.lr * gain * step, {"momentum_buffer": buffer}
+def _update(
+    param: jax.Array, grad: jax.Array, state: Arrays, options: Options, step: jax.Array
+) -> Updated:
+    buffer = lerp(state["momentum_buffer"], grad, 1 - options.momentum)
+    direction = lerp(grad, buffer, options.momentum) if options.nesterov else buffer
+    outputs, inputs = param.shape
+    if options.adjust_lr_fn == "match_rms_adamw":
+        gain = 0.2 * math.sqrt(max(outputs, inputs))
+    else:
+        gain = math.sqrt(max(1, outputs / inputs))
+    change = _orthogonalised(direction, options).astype(param.dtype)
+    return shrunk(param, options) - options.lr * gain * change, {"momentum_buffer": buffer}
 
 
-def _orthogonalised(matrix: jax.Array, o: Options) -> jax.Array:
+def _orthogonalised(matrix: jax.Array, options: Options) -> jax.Array:
     """Newton-Schulz steps on bfloat16 matrices. Sums and coefficients stay in float32, as in
     torch's `addmm`; rounding the coefficients too would move the iteration's fixed point."""
 
@@ -67,12 +54,12 @@ def _orthogonalised(matrix: jax.Array, o: Options) -> jax.Array:
         axes = ((summed[:1], summed[1:]), ((), ()))
         return cpu.dot_in_float32(x, y, axes, _replicated_like(x))
 
-    a, b, c = map(wide, o.ns_coefficients)
+    a, b, c = map(wide, options.ns_coefficients)
     tall = matrix.shape[0] > matrix.shape[1]
     x = (matrix.T if tall else matrix).astype(jnp.bfloat16)
     norm = jnp.sqrt(jnp.sum(jnp.square(wide(x)))).astype(jnp.bfloat16)
-    x = (wide(x) / jnp.maximum(wide(norm), wide(o.eps))).astype(jnp.bfloat16)
-    for _ in range(o.ns_steps):
+    x = (wide(x) / jnp.maximum(wide(norm), wide(options.eps))).astype(jnp.bfloat16)
+    for _ in range(options.ns_steps):
         gram = product(x, x, (1, 1)).astype(jnp.bfloat16)
         polynomial = (b * wide(gram) + c * product(gram, gram, (1, 0))).astype(jnp.bfloat16)
         x = (a * wide(x) + product(polynomial, x, (1, 0))).astype(jnp.bfloat16)
@@ -99,9 +86,20 @@ def muon(
 ) -> Optimizer:
     """`torch.optim.Muon`: `p = p * (1 - lr * weight_decay) - lr * gain * orthogonalise(m)`.
 
-    It takes matrices only. `gain` is `sqrt(max(1, outputs / inputs))`, or with
-    `"match_rms_adamw"`, `0.2 * sqrt(max(outputs, inputs))`. A leaf named `kernel` is taken as
-    `(inputs, outputs)`, and any other as torch's `(outputs, inputs)`.
+    It takes matrices only. A leaf named `kernel` is taken as `(inputs, outputs)`, and any other as
+    torch's `(outputs, inputs)`.
+
+    Args:
+        lr: The learning rate, or a schedule of it.
+        weight_decay: `p` first shrinks by `lr` times this. It may be a schedule.
+        momentum: The rate of `m`, the moving average of `g`. It may be a schedule.
+        nesterov: Orthogonalise a blend of `g` and `m`, which looks one step ahead.
+        ns_coefficients: The polynomial of each Newton-Schulz step.
+        eps: The least norm that `m` is divided by.
+        ns_steps: How many Newton-Schulz steps to take.
+        adjust_lr_fn: `gain` is `sqrt(max(1, outputs / inputs))`, or with `"match_rms_adamw"`, `0.2
+            * sqrt(max(outputs, inputs))`.
+        no_decay: Selects the leaves that do not decay.
 
     >>> from functrain import optim
     >>> matrices = (lambda name, leaf: leaf.ndim == 2, muon(0.02))
@@ -111,15 +109,18 @@ def muon(
     checks.number("ns_steps", ns_steps, below=100)
     if np.shape(ns_coefficients) != (3,):
         raise ValueError(f"ns_coefficients must be three numbers, got {ns_coefficients!r}")
-    rule = _Muon(
+    return from_rule(
         "muon",
+        _update,
+        {"momentum_buffer": Slot(shape=_matrix)},
+        no_decay=no_decay,
+        whole_tensor=True,
         lr=lr,
         weight_decay=weight_decay,
-        momentum=momentum,
+        momentum=check_momentum(momentum),
         nesterov=nesterov,
         ns_coefficients=tuple(checks.number("ns_coefficients", c) for c in ns_coefficients),
-        eps=eps,
-        ns_steps=checks.integer("ns_steps", ns_steps),
+        eps=checks.number("eps", eps),
+        ns_steps=checks.integer("ns_steps", max(ns_steps, 0)),
         adjust_lr_fn=adjust_lr_fn,
     )
-    return as_optimizer(Driver(rule, no_decay))

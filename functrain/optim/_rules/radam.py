@@ -5,26 +5,36 @@ import jax.numpy as jnp
 
 from functrain._core.numerics import log, one_minus_power
 from functrain._core.types import Arrays, Scalar, ScalarOrSchedule, Selector
-from functrain.optim._driver import Driver
-from functrain.optim._optimizer import Optimizer, as_optimizer
-from functrain.optim._rule import Leaf, Options
-from functrain.optim._rules.adam import AdamFamily
+from functrain._stages.optimizer import Optimizer
+from functrain._stages.rule import Options, Updated
+from functrain.optim._from_rule import from_rule
+from functrain.optim._rules.common import (
+    ADAM_SLOTS,
+    adam_moments,
+    check_betas,
+    check_eps,
+    with_decay,
+)
 
 
-class _RAdam(AdamFamily):
-    def factors(self, o: Options, t: jax.Array) -> dict[str, Scalar]:
-        first, second = (one_minus_power(beta, t) for beta in o.betas)
-        longest = 2 / (1 - o.betas[1]) - 1
-        length = _average_length(o.betas[1], longest, t)
-        adaptive = length > 5
-        ratio = (length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length)
-        rectifier = jnp.sqrt(jnp.where(adaptive, ratio * second, 1))
-        return {"adaptive": adaptive, "step_size": o.lr * rectifier / first}
+def _precompute(options: Options, steps: jax.Array) -> dict[str, Scalar]:
+    beta1, beta2 = options.betas
+    longest = 2 / (1 - beta2) - 1
+    length = _average_length(beta2, longest, steps)
+    adaptive = length > 5
+    ratio = (length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length)
+    rectifier = jnp.sqrt(jnp.where(adaptive, ratio * one_minus_power(beta2, steps), 1))
+    step_size = options.lr * rectifier / one_minus_power(beta1, steps)
+    return {"adaptive": adaptive, "step_size": step_size}
 
-    def update(self, leaf: Leaf, o: Options) -> tuple[jax.Array, Arrays]:
-        state = self.moments(leaf, o)
-        denominator = jnp.where(o.adaptive, jnp.sqrt(state["exp_avg_sq"]) + o.eps, 1)
-        return leaf.param - o.step_size * state["exp_avg"] / denominator, state
+
+def _update(
+    param: jax.Array, grad: jax.Array, state: Arrays, options: Options, step: jax.Array
+) -> Updated:
+    param, grad = with_decay(param, grad, options)
+    moments = adam_moments(grad, state, options)
+    denominator = jnp.where(options.adaptive, jnp.sqrt(moments["exp_avg_sq"]) + options.eps, 1)
+    return param - options.step_size * moments["exp_avg"] / denominator, moments
 
 
 def _average_length(beta: Scalar, longest: Scalar, t: jax.Array) -> jax.Array:
@@ -61,15 +71,28 @@ def radam(
     `r` corrects for the variance of `v`, and tends to 1. While `v` averages over no more than 5
     steps, the update is `lr * m / (1 - b1**t)` alone.
 
+    Args:
+        lr: The learning rate, or a schedule of it.
+        betas: The rates of the moving averages of `g` and `g**2`. The first may be a schedule.
+        eps: Added to the denominator.
+        weight_decay: `g` gains this times `p`. It may be a schedule.
+        decoupled_weight_decay: Decay as `adamw` does, and leave `g` as it is.
+        maximize: Go up along the gradient.
+        no_decay: Selects the leaves that do not decay.
+
     >>> opt = radam(1e-3)
     """
-    rule = _RAdam(
+    return from_rule(
         "radam",
+        _update,
+        ADAM_SLOTS,
+        no_decay=no_decay,
+        precompute=_precompute,
+        state_name="AdamState",
         lr=lr,
-        betas=betas,
-        eps=eps,
+        betas=check_betas(betas),
+        eps=check_eps(eps),
         weight_decay=weight_decay,
         decoupled_weight_decay=decoupled_weight_decay,
         maximize=maximize,
     )
-    return as_optimizer(Driver(rule, no_decay))

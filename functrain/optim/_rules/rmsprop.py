@@ -1,46 +1,32 @@
 """RMSprop (Tieleman and Hinton, 2012), and its centred form (Graves, 2013)."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 
 from functrain._core import checks
-from functrain._core.numerics import is_zero, lerp
-from functrain._core.stored_types import stored_as
-from functrain._core.types import Arrays, PyTree, Scalar, ScalarOrSchedule, Selector
-from functrain.optim._driver import Driver
-from functrain.optim._optimizer import Optimizer, as_optimizer
-from functrain.optim._rule import Leaf, Options, Rule, Slot
+from functrain._core.numerics import lerp
+from functrain._core.types import Arrays, Scalar, ScalarOrSchedule, Selector
+from functrain._stages.optimizer import Optimizer
+from functrain._stages.rule import Options, Slot, Updated
+from functrain.optim._from_rule import from_rule
+from functrain.optim._rules.common import check_eps, check_momentum, has_momentum, with_decay
 
 
-@stored_as("RMSpropState")
-class RMSpropState(NamedTuple):
-    count: jax.Array  # type: ignore[assignment]
-    step: jax.Array
-    square_avg: PyTree
-    grad_avg: PyTree
-    momentum_buffer: PyTree
-
-
-class _RMSprop(Rule):
-    state_type = RMSpropState
-
-    def slots(self, name: str, shape: tuple[int, ...]) -> dict[str, Slot]:
-        centred = {"grad_avg": Slot()} if self.options["centered"] else {}
-        momentum = {} if is_zero(self.options["momentum"]) else {"momentum_buffer": Slot()}
-        return {"square_avg": Slot(), **centred, **momentum}
-
-    def update(self, leaf: Leaf, o: Options) -> tuple[jax.Array, Arrays]:
-        variance = o.alpha * leaf.state["square_avg"] + (1 - o.alpha) * leaf.grad * leaf.grad
-        state = {"square_avg": variance}
-        if o.centered:
-            mean = state["grad_avg"] = lerp(leaf.state["grad_avg"], leaf.grad, 1 - o.alpha)
-            variance = variance - mean * mean
-        step = leaf.grad / (jnp.sqrt(variance) + o.eps)
-        if "momentum_buffer" in leaf.state:
-            step = state["momentum_buffer"] = o.momentum * leaf.state["momentum_buffer"] + step
-        return leaf.param - o.lr * step, state
+def _update(
+    param: jax.Array, grad: jax.Array, state: Arrays, options: Options, step: jax.Array
+) -> Updated:
+    param, grad = with_decay(param, grad, options)
+    variance = options.alpha * state["square_avg"] + (1 - options.alpha) * grad * grad
+    new_state = {"square_avg": variance}
+    if options.centered:
+        mean = lerp(state["grad_avg"], grad, 1 - options.alpha)
+        variance = variance - mean * mean
+        new_state["grad_avg"] = mean
+    direction = grad / (jnp.sqrt(variance) + options.eps)
+    if "momentum_buffer" in state:
+        direction = options.momentum * state["momentum_buffer"] + direction
+        new_state["momentum_buffer"] = direction
+    return param - options.lr * direction, new_state
 
 
 def rmsprop(
@@ -56,19 +42,36 @@ def rmsprop(
 ) -> Optimizer:
     """`torch.optim.RMSprop`: `b = momentum * b + g / (sqrt(v) + eps)`, then `p -= lr * b`.
 
-    `v` is the moving average of `g**2` at the rate `alpha`; `centered` takes off the square of
-    that of `g`.
+    `v` is the moving average of `g**2`.
+
+    Args:
+        lr: The learning rate, or a schedule of it.
+        alpha: The rate of the moving averages.
+        eps: Added to the denominator.
+        weight_decay: `g` gains this times `p`. It may be a schedule.
+        momentum: How much of `b` stays from one step to the next. It may be a schedule.
+        centered: Take the square of the moving average of `g` off `v`.
+        maximize: Go up along the gradient.
+        no_decay: Selects the leaves that do not decay.
 
     >>> opt = rmsprop(0.01, momentum=0.9)
     """
-    rule = _RMSprop(
+    slots = {
+        "square_avg": Slot(),
+        "grad_avg": Slot() if centered else None,
+        "momentum_buffer": Slot() if has_momentum(lr, momentum) else None,
+    }
+    return from_rule(
         "rmsprop",
+        _update,
+        slots,
+        no_decay=no_decay,
+        state_name="RMSpropState",
         lr=lr,
         alpha=checks.number("alpha", alpha, at_least=0),
-        eps=eps,
+        eps=check_eps(eps),
         weight_decay=weight_decay,
-        momentum=momentum,
+        momentum=check_momentum(momentum),
         centered=centered,
         maximize=maximize,
     )
-    return as_optimizer(Driver(rule, no_decay))

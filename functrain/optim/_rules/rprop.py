@@ -1,47 +1,35 @@
 """Rprop (Riedmiller and Braun, 1993)."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 
-from functrain._core import checks
-from functrain._core.stored_types import stored_as
-from functrain._core.types import Arrays, PyTree, Scalar, ScalarOrSchedule
-from functrain.optim._driver import Driver
-from functrain.optim._optimizer import Optimizer, as_optimizer
-from functrain.optim._rule import Leaf, Options, Rule, Slot, pair
+from functrain._core import checks, cpu
+from functrain._core.types import Arrays, Scalar, ScalarOrSchedule
+from functrain._stages.optimizer import Optimizer
+from functrain._stages.rule import Options, Updated
+from functrain.optim._from_rule import from_rule
+from functrain.optim._rules.common import check_pair, descent
 
 
-@stored_as("RpropState")
-class RpropState(NamedTuple):
-    count: jax.Array  # type: ignore[assignment]
-    step: jax.Array
-    prev: PyTree
-    step_size: PyTree
+def _update(
+    param: jax.Array, grad: jax.Array, state: Arrays, options: Options, step: jax.Array
+) -> Updated:
+    grad, (shrink, grow) = descent(grad, options), options.etas
+    # Signs first: the product of two tiny gradients would be flushed to zero.
+    agreement = _sign(grad) * _sign(state["prev"])
+    turned = agreement < 0
+    size = jnp.where(step == 1, options.lr, state["step_size"])
+    size = jnp.where(agreement == 0, size, size * jnp.where(turned, shrink, grow))
+    size = jnp.clip(size, *options.step_sizes)
+    size = cpu.computed_once(size, step)
+    # A zero that is made from `size` orders the two writes, so XLA need not copy the old state.
+    grad = cpu.computed_once(jnp.where(turned, 0 * size, grad), step)
+    return param - _sign(grad) * size, {"prev": grad, "step_size": size}
 
 
-class _Rprop(Rule):
-    state_type = RpropState
-
-    def slots(self, name: str, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return {"prev": Slot(), "step_size": Slot()}
-
-    def factors(self, o: Options, t: jax.Array) -> dict[str, Scalar]:
-        return {"first": t == 1, "one": jnp.sign(t)}
-
-    def update(self, leaf: Leaf, o: Options) -> tuple[jax.Array, Arrays]:
-        # Signs first: the product of two tiny gradients would be flushed to zero.
-        agreement = jnp.sign(leaf.grad) * jnp.sign(leaf.state["prev"])
-        size = jnp.where(o.first, o.lr, leaf.state["step_size"])
-        size = jnp.where(
-            agreement == 0, size, size * jnp.where(agreement < 0, o.etas[0], o.etas[1])
-        )
-        # XLA repeats cheap arithmetic for each result, and then copies the old state to do so.
-        # It does not repeat a division, and the zero made from `size` orders the two writes.
-        size = jnp.clip(size, *o.step_sizes) / o.one
-        grad = jnp.where(agreement < 0, 0 * size, leaf.grad) / o.one
-        return leaf.param - jnp.sign(grad) * size, {"prev": grad, "step_size": size}
+def _sign(x: jax.Array) -> jax.Array:
+    """As torch's, which is 0 for NaN."""
+    return jnp.where(jnp.isnan(x), 0, jnp.sign(x))
 
 
 def rprop(
@@ -53,14 +41,21 @@ def rprop(
 ) -> Optimizer:
     """`torch.optim.Rprop`: `p -= sign(g) * size`, with a size of its own for each element.
 
-    The size starts at `lr`, which has no later effect. It grows by `etas[1]` while the gradient
-    keeps its sign, within `step_sizes`. At a change it shrinks by `etas[0]`, and the element rests.
+    Args:
+        lr: What each size starts at. It has no later effect.
+        etas: What a size is multiplied by when its gradient changes sign, which also rests the
+            element, and when it does not.
+        step_sizes: The least and the largest size.
+        maximize: Go up along the gradient.
 
     >>> opt = rprop(0.01)
     """
-    (shrink, grow), (least, most) = pair("etas", etas), pair("step_sizes", step_sizes)
-    rule = _Rprop(
+    shrink, grow = check_pair("etas", etas)
+    least, most = check_pair("step_sizes", step_sizes)
+    return from_rule(
         "rprop",
+        _update,
+        ["prev", "step_size"],
         lr=lr,
         etas=(
             checks.number("etas[0]", shrink, above=0, below=1),
@@ -72,4 +67,3 @@ def rprop(
         ),
         maximize=maximize,
     )
-    return as_optimizer(Driver(rule, None))

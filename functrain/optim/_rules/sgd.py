@@ -1,46 +1,34 @@
 """Stochastic gradient descent, with momentum."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 
 from functrain._core import checks
 from functrain._core.numerics import is_zero
-from functrain._core.stored_types import stored_as
-from functrain._core.types import Arrays, PyTree, Scalar, ScalarOrSchedule, Selector
-from functrain.optim._driver import Driver
-from functrain.optim._optimizer import Optimizer, as_optimizer
-from functrain.optim._rule import Leaf, Options, Rule, Slot
+from functrain._core.types import Arrays, Scalar, ScalarOrSchedule, Selector
+from functrain._stages.optimizer import Optimizer
+from functrain._stages.rule import Options, Slot, Updated
+from functrain.optim._from_rule import from_rule
+from functrain.optim._rules.common import check_momentum, has_momentum, with_decay
 
 
-@stored_as("SGDState")
-class SGDState(NamedTuple):
-    count: jax.Array  # type: ignore[assignment]
-    step: jax.Array
-    momentum_buffer: PyTree
+def _precompute(options: Options, steps: jax.Array) -> dict[str, Scalar]:
+    if is_zero(options.dampening):
+        return {"gain": 1.0}
+    # torch dampens neither a leaf's first gradient nor one without momentum.
+    undampened = (steps == 1) | (options.momentum == 0)
+    return {"gain": jnp.where(undampened, 1, 1 - options.dampening)}
 
 
-class _SGD(Rule):
-    state_type = SGDState
-    torch_flags = ("foreach", "differentiable", "fused")
-    torch_step = None
-
-    def slots(self, name: str, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return {} if is_zero(self.options["momentum"]) else {"momentum_buffer": Slot()}
-
-    def factors(self, o: Options, t: jax.Array) -> dict[str, Scalar]:
-        if is_zero(o.dampening):
-            return {"gain": 1.0}
-        # torch dampens neither a leaf's first gradient nor one without momentum.
-        return {"gain": jnp.where((t == 1) | (o.momentum == 0), 1, 1 - o.dampening)}
-
-    def update(self, leaf: Leaf, o: Options) -> tuple[jax.Array, Arrays]:
-        if not leaf.state:
-            return leaf.param - o.lr * leaf.grad, {}
-        buffer = o.momentum * leaf.state["momentum_buffer"] + o.gain * leaf.grad
-        direction = leaf.grad + o.momentum * buffer if o.nesterov else buffer
-        return leaf.param - o.lr * direction, {"momentum_buffer": buffer}
+def _update(
+    param: jax.Array, grad: jax.Array, state: Arrays, options: Options, step: jax.Array
+) -> Updated:
+    param, grad = with_decay(param, grad, options)
+    if not state:
+        return param - options.lr * grad, {}
+    buffer = options.momentum * state["momentum_buffer"] + options.gain * grad
+    direction = grad + options.momentum * buffer if options.nesterov else buffer
+    return param - options.lr * direction, {"momentum_buffer": buffer}
 
 
 def sgd(
@@ -55,25 +43,37 @@ def sgd(
 ) -> Optimizer:
     """`torch.optim.SGD`: `b = momentum * b + (1 - dampening) * g`, then `p -= lr * b`.
 
-    `b` starts as the first gradient, and `g` includes `weight_decay * p` for every leaf outside
-    the selector `no_decay`. With `nesterov` the direction is `g + momentum * b`.
+    `b` starts as the first gradient.
+
+    Args:
+        lr: The learning rate, or a schedule of it.
+        momentum: How much of `b` stays from one step to the next. It may be a schedule.
+        dampening: The share of `g` that does not go into `b`.
+        weight_decay: `g` gains this times `p`. It may be a schedule.
+        nesterov: Step along `g + momentum * b`.
+        maximize: Go up along the gradient.
+        no_decay: Selects the leaves that do not decay.
 
     >>> opt = sgd(0.1, momentum=0.9, weight_decay=1e-4, no_decay="*.bias")
     """
     dampening = checks.number("dampening", dampening)
-    rule = _SGD(
+    dampens = isinstance(dampening, float) and dampening != 0
+    if nesterov and (dampens or not has_momentum(lr, momentum)):
+        raise ValueError(
+            "nesterov needs a momentum above 0 and no dampening, "
+            f"got momentum={momentum} and dampening={dampening}"
+        )
+    return from_rule(
         "sgd",
+        _update,
+        {"momentum_buffer": Slot() if has_momentum(lr, momentum) else None},
+        no_decay=no_decay,
+        precompute=_precompute,
+        state_name="SGDState",
         lr=lr,
-        momentum=momentum,
+        momentum=check_momentum(momentum),
         dampening=dampening,
         weight_decay=weight_decay,
         nesterov=nesterov,
         maximize=maximize,
     )
-    dampens = isinstance(dampening, float) and dampening != 0
-    if nesterov and (is_zero(rule.options["momentum"]) or dampens):
-        raise ValueError(
-            "nesterov needs a momentum above 0 and no dampening, "
-            f"got momentum={momentum} and dampening={dampening}"
-        )
-    return as_optimizer(Driver(rule, no_decay))

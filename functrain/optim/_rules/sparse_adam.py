@@ -4,28 +4,26 @@ import jax
 import jax.numpy as jnp
 
 from functrain._core import checks
-from functrain._core.numerics import lerp, one_minus_power
+from functrain._core.numerics import lerp
 from functrain._core.types import Arrays, Scalar, ScalarOrSchedule
-from functrain.optim._driver import Driver
-from functrain.optim._optimizer import Optimizer, as_optimizer
-from functrain.optim._rule import Leaf, Options
-from functrain.optim._rules.adam import AdamFamily
+from functrain._stages.optimizer import Optimizer
+from functrain._stages.rule import Options, Updated
+from functrain.optim._from_rule import from_rule
+from functrain.optim._rules.common import ADAM_SLOTS, check_betas, corrected_rate, descent
 
 
-class _SparseAdam(AdamFamily):
-    takes_rows = True
-    torch_flags = ()
-    torch_step = "int"
+def _precompute(options: Options, steps: jax.Array) -> dict[str, Scalar]:
+    return {"step_size": corrected_rate(options, steps)}
 
-    def factors(self, o: Options, t: jax.Array) -> dict[str, Scalar]:
-        first, second = (one_minus_power(beta, t) for beta in o.betas)
-        return {"step_size": o.lr * jnp.sqrt(second) / first}
 
-    def update(self, leaf: Leaf, o: Options) -> tuple[jax.Array, Arrays]:
-        mean = lerp(leaf.state["exp_avg"], leaf.grad, 1 - o.betas[0])
-        square = lerp(leaf.state["exp_avg_sq"], leaf.grad * leaf.grad, 1 - o.betas[1])
-        param = leaf.param - o.step_size * (mean / (jnp.sqrt(square) + o.eps))
-        return param, {"exp_avg": mean, "exp_avg_sq": square}
+def _update(
+    param: jax.Array, grad: jax.Array, state: Arrays, options: Options, step: jax.Array
+) -> Updated:
+    grad = descent(grad, options)
+    mean = lerp(state["exp_avg"], grad, 1 - options.betas[0])
+    square = lerp(state["exp_avg_sq"], grad * grad, 1 - options.betas[1])
+    param = param - options.step_size * (mean / (jnp.sqrt(square) + options.eps))
+    return param, {"exp_avg": mean, "exp_avg_sq": square}
 
 
 def sparse_adam(
@@ -41,11 +39,26 @@ def sparse_adam(
     `step` and `update` says which: a tree like the weights, of indices or of a bool for each row.
     For a leaf that it leaves out, they are the rows whose gradient is not all zero.
 
+    Args:
+        lr: The learning rate, or a schedule of it.
+        betas: The rates of the moving averages of `g` and `g**2`. The first may be a schedule.
+        eps: Added to the denominator.
+        maximize: Go up along the gradient.
+
     >>> opt, table = sparse_adam(0.5), jnp.ones((3, 1))
     >>> table, _ = opt.step(table, opt.init(table), table, rows=jnp.array([2, 0, 2]))
     >>> table.round(3).ravel().tolist()
     [0.5, 1.0, 0.5]
     """
-    eps = checks.number("eps", eps, above=0)
-    rule = _SparseAdam("sparse_adam", lr=lr, betas=betas, eps=eps, maximize=maximize)
-    return as_optimizer(Driver(rule, None))
+    return from_rule(
+        "sparse_adam",
+        _update,
+        ADAM_SLOTS,
+        precompute=_precompute,
+        sparse_rows=True,
+        state_name="AdamState",
+        lr=lr,
+        betas=check_betas(betas),
+        eps=checks.number("eps", eps, above=0),
+        maximize=maximize,
+    )

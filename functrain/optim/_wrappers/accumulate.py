@@ -1,7 +1,7 @@
 """Gradient accumulation over a window of calls."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -21,29 +21,13 @@ from functrain._core.numerics import (
 )
 from functrain._core.placement import counter, filled_like
 from functrain._core.sharding import in_place_of
-from functrain._core.stored_types import stored_as
 from functrain._core.tracing import apply_if
-from functrain._core.types import Arrays, PyTree
-from functrain.optim._optimizer import Optimizer, as_optimizer, as_stage
-from functrain.optim._plain import PlainOptax
-from functrain.optim._rows import touched_rows
-from functrain.optim._stage import Call, Stage, Wrapper, parts
-
-
-@stored_as("AccumulateState")
-class AccumulateState(NamedTuple):
-    windows: jax.Array
-    """How many windows have closed."""
-    calls: jax.Array
-    """How many calls the open window has had."""
-    grad_sum: PyTree
-    has_grad: jax.Array
-    """For each leaf, in the order of their sorted names, whether the window has a gradient."""
-    rows: PyTree
-    """For the leaves of sparse rules, the rows that the window has touched."""
-    skipped: jax.Array
-    held: jax.Array
-    inner: Any
+from functrain._core.types import Arrays
+from functrain._stages.optimizer import Optimizer, as_optimizer, as_stage
+from functrain._stages.plain_optax import PlainOptax
+from functrain._stages.rows import touched_rows
+from functrain._stages.stage import Call, Stage, Wrapper, parts, vector_order
+from functrain._stages.states import AccumulateState
 
 
 class _Accumulate(Wrapper):
@@ -51,22 +35,20 @@ class _Accumulate(Wrapper):
 
     def __init__(self, inner: Stage, every: int, reduce: str, first: int) -> None:
         super().__init__(inner)
-        self.window, self.reduce, self.first = every, reduce, first
+        self.window, self.reduce, self.first_window = every, reduce, first
 
     def init(self, params: Leaves) -> AccumulateState:
         inner = self.inner.init(params)
-        rows = {
-            name: jnp.zeros(np.shape(param)[:1], bool)
-            for part in parts(self.inner, inner, params)
-            if part.stage.takes_rows
-            for name, param in part.params.items()
-        }
+        sparse = [part for part in parts(self.inner, inner, params) if part.stage.takes_rows]
+        rows: Arrays = {}
+        for part in sparse:
+            rows |= {name: jnp.zeros(np.shape(p)[:1], bool) for name, p in part.params.items()}
         return AccumulateState(
             windows=counter(),
             calls=counter(),
             grad_sum=params.build({name: filled_like(p) for name, p in params.items()}),
             has_grad=jnp.zeros(len(params), bool),
-            rows=params.build(rows) if rows else None,
+            rows=params.build(rows) if rows or (sparse and not params.source.leaves) else None,
             skipped=jnp.zeros((), bool),
             held=jnp.zeros((), bool),
             inner=inner,
@@ -90,11 +72,12 @@ class _Accumulate(Wrapper):
             rows=rows.merge(touched),
             calls=state.calls + 1,
             grad_sum=flatten(state.grad_sum).merge(sums),
-            has_grad=state.has_grad | stack_flags([gates.get(n, False) for n in sorted(params)]),
+            has_grad=state.has_grad
+            | stack_flags([gates.get(n, False) for n in vector_order(params)]),
             skipped=state.skipped | call.skipped,
-            held=state.held | call.held,
+            held=state.held | call.pauses_schedules,
         )
-        length = jnp.where(state.windows == 0, self.first, self.window)
+        length = jnp.where(state.windows == 0, self.first_window, self.window)
         return self._close_if(state.calls >= length, state, params, call.extra)
 
     def flush(self, state: Any, params: Leaves, extra: Mapping[str, Any]) -> tuple[Arrays, Any]:
@@ -110,17 +93,6 @@ class _Accumulate(Wrapper):
                     "transformation. Put accumulate inside that transformation too."
                 )
 
-    def calls_for(self, inner_calls: int) -> int:
-        return self.first + (inner_calls - 1) * self.window if inner_calls else 0
-
-    def at_call(self, state: Any, calls: int) -> tuple[Any, int]:
-        windows = 0 if calls < self.first else 1 + (calls - self.first) // self.window
-        pending = calls - self.calls_for(windows)
-        return state._replace(windows=state.windows + windows, calls=state.calls + pending), windows
-
-    def is_open(self, state: Any) -> bool:
-        return bool(state.has_grad.any())
-
     def _close_if(
         self, due: jax.Array, state: AccumulateState, params: Leaves, extra: Mapping[str, Any]
     ) -> tuple[Arrays, AccumulateState]:
@@ -131,7 +103,9 @@ class _Accumulate(Wrapper):
                 name: total / state.calls.astype(total.dtype) if self.reduce == "mean" else total
                 for name, total in sums.items()
             }
-            active = {name: state.has_grad[index] for index, name in enumerate(sorted(params))}
+            active = {
+                name: state.has_grad[index] for index, name in enumerate(vector_order(params))
+            }
             call = Call(active, state.skipped, state.held, extra, dict(flatten(state.rows)))
             moved, inner = self.inner.step(grads, state.inner, params.holding(values), call)
             # Fresh zeros: multiplying by 0 would keep a NaN for good.
@@ -144,7 +118,7 @@ class _Accumulate(Wrapper):
         return result
 
     def __repr__(self) -> str:
-        options = f"reduce={self.reduce!r}, first={self.first}"
+        options = f"reduce={self.reduce!r}, first={self.first_window}"
         return f"accumulate({self.inner!r}, {self.window}, {options})"
 
 
@@ -157,9 +131,13 @@ def accumulate(
     """Add up the gradients of `every` calls in float32, then call `opt` once with them.
 
     What a PyTorch loop does by calling `backward()` several times. Schedules count updates, not
-    calls. `"mean"` divides by the number of calls in the window, and `first` is the length of the
-    first window. A leaf that got no gradient in a whole window stays. `flush` closes a last,
-    short window.
+    calls. A leaf that got no gradient in a whole window stays. `flush` closes a last, short window.
+
+    Args:
+        opt: The optimizer to call once for each window.
+        every: How many calls make a window.
+        reduce: `"mean"` divides the sum by the number of calls in the window.
+        first: The length of the first window, if it is not `every`.
 
     >>> from functrain import optim
     >>> opt = accumulate(optim.sgd(0.5), every=4)

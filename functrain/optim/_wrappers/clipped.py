@@ -7,8 +7,8 @@ import optax
 from functrain._core import norms
 from functrain._core.leaves import Leaves
 from functrain._core.types import Arrays, Scalar
-from functrain.optim._optimizer import Optimizer, as_optimizer, as_stage
-from functrain.optim._stage import Call, Stage, Wrapper
+from functrain._stages.optimizer import Optimizer, as_optimizer, as_stage
+from functrain._stages.stage import Call, Stage, Wrapper
 
 
 class _Clipped(Wrapper):
@@ -32,6 +32,11 @@ def clipped(
 
     Frozen and inactive leaves are not in the norm. It keeps no state of its own. Put it inside
     `accumulate` to clip once an update.
+
+    Args:
+        opt: The optimizer that gets the clipped gradients.
+        max_norm: The largest norm of all gradients together.
+        norm_type: The order of the norm, which may be infinite.
 
     >>> from functrain import optim
     >>> opt = clipped(optim.adamw(1e-3), 1.0)

@@ -9,8 +9,8 @@ import optax
 from functrain._core.leaves import Leaves, refuse, shown
 from functrain._core.selectors import check_selector
 from functrain._core.types import Arrays, Schedule, Selector
-from functrain.optim._optimizer import Optimizer, as_optimizer, as_stage
-from functrain.optim._stage import Call, Child, Stage, check_state_type, join_groups
+from functrain._stages.optimizer import Optimizer, as_optimizer, as_stage
+from functrain._stages.stage import Call, Child, Stage, check_state_type, join_groups
 
 _DEFAULT = "default"
 
@@ -89,8 +89,11 @@ def groups(
 ) -> Optimizer:
     """One optimizer for each named `(selector, optimizer)` pair, like torch's `param_groups`.
 
-    Leaves in no group go to `default`, whose group is named `"default"`. A leaf in two groups,
-    or in none when there is no default, is an error.
+    A leaf in two groups, or in none when there is no default, is an error.
+
+    Args:
+        groups: For each group's name, the selector of its leaves and their optimizer.
+        default: The optimizer of all other leaves. Their group is named `"default"`.
 
     >>> from functrain import optim
     >>> opt = groups({"head": ("head.*", optim.sgd(0.5))}, default=optim.adamw(0.25))

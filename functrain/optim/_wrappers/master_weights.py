@@ -1,26 +1,19 @@
 """Float32 master weights inside an optimizer's state."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from functrain._core.leaves import Leaves, flatten
-from functrain._core.numerics import dtype_of, widen, working_dtype
+from functrain._core.numerics import dtype_of, working_dtype
 from functrain._core.placement import copy
 from functrain._core.sharding import in_place_of
-from functrain._core.stored_types import stored_as
-from functrain._core.types import Arrays, PyTree
-from functrain.optim._optimizer import Optimizer, as_optimizer, as_stage
-from functrain.optim._stage import Call, Child, Wrapper
-
-
-@stored_as("MasterState")
-class MasterState(NamedTuple):
-    master: PyTree
-    inner: Any
+from functrain._core.types import Arrays
+from functrain._stages.optimizer import Optimizer, as_optimizer, as_stage
+from functrain._stages.stage import Call, Child, Wrapper
+from functrain._stages.states import MasterState
 
 
 class _MasterWeights(Wrapper):
@@ -58,25 +51,14 @@ def _round(state: MasterState, params: Leaves, masters: Arrays, inner: Any) -> t
     return moved, MasterState(flatten(state.master).merge(masters), inner)
 
 
-def with_masters(state: Any, params: Leaves) -> Any:
-    """If `state` holds masters, those that no longer round to `params` start again from them."""
-    if not isinstance(state, MasterState):
-        return state
-    masters = flatten(state.master)
-    kept = {
-        name: jnp.where(
-            master.astype(dtype_of(params[name])) == params[name], master, widen(params[name])
-        )
-        for name, master in masters.items()
-    }
-    return state._replace(master=masters.merge(kept))
-
-
 def master_weights(opt: optax.GradientTransformation) -> Optimizer:
     """`opt` on float32 copies of the weights, kept in `state.master`; `params` are their cast.
 
     Steps too small for half precision then add up. `make_trainer` keeps masters itself. To change
     a weight from outside, change its master.
+
+    Args:
+        opt: The optimizer that steps the masters.
 
     >>> from functrain import optim
     >>> opt = master_weights(optim.adamw(1e-4))

@@ -1,28 +1,19 @@
 """Skipping calls whose gradients hold a NaN or an infinity."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import optax
 
-from functrain._core import cpu
 from functrain._core.leaves import Leaves
 from functrain._core.norms import norm_and_finite
 from functrain._core.numerics import increment
 from functrain._core.placement import counter
-from functrain._core.stored_types import stored_as
-from functrain._core.types import Arrays, Flag
-from functrain.optim._optimizer import Optimizer, as_optimizer, as_stage
-from functrain.optim._stage import Call, Stage, Wrapper
-
-
-@stored_as("SkipState")
-class SkipState(NamedTuple):
-    skipped: jax.Array
-    skipped_steps: jax.Array
-    inner: Any
+from functrain._core.types import Arrays
+from functrain._stages.optimizer import Optimizer, as_optimizer, as_stage
+from functrain._stages.skipping import step_if_finite
+from functrain._stages.stage import Call, Stage, Wrapper
+from functrain._stages.states import SkipState
 
 
 class _SkipNonfinite(Wrapper):
@@ -47,32 +38,15 @@ class _SkipNonfinite(Wrapper):
         return f"skip_nonfinite({self.inner!r}, advance_schedule={self.advance_schedule})"
 
 
-def step_if_finite(
-    stage: Stage,
-    grads: Arrays,
-    state: Any,
-    params: Leaves,
-    call: Call,
-    finite: jax.Array,
-    advance_schedule: bool,
-    prepare: Callable[[Arrays], Arrays] = lambda grads: grads,
-) -> tuple[Arrays, Any]:
-    """`prepare` runs inside the update, where its results are never stored."""
-
-    def update(skipped: Flag) -> tuple[Arrays, Any]:
-        ready = grads if skipped is True else prepare(grads)
-        moved, after = stage.step(ready, state, params, call.skipping(skipped, advance_schedule))
-        return {**params, **moved}, after
-
-    return cpu.unless_skipped(~finite, update, (dict(params), state))
-
-
 def skip_nonfinite(opt: optax.GradientTransformation, advance_schedule: bool = True) -> Optimizer:
     """`opt`, except that a call with a gradient that is not finite moves no weight and no moment.
 
-    What torch's `GradScaler.step` does. Schedules advance all the same, as in a PyTorch loop,
-    unless `advance_schedule` is false. A skip drops its whole `accumulate` window. In the state,
+    What torch's `GradScaler.step` does. A skip drops its whole `accumulate` window. In the state,
     `skipped` tells of the last call, and `skipped_steps` counts.
+
+    Args:
+        opt: The optimizer to guard.
+        advance_schedule: Whether schedules advance on a skipped call, as in a PyTorch loop.
 
     >>> from functrain import optim
     >>> opt = skip_nonfinite(optim.sgd(0.1))

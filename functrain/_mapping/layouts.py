@@ -8,7 +8,7 @@ import numpy as np
 
 from functrain._core.layers import LINEN_CONV_TRANSPOSE
 from functrain._core.leaves import is_instance
-from functrain.interop._tensors import HostArray
+from functrain._core.types import HostArray
 
 
 class Layout(NamedTuple):
@@ -19,12 +19,16 @@ class Layout(NamedTuple):
     >>> heads = Layout(lambda w: w.T.reshape(64, 4, 16), lambda w: w.reshape(64, 64).T)
     """
 
-    from_torch: Callable[[HostArray], HostArray]
-    to_torch: Callable[[HostArray], HostArray]
+    from_torch: Callable[[Any], Any]
+    to_torch: Callable[[Any], Any]
 
 
 def torch_shape(layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(layout.to_torch(np.broadcast_to(np.float32(0), shape)).shape)
+
+
+def our_shape(layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(layout.from_torch(np.broadcast_to(np.float32(0), shape)).shape)
 
 
 def _flip_window(weight: HostArray) -> HostArray:

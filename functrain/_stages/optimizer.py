@@ -12,10 +12,10 @@ from functrain._core.leaves import Leaves, ancestors, flatten, is_array, refuse,
 from functrain._core.numerics import both, widen, working_dtype
 from functrain._core.placement import beside
 from functrain._core.types import Arrays, Flag, PyTree
-from functrain.optim._plain import OUTER_ACTIVE, PlainOptax
-from functrain.optim._rows import row_masks
-from functrain.optim._stage import Call, Stage
-from functrain.optim._table import table
+from functrain._stages.description import table
+from functrain._stages.plain_optax import OUTER_ACTIVE, PlainOptax
+from functrain._stages.rows import row_masks
+from functrain._stages.stage import Call, Stage
 
 
 class Optimizer(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
@@ -134,10 +134,10 @@ def open_call(
     extra: Mapping[str, Any],
 ) -> tuple[Arrays, Call]:
     """The gradients that may count, and for each whether it does."""
-    asked, thawed = _flags(active, params), stage.thawed(state, params)
+    asked, unfrozen = _flags(active, params), stage.unfrozen(state, params)
     outer = extra.get(OUTER_ACTIVE, {})
     flags = {
-        name: both(both(asked[name], outer.get(name, True)), thawed.get(name, True))
+        name: both(both(asked[name], outer.get(name, True)), unfrozen.get(name, True))
         for name in grads
     }
     extra = {key: value for key, value in extra.items() if key != OUTER_ACTIVE}

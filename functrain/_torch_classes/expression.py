@@ -1,7 +1,7 @@
 """A call of functrain that can be both made and printed, so that the two cannot differ."""
 
-import importlib
 import textwrap
+from collections.abc import Callable
 from typing import Any
 
 _WIDTH = 88
@@ -12,25 +12,26 @@ class Table(tuple[float, ...]):
 
 
 class Expression:
-    def __init__(self, name: str, /, *arguments: Any, **keywords: Any) -> None:
-        self.name, self.arguments, self.keywords = name, arguments, keywords
+    """`function` is public, and is printed with its package, as in `optim.adamw`."""
+
+    def __init__(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> None:
+        self.function, self.arguments, self.keywords = function, arguments, keywords
 
     @property
-    def function(self) -> Any:
-        module, _, name = self.name.partition(".")
-        return getattr(importlib.import_module(f"functrain.{module}"), name)
+    def package(self) -> str:
+        return self.function.__module__.split(".")[1]
 
     def having(self, **keywords: Any) -> "Expression":
-        return Expression(
-            self.name, *self.arguments, **dict(sorted((self.keywords | keywords).items()))
-        )
+        merged = dict(sorted((self.keywords | keywords).items()))
+        return Expression(self.function, *self.arguments, **merged)
 
     def build(self) -> Any:
         return self.function(*_built(self.arguments), **_built(self.keywords))
 
     def source(self) -> str:
-        keywords = [f"{key}={_source(value)}" for key, value in self.keywords.items()]
-        return _bracketed(f"{self.name}(", [*map(_source, self.arguments), *keywords], ")")
+        items = [_source(value) for value in self.arguments]
+        items += [f"{key}={_source(value)}" for key, value in self.keywords.items()]
+        return _bracketed(f"{self.package}.{self.function.__name__}(", items, ")")
 
 
 def _built(value: Any) -> Any:

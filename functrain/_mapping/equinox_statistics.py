@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from functrain._core.leaves import Leaves, is_instance
-from functrain.interop._layouts import SAME, Layout
+from functrain._mapping.layouts import SAME, Layout
 
 _LONG_AGO = 2**30  # a count at which equinox's debiasing has faded out
 

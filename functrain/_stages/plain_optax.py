@@ -20,7 +20,7 @@ from functrain._core.numerics import (
 from functrain._core.placement import copy
 from functrain._core.stored_types import stored_name
 from functrain._core.types import Arrays
-from functrain.optim._stage import Call, Stage
+from functrain._stages.stage import Call, Stage
 
 OUTER_ACTIVE = "functrain_active"
 """The keyword that tells one of our optimizers, inside an optax chain, which zeros are no gradient.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from functrain._core import checks
-from functrain.interop._layouts import NAMED, Layout
+from functrain._mapping.layouts import NAMED, Layout
 
 NameMapping: TypeAlias = Mapping[str, str | Sequence[str | Layout] | None]
 

@@ -24,7 +24,7 @@ class Call:
     """For each gradient, whether it counts."""
     skipped: Flag = False
     """The call was found not finite: no leaf moves, and its window is dropped."""
-    held: Flag = False
+    pauses_schedules: Flag = False
     """The call was skipped, and schedules must not advance."""
     extra: Mapping[str, Any] = field(default_factory=dict)
     """The caller's other keywords."""
@@ -32,8 +32,8 @@ class Call:
     """For sparse rules, a bool for each row of the leaves whose touched rows the caller gave."""
 
     def skipping(self, flag: Flag, advance_schedule: bool) -> "Call":
-        held = either(self.held, both(flag, not advance_schedule))
-        return replace(self, skipped=either(self.skipped, flag), held=held)
+        pauses = either(self.pauses_schedules, both(flag, not advance_schedule))
+        return replace(self, skipped=either(self.skipped, flag), pauses_schedules=pauses)
 
 
 class Child(NamedTuple):
@@ -49,6 +49,9 @@ class Stage(abc.ABC):
 
     window = 1
     """How many calls make one call of the children."""
+
+    first_window = 1
+    """How many make the first one."""
 
     takes_rows = False
     """Whether this stage reads `Call.rows`."""
@@ -78,7 +81,7 @@ class Stage(abc.ABC):
     def with_children(self, state: Any, states: list[Any]) -> Any:
         return state
 
-    def thawed(self, state: Any, params: Leaves) -> dict[str, Flag]:
+    def unfrozen(self, state: Any, params: Leaves) -> dict[str, Flag]:
         """For leaves that are frozen for a time, whether the next call may move them.
 
         It is asked at the outside, so a frozen leaf is out of every wrapper's norm and finite
@@ -86,7 +89,7 @@ class Stage(abc.ABC):
         """
         flags: dict[str, Flag] = {}
         for child in self.children(state, params):
-            flags |= child.stage.thawed(child.state, child.params)
+            flags |= child.stage.unfrozen(child.state, child.params)
         return flags
 
     def flush(self, state: Any, params: Leaves, extra: Mapping[str, Any]) -> tuple[Arrays, Any]:
@@ -98,20 +101,6 @@ class Stage(abc.ABC):
             moved |= child_moved
             states.append(child_state)
         return moved, self.with_children(state, states)
-
-    # The rest places a wrapper in a run that PyTorch began, and works on concrete states only.
-
-    def calls_for(self, inner_calls: int) -> int:
-        """The fewest calls that make `inner_calls` calls of the children."""
-        return inner_calls
-
-    def at_call(self, state: Any, calls: int) -> tuple[Any, int]:
-        """A fresh `state` with its counters as after `calls` calls, and the children's calls."""
-        return state, calls
-
-    def is_open(self, state: Any) -> bool:
-        """Whether the state holds gradients that are not applied yet."""
-        return False
 
 
 class Wrapper(Stage):
@@ -179,9 +168,14 @@ def replace_parts(stage: Stage, state: Any, params: Leaves, new: Callable[[Part]
         children = stage.children(state, params)
         if not children:
             return next(states)
-        return stage.with_children(state, [rebuild(*child[1:]) for child in children])
+        return stage.with_children(state, [rebuild(c.stage, c.state, c.params) for c in children])
 
     return rebuild(stage, state, params)
+
+
+def vector_order(params: Leaves) -> list[str]:
+    """The order of the leaves in a state's vector that has one element for each."""
+    return sorted(params)
 
 
 def join_groups(outer: str, inner: str) -> str:

@@ -9,8 +9,8 @@ import numpy as np
 
 from functrain._core.leaves import Leaves, flatten
 from functrain._core.types import PyTree
-from functrain.optim._driver import Driver
-from functrain.optim._stage import Stage, parts
+from functrain._stages.driver import Driver
+from functrain._stages.stage import Stage, parts
 
 _HEADER = ("group", "rule", "leaves", "elements", "window", "weight_decay", "lr")
 
@@ -30,7 +30,7 @@ def table(stage: Stage, params: PyTree) -> str:
     for part in parts(stage, state, trained):
         if isinstance(part.stage, Driver):
             rule, undecayed = part.stage.rule, part.stage.undecayed(part.params)
-            lr, decay = rule.options["lr"], rule.options.get("weight_decay", 0.0)
+            lr, decay = rule.options.get("lr", "-"), rule.options.get("weight_decay", 0.0)
             add(part.group, rule.name, part.params.without(undecayed), part.window, decay, lr)
             add(part.group, rule.name, undecayed, part.window, 0.0, lr)
         else:

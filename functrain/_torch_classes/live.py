@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from functrain import optim
-from functrain._core.tensors import is_tensor
-from functrain.interop._optimizer_parts import plain
+from functrain._core.tensors import is_tensor, plain
 
 
 def unwrapped(optimizer: Any) -> Any:
@@ -17,11 +15,19 @@ def unwrapped(optimizer: Any) -> Any:
     return optimizer
 
 
-def rule_of(optimizer: Any) -> str | None:
-    """The factory in `optim` for exactly this class. A subclass may do anything."""
-    cls = type(optimizer)
-    name = cls.__name__.lower().replace("sparse", "sparse_")
-    return name if cls.__module__.startswith("torch.optim") and name in optim.__all__ else None
+def scheduler_state(scheduler: Any, optimizer: Any) -> dict[str, Any]:
+    """The attributes of one of torch's own schedulers, as the table of schedulers reads them."""
+    kind = type(scheduler).__name__
+    if not type(scheduler).__module__.startswith("torch.optim"):
+        raise ValueError(
+            f"cannot port {kind}: it is not torch's own, and a subclass may do anything"
+        )
+    if unwrapped(scheduler.optimizer) is not optimizer:
+        raise ValueError(f"the {kind} belongs to another optimizer")
+    state = {**vars(scheduler), "class": kind}
+    if "_schedulers" in state:
+        state["_schedulers"] = [scheduler_state(one, optimizer) for one in state["_schedulers"]]
+    return state
 
 
 def named_parameters(model: Any) -> dict[str, Any]:

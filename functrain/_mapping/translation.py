@@ -12,11 +12,10 @@ import numpy as np
 from functrain._core.layers import modules
 from functrain._core.leaves import Leaves, flatten, is_array, is_instance, refuse, shown
 from functrain._core.ties import check_ties
-from functrain._core.types import PyTree
-from functrain.interop._equinox_statistics import find_statistics, is_model_with_state
-from functrain.interop._layouts import SAME, Layout, default_layout, torch_shape
-from functrain.interop._mapping import Entry, NameMapping, ParsedMapping
-from functrain.interop._tensors import HostArray
+from functrain._core.types import HostArray, PyTree
+from functrain._mapping.entries import Entry, NameMapping, ParsedMapping
+from functrain._mapping.equinox_statistics import find_statistics, is_model_with_state
+from functrain._mapping.layouts import SAME, Layout, default_layout, torch_shape
 
 _COLLECTIONS = {"params", "batch_stats", "buffers"}
 _WEIGHTS = {"kernel", "embedding", "scale"}
@@ -75,6 +74,26 @@ class Translation:
         )
         return ours
 
+    def torch_order(self, order: Iterable[str], required: Iterable[str]) -> list[str]:
+        """`order`, checked, with each tensor under the first of its names."""
+        return [self.links[name].names[0] for name in self.ordered(order, required)]
+
+    def tensors_of(self, name: str) -> list[str]:
+        """The tensors of torch's that our leaf holds values of, each by the first of its names."""
+        return [self.links[name].names[0]]
+
+    def leaves_of(self, torch_name: str) -> list[str]:
+        """Our leaves that hold the values of torch's tensor."""
+        return [self._owners[torch_name]]
+
+    def first_name(self, torch_name: str) -> str | None:
+        """The first of the names of the tensor that torch calls this, if it is one of ours."""
+        owner = self._owners.get(self.unwrapped(torch_name))
+        return None if owner is None else self.links[owner].names[0]
+
+    def tensor_shape(self, torch_name: str) -> tuple[int, ...]:
+        return self.torch_shape(self._owners[torch_name])
+
     def is_known(self, torch_name: str) -> bool:
         return torch_name in self._owners
 
@@ -85,8 +104,8 @@ class Translation:
         return torch_shape(self.links[name].layout, np.shape(self.leaves[name]))
 
     def split(self, vector: HostArray, names: Sequence[str], what: str) -> dict[str, HostArray]:
-        """A flat vector cut into the leaves `names`, each still in torch's layout."""
-        shapes = [self.torch_shape(name) for name in names]
+        """A flat vector cut into torch's tensors `names`."""
+        shapes = [self.tensor_shape(name) for name in names]
         ends = np.cumsum([0, *map(math.prod, shapes)])
         if vector.shape != (ends[-1],):
             raise ValueError(f"{what} must have shape ({ends[-1]},) for order, got {vector.shape}")

@@ -1,0 +1,1 @@
+"""How the leaves of a JAX tree correspond to the tensors of a torch model."""
