@@ -97,7 +97,7 @@ def _positions(
     return positions
 
 
-def _vectors(node: PyTree, path: KeyPath) -> Iterator[_Vector]:
+def _vectors(node: PyTree, path: KeyPath[object]) -> Iterator[_Vector]:
     if not jax.tree_util.is_tree_node(type(node)):
         return
     state = f"{path_name(path)}." if path else ""

@@ -62,16 +62,16 @@ def holds_arrays(root: object, *, in_functions: bool = True) -> bool:
     return False
 
 
-def one_level(node: PyTree) -> tuple[list[tuple[KeyPath, PyTree]], PyTreeDef]:
+def one_level(node: PyTree) -> tuple[list[tuple[KeyPath[object], PyTree]], PyTreeDef]:
     """The children of `node` with their keys, and the structure that holds them."""
     # In jax 0.10, flatten_one_level_with_keys gives all fields of a NamedTuple the first name.
     visits = itertools.count()
     return jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda _: next(visits) > 0)
 
 
-def _containers(t: PyTree) -> Iterator[tuple[KeyPath, PyTree, object]]:
+def _containers(t: PyTree) -> Iterator[tuple[KeyPath[object], PyTree, object]]:
     """The path, the node and the static data of each container in `t`."""
-    waiting: list[tuple[KeyPath, PyTree]] = [((), t)]
+    waiting: list[tuple[KeyPath[object], PyTree]] = [((), t)]
     while waiting:
         path, node = waiting.pop()
         if len(path) > MAX_DEPTH:

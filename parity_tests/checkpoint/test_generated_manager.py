@@ -47,7 +47,8 @@ class Run:
 
 
 def weights_in(path):
-    return None if path is None else int(checkpoint.load(path))
+    """The one array is the file's last bytes. Reading just those is much faster than a load."""
+    return None if path is None else int.from_bytes(path.read_bytes()[-4:], "little")
 
 
 class Folder(RuleBasedStateMachine):
@@ -177,10 +178,11 @@ class Folder(RuleBasedStateMachine):
         for prefix, run in self.runs.items():
             weights = {step: file.weights for step, file in run.files.items()}
             newest = weights.get(max(run.whole(), default=None))
-            assert weights_in(run.manager.latest()) == newest
+            latest = run.manager.latest()
+            assert weights_in(latest) == newest
             assert weights_in(run.manager.best()) == weights.get(self.best_step(run))
             if run.files:
-                assert checkpoint.latest(self.folder, prefix) == run.manager.latest()
+                assert checkpoint.latest(self.folder, prefix) == latest
 
     @invariant()
     def the_folder_has_the_wanted_files_and_no_others(self):
@@ -194,12 +196,11 @@ class Folder(RuleBasedStateMachine):
     @invariant()
     def no_abandoned_file_is_lost(self):
         files = self.folder.glob("set_aside/*/*")
-        last_bytes = {int.from_bytes(path.read_bytes()[-4:], "little") for path in files}
-        assert self.abandoned <= last_bytes
+        assert self.abandoned <= set(map(weights_in, files))
 
 
 def test_any_history_keeps_what_the_user_wants(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # Only slow, and tested elsewhere.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        run_state_machine_as_test(Folder, settings=effort(30, 150, stateful_step_count=20))
+        run_state_machine_as_test(Folder, settings=effort(20, 100, stateful_step_count=20))

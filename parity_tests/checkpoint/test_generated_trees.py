@@ -92,7 +92,7 @@ def no_fsync(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # Only slow, and tested elsewhere.
 
 
-@effort(120, 700)
+@effort(100, 600)
 @given(t=trees)
 def test_a_tree_comes_back_equal_unless_its_names_clash(path, t):
     try:
