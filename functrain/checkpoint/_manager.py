@@ -182,7 +182,7 @@ class Manager:
 
     def _is_saved(self, step: int, t: PyTree) -> bool:
         if step == self._last_saved:
-            return True
+            self.wait()
         if not self._series.path(step).exists():
             return False
         snapshot = take_snapshot(t)

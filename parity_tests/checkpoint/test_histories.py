@@ -67,9 +67,12 @@ def test_a_roll_back_also_abandons_steps_below_its_first_save(tmp_path, way):
 
 
 @pytest.mark.parametrize("resumed", [False, True])
-def test_a_file_at_the_first_step_of_a_run_stays_only_if_it_has_that_state(tmp_path, resumed):
-    manager_of(tmp_path).save(5, "old")
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_file_at_a_step_passed_over_stays_only_if_it_has_that_state(tmp_path, resumed, restart):
     manager = manager_of(tmp_path, every=10)
+    manager.save(5, "old", force=True)
+    if restart:
+        manager = manager_of(tmp_path, every=10)
     manager.save(5, "old" if resumed else "other")
     with contextlib.nullcontext() if resumed else pytest.warns(UserWarning, match="of step 5"):
         manager.save(10, "new")
