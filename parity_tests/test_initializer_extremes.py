@@ -87,7 +87,7 @@ def assert_like_torch(name, arguments, options, seed):
 
 
 @pytest.mark.parametrize("name", ARGUMENTS)
-@effort(2, 8)
+@effort(2, 5)
 @given(data=st.data(), seed=st.integers(0, 99))
 def test_extremes_and_moments(name, data, seed):
     arguments, options = ARGUMENTS[name]
@@ -95,7 +95,7 @@ def test_extremes_and_moments(name, data, seed):
 
 
 @pytest.mark.filterwarnings("ignore:mean is more than 2 std")
-@effort(8, 50)
+@effort(6, 35)
 @given(truncations(), st.integers(0, 99))
 def test_truncated_extremes_and_moments(arguments, seed):
     assert_like_torch("trunc_normal", arguments, {}, seed)

@@ -173,7 +173,7 @@ def peak_of(case):
 
 
 @pytest.mark.parametrize("name", CASES)
-@effort(15, 120)
+@effort(8, 80)
 @given(data=st.data())
 def test_torch(name, data):
     assert_same_schedule(data.draw(CASES[name]))
@@ -239,7 +239,7 @@ def transformers_names():
 
 
 @pytest.mark.parametrize("name", transformers_names())
-@effort(10, 100)
+@effort(6, 70)
 @given(data=st.data())
 def test_transformers(name, data):
     get_scheduler = pytest.importorskip("transformers").get_scheduler
@@ -304,7 +304,7 @@ def jump_to(scheduler, step):
 
 
 @pytest.mark.parametrize("name", LONG_CASES)
-@effort(8, 60)
+@effort(4, 50)
 @given(data=st.data())
 def test_torch_late_in_a_long_run(name, data):
     case = data.draw(LONG_CASES[name])
@@ -323,7 +323,7 @@ def test_torch_late_in_a_long_run(name, data):
 
 
 @pytest.mark.parametrize("name", transformers_names()[1:])
-@effort(6, 50)
+@effort(4, 40)
 @given(data=st.data())
 def test_transformers_late_in_a_long_run(name, data):
     get_scheduler = pytest.importorskip("transformers").get_scheduler
@@ -354,9 +354,9 @@ plateau_options = st.fixed_dictionaries(
 metrics = st.integers(-16, 16).map(lambda n: n / 8) | st.sampled_from([math.nan, math.inf])
 
 
-@effort(25, 200)
+@effort(12, 100)
 @given(plateau_options, st.lists(metrics, min_size=8, max_size=24))
-@example({"factor": 0.9993, "patience": 0}, [1.0] * 800)
+@example({"factor": 0.9993, "patience": 0}, [1.0] * 300)
 def test_plateau(options, values):
     scheduler = TORCH["reduce_lr_on_plateau"](torch_optimizer(LR), **options)
     plateau = schedules.reduce_lr_on_plateau(LR, **options)

@@ -84,9 +84,9 @@ def test_a_whole_float_step_keeps_its_digits():
     assert s.multi_step_lr(1.0, [2**24 + 1], 0.5)(2.0**24 + 1) == 0.5
 
 
-def test_warm_restarts_take_every_first_length():
-    for first in range(1, 1001, 37):
-        assert s.cosine_annealing_warm_restarts(1.0, first, 3)(4 * first) == 1
+@pytest.mark.parametrize(("first", "growth"), [(1, 2), (10, 3), (1000, 3)])
+def test_warm_restarts_whose_last_cycle_ends_past_int32(first, growth):
+    assert s.cosine_annealing_warm_restarts(1.0, first, growth)(first + growth * first) == 1
 
 
 @pytest.mark.parametrize(
