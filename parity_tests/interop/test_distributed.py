@@ -9,9 +9,12 @@ pytest.importorskip("hypothesis")
 torch = pytest.importorskip("torch")
 
 import torch.distributed.checkpoint as dcp
+from hypothesis import given
+from hypothesis import strategies as st
 
 from functrain import checkpoint, interop
 from functrain.cli import main
+from parity_tests.generated import effort
 from parity_tests.interop.test_files import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -97,3 +100,22 @@ def test_shards_must_fill_their_tensor_exactly(folder, fields, message):
     (folder / ".metadata").write_bytes(pickle.dumps(metadata))
     with pytest.raises(ValueError, match=rf"'model\.fc\.weight'.*{message}|{message}.*fc\.weight"):
         interop.load(folder)
+
+
+@pytest.mark.filterwarnings("ignore:.*placeholders")
+@effort(100, 3000)
+@given(place=st.integers(0, 10_000), byte=st.integers(0, 255))
+def test_changed_metadata_loads_or_is_refused_by_name(folder, place, byte):
+    metadata = folder / ".metadata"
+    whole = metadata.read_bytes()
+    changed = bytearray(whole)
+    changed[place % len(whole)] = byte
+    metadata.write_bytes(changed)
+    refusal = "cannot load"
+    try:
+        interop.load(folder)
+    except ValueError as error:
+        refusal = str(error)
+    finally:
+        metadata.write_bytes(whole)
+    assert refusal.startswith("cannot load")

@@ -18,6 +18,7 @@ torch = pytest.importorskip("torch")
 from hypothesis import given
 from hypothesis import strategies as st
 
+from functrain import interop
 from functrain.interop._files import loading, saving
 from parity_tests.generated import effort
 from parity_tests.interop.test_files import (
@@ -140,6 +141,13 @@ def test_what_opened_with_weights_only_still_does(tmp_path):
     written_back(path, [*states, argparse.Namespace(a=Mode.EVAL)])
     with torch.serialization.safe_globals([argparse.Namespace, Mode, getattr]):
         assert torch.load(path, weights_only=True)[-1].a is Mode.EVAL
+
+
+def test_the_public_save_still_writes_plain_data(tmp_path):
+    torch.save([np.ones(2), torch.nn.Parameter(torch.ones(2)), torch.Size([2])], tmp_path / "a.pt")
+    interop.save(tmp_path / "b.pt", loading.read(tmp_path / "a.pt").value)
+    expected = [torch.ones(2).double(), torch.ones(2), (2,)]
+    assert_same_classes(torch.load(tmp_path / "b.pt", weights_only=True), expected)
 
 
 def test_transformers_gets_its_training_arguments_back(tmp_path):

@@ -1,5 +1,6 @@
 """Hugging Face's model folders: one file of weights, or an index and its shards."""
 
+import itertools
 import json
 from pathlib import Path
 from typing import Any
@@ -48,11 +49,14 @@ def read_shards(index: Path, options: Options) -> Contents:
     homes: dict[str, str] = {}
     problems = []
     for file, shard in shards.items():
-        if not isinstance(shard.value, dict):
+        entries = shard.value
+        if shard.format == own_format.FORMAT:
+            entries = own_format.by_name(entries)
+        if not isinstance(entries, dict):
             continue
-        problems += [f"{name!r} is in {file} too" for name in shard.value if name in weights]
-        weights.update(shard.value)
-        homes.update(dict.fromkeys(shard.value, file))
+        problems += [f"{name!r} is in {file} too" for name in entries if name in weights]
+        weights.update(entries)
+        homes.update(dict.fromkeys(entries, file))
     for name, file in places.items():
         if homes.get(name) != file:
             problems.append(f"{name!r} is not in {file}")
@@ -74,6 +78,7 @@ def _joined(weights: dict[str, Any], shards: dict[str, Contents]) -> Contents:
         placeholders=frozenset().union(*(part.placeholders for part in parts)),
         verified=all(part.verified for part in parts),
         metadata=metadata,
+        notes=tuple(itertools.chain.from_iterable(part.notes for part in parts)),
     )
 
 
@@ -83,9 +88,11 @@ def _weight_map(index: Path) -> dict[str, str]:
     text = index.read_bytes()
     try:
         places = dict(json.loads(text)["weight_map"].items())
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        what = foreign_format(text[:512]) or "not JSON with a weight_map"
+    except (ValueError, RecursionError) as error:
+        what = foreign_format(text[:512]) or f"not JSON ({error})"
         raise ValueError(f"cannot load {index}: it is {what}.") from error
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"cannot load {index}: it has no weight_map of names.") from error
     if not places:
         raise ValueError(f"cannot load {index}: its weight_map is empty.")
     for file in places.values():

@@ -39,7 +39,7 @@ class Parameter(_Remembers, np.ndarray[Any, Any]):
 class CheckpointState(_Remembers, allowed.CheckpointState):
     """DPR's namedtuple, from whichever module defined it."""
 
-    def _replace(self, **fields: Any) -> Self:  # type: ignore[misc]
+    def _replace(self, **fields: Any) -> Self:
         replaced = super()._replace(**fields)
         replaced.original = self.original
         return replaced

@@ -46,7 +46,7 @@ def by_name(tree: Any) -> dict[str, Any]:
     leaves = flatten(tree)
     named = {}
     for name in leaves.source.names:
-        leaf = leaves.get(name)
+        leaf: Any = leaves.get(name)
         if is_prng_key(leaf):
             leaf = jax.random.key_data(leaf)
         if isinstance(leaf, jax.Array | np.generic):

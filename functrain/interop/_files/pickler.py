@@ -7,6 +7,7 @@ import io
 import math
 import pickle
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,12 +36,15 @@ class Pickler(pickle._Pickler):
     """
 
     memo: dict[int, tuple[int, Any]]
+    memoize: Callable[[object], None]
+    save_reduce: Callable[..., None]
 
     def __init__(self) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file, _PROTOCOL, fix_imports=False)
         self.storages: list[Array | jax.Array] = []
         self._storage_keys: dict[object, int] = {}
+        self._names: dict[Global, Global] = {}
 
     def dumps(self, value: object) -> bytes:
         self.dump(value)
@@ -50,21 +54,21 @@ class Pickler(pickle._Pickler):
         return obj.reference if isinstance(obj, _Storage) else None
 
     def save(self, obj: Any, save_persistent_id: bool = True) -> None:
-        if id(obj) in self.memo:
-            super().save(obj)  # writes a reference
-        elif isinstance(obj, originals.NumpyArray):
-            self.save_reduce(*np.asarray(obj).__reduce__(), obj=obj)  # type: ignore[misc]
+        is_new = id(obj) not in self.memo
+        recipe = self._recipe(obj) if is_new else None
+        if isinstance(recipe, Global):
+            self._save_name(recipe)
+        elif recipe is not None:
+            self._save_call(obj, recipe)
+        elif is_new and isinstance(obj, originals.NumpyArray):
+            self.save_reduce(*np.asarray(obj).__reduce__(), obj=obj)
         else:
-            recipe = self._recipe(obj)
-            if recipe is None:
-                super().save(obj, save_persistent_id)
-            elif isinstance(recipe, Global):
-                self._save_name(recipe)
-            else:
-                self._save_call(obj, recipe)
+            super().save(obj, save_persistent_id)  # type: ignore[misc]
 
     def _recipe(self, obj: Any) -> Global | Placeholder | None:
         """The name or the call that makes `obj`, or `None` if pickle knows how."""
+        if isinstance(obj, originals.NumpyArray):
+            return None
         if isinstance(obj, modules.StateDict):
             return modules.as_module(obj)
         if isinstance(obj, Placeholder) and isinstance(obj._origin, Global):
@@ -86,10 +90,14 @@ class Pickler(pickle._Pickler):
 
     def _save_name(self, name: Global) -> None:
         outer, _, inner = name.name.rpartition(".")
-        if outer:  # this protocol has no dotted names
+        if name in self._names:
+            self.save(self._names[name])  # a reference to the first use
+        elif outer:  # this protocol has no dotted names
             self.save(call_of(Global("builtins", "getattr"), Global(name.module, outer), inner))
         else:
             self._file.write(pickle.GLOBAL + f"{name.module}\n{name.name}\n".encode())
+            self._names[name] = name
+            self.memoize(name)
 
     def _save_call(self, obj: object, recipe: Placeholder) -> None:
         """As `save_reduce`, which would insist on the real class."""
@@ -105,7 +113,7 @@ class Pickler(pickle._Pickler):
             self._file.write(pickle.POP)
             self.save(obj)
             return
-        self.memoize(obj)  # type: ignore[attr-defined]
+        self.memoize(obj)
         for element in recipe.elements:
             self._save_followed_by(pickle.APPEND, element)
         for key, value in recipe.items.items():

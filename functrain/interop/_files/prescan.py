@@ -28,6 +28,8 @@ def check(data: memoryview, budget: limits.Budget) -> None:
 
     A malformed one passes, since the unpickler can say better what is wrong with it.
     """
+    if len(data) <= min(limits.MAX_ENTRIES, budget.left // BYTES_PER_READ):
+        return  # too short to hold that many
     sizes, adds_value = _FIXED_SIZES, _ADDS_VALUE  # local names, for the loop's speed
     position, values, instructions = 0, 0, 0
     try:

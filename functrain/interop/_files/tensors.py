@@ -56,7 +56,8 @@ def strided(
         raise BadFile("a tensor has no storage or no dtype")
     if dtype.hasobject or storage.dtype.hasobject:  # bytes must never be taken for pointers
         raise BadFile("a tensor holds Python objects")
-    dtype = DTYPES.get(dtype.name, dtype)  # without the mark that says it is torch's
+    if dtype.metadata:  # the mark that says it is torch's
+        dtype = DTYPES[dtype.name]
     shape, strides = checked_sizes(shape, "shape"), checked_sizes(strides, "strides")
     if len(shape) != len(strides) or not is_size(offset):
         raise BadFile(f"a tensor of shape {shape} has a bad offset, or strides {strides}")
