@@ -56,11 +56,6 @@ BOUNDS = {
         "Muon multiplies in bfloat16, and now and then a product rounds the other way",
         frobenius=True,
     ),
-    "Muon, square kernel": Bound(
-        "float32", 6e-3, 6e-3, 6e-3, "the distance travelled, in Frobenius norm",
-        "it iterates on the transpose of torch's matrix, so every product rounds differently",
-        frobenius=True,
-    ),
     "loss": Bound(
         "float32", 1e-6, 1e-6, 1e-6, "the loss",
         "each side runs its own forward and backward pass, and sums in its own order",

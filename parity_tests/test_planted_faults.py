@@ -140,7 +140,7 @@ MISTAKES = {
 def test_an_optimizer_s_bound_catches(device, bound):
     """The mistakes are made on torch's side, so that ours compiles once."""
     name, dtype, mistakes = MISTAKES[bound]
-    assert bound_for(name, dtype, square_kernels=False) == bound
+    assert bound_for(name, dtype) == bound
     if BOUNDS[bound].on(device.platform) is None:
         pytest.skip(f"{NOT_APPLICABLE}: a {device.platform.upper()} has no {dtype}")
     start, stream = inputs(dtype, shapes_for(name))

@@ -28,7 +28,7 @@ OPTIONS = {
     "adafactor": {
         "beta2_decay": number(-2, 0, 0, -1, -50.0),
         "eps": st.tuples(st.none() | EPS, EPS),
-        "d": number(1, 3, 1, 1e6),
+        "d": number(1, 3, 1, 1e6, math.inf),
         **COMMON,
     },
     "adagrad": {"lr_decay": DECAY, "initial_accumulator_value": EPS, "eps": EPS, **COMMON},
@@ -47,8 +47,8 @@ OPTIONS = {
         "momentum": MOMENTUM,
         "nesterov": FLAG,
         "ns_coefficients": st.sampled_from([(1.5, -0.5, 0), (2, -1.5, 0.5), (0, 0, 0), (-1, 0, 0)]),
-        "eps": EPS,
-        "ns_steps": st.integers(0, 6),
+        "eps": EPS | st.just(-1.0),
+        "ns_steps": st.integers(-1, 6),
         "adjust_lr_fn": st.sampled_from([None, "original", "match_rms_adamw"]),
     },
     "nadam": {"momentum_decay": DECAY, "decoupled_weight_decay": FLAG, **ADAM},
@@ -60,11 +60,7 @@ OPTIONS = {
         "maximize": FLAG,
     },
     "sgd": {"momentum": MOMENTUM, "dampening": number(-1, 2, 0, 1), "nesterov": FLAG, **COMMON},
-    "sparse_adam": {
-        "betas": st.tuples(BETA, st.floats(0.6, 0.9999)),
-        "eps": EPS.filter(bool),
-        "maximize": FLAG,
-    },
+    "sparse_adam": {"betas": BETAS, "eps": EPS.filter(bool), "maximize": FLAG},
 }
 
 

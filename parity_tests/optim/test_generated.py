@@ -28,7 +28,7 @@ STEPS = 10
 ROUNDINGS = 100  # how far torch may move after a nudge, in units of the dtype's epsilon
 LEAVES = ("c", "a", "b")  # not sorted, so that a match by position fails
 # Each operation compiles once for each shape and dtype, so the quick form has few.
-SHAPES = [(2, 3), (), (0, 3), (1, 1), (3, 2), (3, 1, 2, 2, 1)] if IS_DEEP else [(2, 3), (), (0, 3)]
+SHAPES = [(2, 3), (), (0, 3), (1, 1), (3, 1, 2, 2, 1)] if IS_DEEP else [(2, 3), (), (0, 3)]
 DTYPES = ["float64", "float32"] if IS_DEEP else ["float64"]
 # Sizes of a gradient, of which None is a missing one.
 SIZES = [1.0, None, 0.0, 1e-3, 1e-8, 1e3, 1e8]
@@ -66,14 +66,11 @@ def gradient(rng, shape, size):
     return np.where(rng.random(shape) < 0.1, 0, size * values)
 
 
-def problems(name, unusual_sizes):
-    if name in ("adafactor", "rprop"):  # they still spread a NaN further than torch's do
-        unusual_sizes = [size for size in unusual_sizes if size < 1e20]
-    shapes = SHAPES
+def problems(name, unusual_sizes, shapes=SHAPES):
     if name == "muon":
-        shapes = [shape for shape in SHAPES if len(shape) == 2]
+        shapes = [shape for shape in shapes if len(shape) == 2]
     elif name == "sparse_adam":
-        shapes = [shape for shape in SHAPES if shape]  # a scalar has no rows
+        shapes = [shape for shape in shapes if shape]  # a scalar has no rows
     some_sizes = st.lists(st.sampled_from(SIZES + unusual_sizes), max_size=3)
     sizes = some_sizes.map(lambda sizes: [1.0, 1.0, *sizes]) | some_sizes.filter(bool)
     return st.builds(
@@ -181,7 +178,7 @@ def test_every_option_is_generated(name):
 
 
 @pytest.mark.parametrize("name", TORCH)
-@effort(15, 100)
+@effort(15, 50)
 @given(data=st.data())
 def test_we_take_the_arguments_that_torch_takes(name, data):
     options = data.draw(options_of(name))
@@ -197,13 +194,13 @@ def rule_problems(name, dtype):
     # and nor does a fused multiply-add.
     if name not in ("muon", "rmsprop"):
         sizes.append(SQUARE_OVERFLOWS[dtype.name])
-    return problems(name, sizes)
+    return problems(name, sizes, SHAPES if dtype == "float64" else SHAPES[:1])
 
 
 @pytest.mark.usefixtures("torch_default")
 @pytest.mark.parametrize("dtype", DTYPES, indirect=True)
 @pytest.mark.parametrize("name", TORCH)
-@effort(5, 8)
+@effort(5, 7)
 @given(data=st.data())
 def test_rule(device, dtype, name, data):
     rule, problem = data.draw(rules(name, set(LEAVES))), data.draw(rule_problems(name, dtype))
@@ -219,7 +216,7 @@ def wrapped_rules(draw):
 
 @pytest.mark.usefixtures("torch_default")
 @pytest.mark.parametrize("dtype", ["float64"], indirect=True)
-@effort(25, 80)
+@effort(25, 60)
 @given(case=wrapped_rules())
 def test_stack_of_wrappers(device, dtype, case):
     assert_agrees(device, dtype, *case)

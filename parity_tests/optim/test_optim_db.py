@@ -60,7 +60,7 @@ def test_configuration(device, dtype, name, options):
         return TORCH[name](params.values(), **plain(options))
 
     opt, given = getattr(optim, name)(**plain(options)), inputs(dtype, shapes_for(name))
-    assert_parity(device, dtype, opt, build, *given, bound_for(name, dtype, square_kernels=False))
+    assert_parity(device, dtype, opt, build, *given, bound_for(name, dtype))
 
 
 @pytest.mark.parametrize(("name", "error"), MEANINGFUL)

@@ -47,7 +47,7 @@ def test_options(device, dtype, name, options):
         return TORCH[name](params.values(), **options)
 
     opt, given = getattr(optim, name)(**options), inputs(dtype, shapes_for(name))
-    assert_parity(device, dtype, opt, build, *given, bound_for(name, dtype, square_kernels=False))
+    assert_parity(device, dtype, opt, build, *given, bound_for(name, dtype))
 
 
 @pytest.mark.parametrize("name", TORCH)
@@ -74,7 +74,7 @@ def test_moving_rate_no_decay_and_occasional_gradients(device, dtype, name):
     rate, spared = schedules.warmup_cosine(lr, 20, 180, 0.1), decay and {"no_decay": "bias"}
     opt = getattr(optim, name)(rate, **options, **decay, **spared)
     given = inputs(dtype, shapes_for(name), sometimes=["conv"])
-    assert_parity(device, dtype, opt, build, *given, bound_for(name, dtype, square_kernels=False))
+    assert_parity(device, dtype, opt, build, *given, bound_for(name, dtype))
 
 
 @pytest.mark.parametrize("name", ["sgd", "adamw"])
@@ -122,7 +122,7 @@ def test_flax_kernels_take_torch_s_orientation(device, name, shapes):
         interop.export_weights(p) for p in run_ours(device, getattr(optim, name)(), kernels, grads)
     ]
     theirs = run_torch(device, lambda params: TORCH[name](params.values()), start, stream)
-    device.assert_same_path(ours, theirs, start, bound_for(name, "float32", square_kernels=False))
+    device.assert_same_path(ours, theirs, start, bound_for(name, "float32"))
 
 
 def test_asgd_s_average(device, dtype):

@@ -44,9 +44,9 @@ def shapes_for(name):
     return {key: shape for key, shape in SHAPES.items() if shape or name != "sparse_adam"}
 
 
-def bound_for(name, dtype, square_kernels=True):
+def bound_for(name, dtype):
     if name == "muon":
-        return "Muon, square kernel" if square_kernels else "Muon"
+        return "Muon"
     if dtype != "float64":
         return str(dtype)
     return FLOAT64_BOUNDS.get(name, "float64 rule")

@@ -57,8 +57,9 @@ def _orthogonalised(matrix: jax.Array, options: Options) -> jax.Array:
     a, b, c = map(wide, options.ns_coefficients)
     tall = matrix.shape[0] > matrix.shape[1]
     x = (matrix.T if tall else matrix).astype(jnp.bfloat16)
-    norm = jnp.sqrt(jnp.sum(jnp.square(wide(x)))).astype(jnp.bfloat16)
-    x = (wide(x) / jnp.maximum(wide(norm), wide(options.eps))).astype(jnp.bfloat16)
+    norm = jnp.sqrt(jnp.sum(jnp.square(wide(x))))
+    divisor = jnp.maximum(norm, wide(options.eps)).astype(jnp.bfloat16)  # torch rounds eps too
+    x = (wide(x) / wide(divisor)).astype(jnp.bfloat16)
     for _ in range(options.ns_steps):
         gram = product(x, x, (1, 1)).astype(jnp.bfloat16)
         polynomial = (b * wide(gram) + c * product(gram, gram, (1, 0))).astype(jnp.bfloat16)

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 
 from functrain._core import checks
-from functrain._core.numerics import lerp
 from functrain._core.types import Arrays, Scalar, ScalarOrSchedule
 from functrain._stages.optimizer import Optimizer
 from functrain._stages.rule import Options, Updated
@@ -20,8 +19,10 @@ def _update(
     param: jax.Array, grad: jax.Array, state: Arrays, options: Options, step: jax.Array
 ) -> Updated:
     grad = descent(grad, options)
-    mean = lerp(state["exp_avg"], grad, 1 - options.betas[0])
-    square = lerp(state["exp_avg_sq"], grad * grad, 1 - options.betas[1])
+    beta1, beta2 = options.betas
+    # torch's own form. `lerp` would turn a square that overflows into NaN when beta2 is small.
+    mean = state["exp_avg"] + (1 - beta1) * (grad - state["exp_avg"])
+    square = state["exp_avg_sq"] + (1 - beta2) * (grad * grad - state["exp_avg_sq"])
     param = param - options.step_size * (mean / (jnp.sqrt(square) + options.eps))
     return param, {"exp_avg": mean, "exp_avg_sq": square}
 
