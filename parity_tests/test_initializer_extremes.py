@@ -148,3 +148,12 @@ def test_a_sweep_of_deviations_may_reach_into_a_tail():
 @pytest.mark.parametrize("name", ["trunc_normal", "orthogonal", "kaiming_uniform", "xavier_normal"])
 def test_an_empty_weight(name):
     assert getattr(init, name)()(KEY, (0, 3)).shape == (0, 3)
+
+
+@pytest.mark.parametrize("bounds", [(-2.0, 2.0), (0.5, 2.0)])
+def test_trunc_normal_can_be_differentiated_by_its_deviation(bounds):
+    def spread(std):
+        return init.trunc_normal(0.0, std, *bounds)(jax.random.key(0), (1000,)).std()
+
+    slope = (spread(0.101) - spread(0.099)) / 0.002
+    assert jax.grad(spread)(0.1) == pytest.approx(slope, rel=0.05)

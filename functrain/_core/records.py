@@ -32,8 +32,6 @@ class Record:
         vars(record).update(changes)
         return record
 
-    _with = replace
-
     def __repr__(self) -> str:
         fields = {**arrays_of(self), **settings_of(self)}
         listed = ", ".join(f"{name}={value}" for name, value in fields.items())

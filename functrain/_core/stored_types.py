@@ -46,7 +46,6 @@ def own_named_tuple(name: str, fields: tuple[str, ...]) -> type[Any]:
     cls: Any = collections.namedtuple(name, fields, module=PACKAGE)  # type: ignore[misc]
     cls.__reduce__ = _reduce  # type: ignore[method-assign]
     _NAMES[cls] = name
-    _BY_NAME.setdefault(name, cls)
     made: type[Any] = cls
     return made
 

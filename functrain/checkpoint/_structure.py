@@ -11,7 +11,7 @@ import numpy as np
 
 from functrain._core import stored_types
 from functrain._core.leaves import is_box, path_name, unbox
-from functrain._core.records import Record
+from functrain._core.records import Record, rebuilt, settings_of
 from functrain._core.types import PyTree
 from functrain.checkpoint._leaf import StoredLeaf, describe, is_plain
 from functrain.checkpoint._tree_checks import one_level
@@ -32,8 +32,8 @@ def encode(node: PyTree, path: tuple[Any, ...] = ()) -> Any:
     if isinstance(node, tuple) and list(items) == list(getattr(cls, "_fields", [None])):
         return {"type": "namedtuple", **named}
     if isinstance(node, Record):
-        settings = {name: getattr(node, name) for name in node._settings}
-        if all(map(is_plain, settings.values())):
+        settings = settings_of(node)
+        if all(value is None or is_plain(value) for value in settings.values()):
             pairs = [[name, _encode_key(value)] for name, value in settings.items()]
             return {"type": "record", **named, "settings": pairs}
     keys = node if cls is dict else items  # JAX sorts a dict's keys; keep the user's order.
@@ -52,6 +52,8 @@ def decode(node: Any, leaves: Mapping[str, Any]) -> PyTree:
         values = [decode(child, leaves) for child in node["items"]]
         return values if node["type"] == "list" else tuple(values)
     items = {_decode_key(key): decode(child, leaves) for key, child in node["items"]}
+    if node["type"] == "namedtuple" and stored_types.is_ours(node["module"]):
+        return stored_types.own_named_tuple(node["name"], tuple(items))(*items.values())
     if node["type"] == "namedtuple":
         cls = _find_class(node, tuple)
         if getattr(cls, "_fields", None) != tuple(items):
@@ -59,10 +61,8 @@ def decode(node: Any, leaves: Mapping[str, Any]) -> PyTree:
         return tuple.__new__(cls, items.values())
     if node["type"] == "record" and (cls := _find_class(node, Record)):
         settings = {name: _decode_key(value) for name, value in node["settings"]}
-        if (cls._arrays, cls._settings) == (tuple(items), tuple(settings)):
-            record = object.__new__(cls)
-            vars(record).update(items, **settings)
-            return record
+        if items.keys() >= set(cls._arrays) and settings.keys() >= set(cls._settings):
+            return rebuilt(cls, items, settings)
     return collections.OrderedDict(items) if node["type"] == "ordered" else items
 
 

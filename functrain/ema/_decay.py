@@ -8,10 +8,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from functrain._core import checks
-from functrain._core.numerics import widest_float
+from functrain._core.numerics import COUNT_LIMIT, widest_float
 from functrain._core.types import Scalar, ScalarOrSchedule, Schedule
-
-_LAST_STEP = 2**31 - 1
 
 
 class _Decay:
@@ -19,7 +17,7 @@ class _Decay:
 
     def __init__(self, weight: Schedule, start: int, every: int) -> None:
         self._weight = weight
-        self._start = min(checks.integer("start", start), _LAST_STEP)
+        self._start = min(checks.integer("start", start), COUNT_LIMIT)
         self._every = checks.integer("every", every, at_least=1)
 
     def weight(self, step: ArrayLike) -> jax.Array:
@@ -48,16 +46,16 @@ def _as_step(step: ArrayLike) -> jax.Array:
     if isinstance(step, jax.core.Tracer):
         # Traced code cannot raise. It stops counting, as the optimizers do.
         if step.dtype in (jnp.uint32, jnp.int64, jnp.uint64):
-            step = jnp.minimum(step, _LAST_STEP)
+            step = jnp.minimum(step, COUNT_LIMIT)
         return jnp.asarray(step).astype(jnp.int32)
     known = np.asarray(step, np.float64)
-    if not (np.abs(known) <= _LAST_STEP).all():
-        raise ValueError(f"a decay counts up to step 2**31 - 1 = {_LAST_STEP}, got step {step}")
+    if not (np.abs(known) <= COUNT_LIMIT).all():
+        raise ValueError(f"a decay counts up to step 2**31 - 1 = {COUNT_LIMIT}, got step {step}")
     return jnp.asarray(known.astype(np.int32))
 
 
 def _is_multiple(step: jax.Array, every: int) -> jax.Array:
-    if every > _LAST_STEP:
+    if every > COUNT_LIMIT:
         return step == 0
     return step % every == 0
 
@@ -120,7 +118,7 @@ def equal_weights(*, start: int = 0, every: int = 1) -> Schedule:
     >>> equal_weights(start=1, every=2)(jnp.arange(4)).tolist()
     [0.0, 0.0, 1.0, 0.5]
     """
-    interval = min(checks.integer("every", every, at_least=1), _LAST_STEP)
+    interval = min(checks.integer("every", every, at_least=1), COUNT_LIMIT)
 
     def weight(since: jax.Array) -> jax.Array:
         already_averaged = (since // interval).astype(widest_float())

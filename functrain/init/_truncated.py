@@ -81,15 +81,18 @@ def _depth_in_tail(
     """
     mass = -jnp.expm1(-distance * width)
 
+    def depth_at(level: jax.Array) -> jax.Array:
+        return -jnp.log1p(-level * mass) / distance
+
     def redraw(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        key, depth, is_pending = state
+        key, kept, is_pending = state
         key, depth_key, keep_key = jax.random.split(key, 3)
         level = jax.random.uniform(depth_key, shape, width.dtype)
-        candidate = -jnp.log1p(-level * mass) / distance
-        chance = jnp.exp(-(candidate**2) / 2)
+        chance = jnp.exp(-(depth_at(level) ** 2) / 2)
         is_rejected = jax.random.uniform(keep_key, shape, width.dtype) > chance
-        return key, jnp.where(is_pending, candidate, depth), is_pending & is_rejected
+        return key, jnp.where(is_pending, level, kept), is_pending & is_rejected
 
     start: tuple[jax.Array, ...] = (key, jnp.zeros(shape, width.dtype), jnp.ones(shape, bool))
-    _, depth, _ = jax.lax.while_loop(lambda state: state[2].any(), redraw, start)
-    return depth
+    # The loop only picks levels, so the result can be differentiated.
+    _, levels, _ = jax.lax.while_loop(lambda state: state[2].any(), redraw, start)
+    return depth_at(levels)

@@ -30,7 +30,6 @@ from functrain.interop._optimizer_parts import (
     translated,
 )
 from functrain.interop._tensors import owned
-from functrain.schedules._described import base_rate
 
 _KEPT = {*FLAG_DEFAULTS, "initial_lr"}
 
@@ -194,7 +193,7 @@ def _settings(part: Part, translation: Translation) -> dict[str, tuple[str, dict
     row, options = _row_of(part), positions.options_by_leaf(part)
     extra: dict[str, Any] = {flag: FLAG_DEFAULTS[flag] for flag in (row.flags if row else ())}
     if isinstance(part.stage, Driver):
-        initial = base_rate(part.stage.rule.options.get("lr"))
+        initial = getattr(part.stage.rule.options.get("lr"), "initial_lr", None)
         if initial is not None:
             extra["initial_lr"] = float(initial)  # torch's schedulers want it when they resume
     settings = {}

@@ -51,6 +51,11 @@ class Described:
             return None
         return Described(Curve(self._curve.momentum), "momentum_of", {"schedule": self})
 
+    @property
+    def initial_lr(self) -> Scalar | None:
+        """What torch's scheduler would keep under this name, if the schedule knows it."""
+        return base_rate(self)
+
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in self._arguments.items())
         return f"{self._name}({arguments})"

@@ -60,7 +60,7 @@ class Plateau(Record):
         bad_epochs = jnp.where(is_better | is_cooling, 0, one_more)
         is_due = bad_epochs > self.patience
         cooldown_left = jnp.maximum(self.cooldown_counter - 1, 0)
-        return self._with(
+        return self.replace(
             lr=jnp.where(is_due, self._reduced_rate(), self.lr),
             best=jnp.where(is_better, metric, self.best),
             num_bad_epochs=jnp.where(is_due, 0, bad_epochs),
@@ -117,7 +117,7 @@ def reduce_lr_on_plateau(
     """
     checks.one_of("mode", mode, ("min", "max"))
     checks.one_of("threshold_mode", threshold_mode, ("rel", "abs"))
-    return Plateau()._with(
+    return Plateau().replace(
         lr=jnp.array(check_rate(lr), widest_float()),
         best=jnp.array(math.inf if mode == "min" else -math.inf, widest_float()),
         num_bad_epochs=counter(),

@@ -8,10 +8,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from functrain._core import checks
-from functrain._core.numerics import widest_float
+from functrain._core.numerics import COUNT_LIMIT, widest_float
 from functrain._core.types import Scalar
 
-LAST_STEP = 2**31 - 1
+LAST_STEP = COUNT_LIMIT
 NEVER = 1e30
 """Stands for an infinite length. No run can tell it from one, and float32 can divide by it."""
 

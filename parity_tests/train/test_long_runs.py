@@ -178,7 +178,7 @@ def test_a_loss_scale_of_ones_own(kind, tmp_path):
     assert metrics["loss_scale"].tolist() == [8, 8, 4]
     assert metrics["grad_norm"][0] == 0.25
     checkpoint.save(tmp_path / "state", state)
-    for like in (fresh,):
+    for like in (fresh, None):
         loaded = checkpoint.load(tmp_path / "state", like)
         assert jax.tree.structure(loaded) == jax.tree.structure(state)
         assert float(loaded.loss_scale.value) == 4
