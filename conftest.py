@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from parity_tests.bounds import PLATFORMS
-from parity_tests.harness import AbsentPlatformError, Device
-from parity_tests.report import Recorder
+from parity_tests.helpers.bounds import PLATFORMS
+from parity_tests.helpers.harness import AbsentPlatformError, Device
+from parity_tests.tools.report import Recorder
 
 jax.config.update("jax_num_cpu_devices", 8)
 # timm and transformers import torchvision, whose usual build fails in this module beside a torch
@@ -74,7 +74,7 @@ def pytest_collection_modifyitems(items):
         if item.path.stem in SLOW:
             item.add_marker("slow")
         if "device" in getattr(item, "fixturenames", ()):
-            item.add_marker("parity")
+            item.add_marker("on_platform")
             item.user_properties.append(("comparisons", []))
 
 

@@ -9,4 +9,4 @@ notebooks: $(VENV)/.installed-notebooks
 	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/schedules.ipynb
 
 run-notebooks: $(VENV)/.installed-dev
-	$(BIN)/python -m parity_tests.notebooks $(NOTEBOOKS)
+	$(BIN)/python -m parity_tests.tools.notebooks $(NOTEBOOKS)

@@ -16,9 +16,9 @@ endif
 
 # A failed run goes into the manual's table too.
 parity: $(PARITY_VENV)/$(PARITY_STAMP)
-	$(PARITY_VENV)/bin/pytest -m parity -n $(PARITY_WORKERS) --platform $(PLATFORM) \
+	$(PARITY_VENV)/bin/pytest -m on_platform -n $(PARITY_WORKERS) --platform $(PLATFORM) \
 		--report $(REPORTS) $(TESTS); \
-	status=$$?; $(PARITY_VENV)/bin/python -m parity_tests.report && exit $$status
+	status=$$?; $(PARITY_VENV)/bin/python -m parity_tests.tools.report && exit $$status
 
 .venv-parity-gpu/.installed .venv-parity-tpu/.installed: .venv-parity-%/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)

@@ -5,8 +5,8 @@ import jax
 import numpy as np
 import pytest
 
-from parity_tests.bounds import BOUNDS, NOT_APPLICABLE
-from parity_tests.harness import Device
+from parity_tests.helpers.bounds import BOUNDS, NOT_APPLICABLE
+from parity_tests.helpers.harness import Device
 
 with contextlib.suppress(ModuleNotFoundError):
     import hypothesis

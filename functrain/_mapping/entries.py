@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from functrain._core import checks
+from functrain._base import checks
 from functrain._mapping.layouts import NAMED, Layout
 
 NameMapping: TypeAlias = Mapping[str, str | Sequence[str | Layout] | None]

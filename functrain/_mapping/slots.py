@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from functrain._core.leaves import refuse
 from functrain._mapping.layouts import SAME, Layout, torch_shape
 from functrain._mapping.translation import Translation
+from functrain._trees.leaves import refuse
 
 States: TypeAlias = Mapping[str, Mapping[str, Any]]
 

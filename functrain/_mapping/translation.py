@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._core.layers import modules
-from functrain._core.leaves import Leaves, flatten, is_array, is_instance, refuse, shown
-from functrain._core.ties import check_ties
-from functrain._core.types import HostArray, PyTree
+from functrain._base.types import HostArray, PyTree
+from functrain._frameworks.layers import modules
 from functrain._mapping.entries import Entry, NameMapping, ParsedMapping
 from functrain._mapping.equinox_statistics import find_statistics, is_model_with_state
 from functrain._mapping.layouts import SAME, Layout, default_layout, torch_shape
+from functrain._trees.leaves import Leaves, flatten, is_array, is_instance, refuse, shown
+from functrain._trees.ties import check_ties
 
 _COLLECTIONS = {"params", "batch_stats", "buffers"}
 _WEIGHTS = {"kernel", "embedding", "scale"}

@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from functrain._core.leaves import Leaves, flatten
-from functrain._core.types import PyTree
+from functrain._base.tables import aligned
+from functrain._base.types import PyTree
 from functrain._stages.driver import Driver
 from functrain._stages.stage import Stage, parts
+from functrain._trees.leaves import Leaves, flatten
 
 _HEADER = ("group", "rule", "leaves", "elements", "window", "weight_decay", "lr")
 
@@ -37,16 +38,11 @@ def table(stage: Stage, params: PyTree) -> str:
             add(part.group, "optax", part.params, part.window, "?", "?")
     add("", "frozen", floating.without(trained), "-", "-", "-")
 
-    columns = zip(_HEADER, *(cells for cells, _ in rows), strict=True)
-    widths = [max(map(len, column)) for column in columns]
-
-    def line(cells: tuple[str, ...]) -> str:
-        return "  ".join(c.ljust(width) for c, width in zip(cells, widths, strict=True)).rstrip()
-
-    lines = [line(_HEADER)]
-    for cells, leaves in rows:
+    header, *texts = aligned([_HEADER, *(cells for cells, _ in rows)])
+    lines = [header]
+    for text, (_, leaves) in zip(texts, rows, strict=True):
         names = textwrap.wrap(", ".join(leaves), 96, break_long_words=False, break_on_hyphens=False)
-        lines += [line(cells), *(f"    {text}" for text in names)]
+        lines += [text, *(f"    {line}" for line in names)]
     return "\n".join(lines)
 
 

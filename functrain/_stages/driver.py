@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._core.leaves import Leaves, flatten, refuse, shown, unbox
-from functrain._core.numerics import (
+from functrain._base.types import Arrays, DType, Flag, Scalar, Schedule, Selector
+from functrain._mapping.layouts import Layout
+from functrain._numerics.arithmetic import (
     both,
     dtype_of,
     increment,
@@ -20,16 +21,15 @@ from functrain._core.numerics import (
     widest_float,
     working_dtype,
 )
-from functrain._core.per_leaf import PerLeaf
-from functrain._core.placement import counter, filled_like
-from functrain._core.sharding import in_place_of, varying_axes
-from functrain._core.tracing import once_per_shape
-from functrain._core.types import Arrays, DType, Flag, Scalar, Schedule, Selector
-from functrain._mapping.layouts import Layout
+from functrain._numerics.placement import counter, filled_like
 from functrain._stages.rows import touched_rows
 from functrain._stages.rule import Options, Rule, Updated
 from functrain._stages.stage import Call, Stage, check_state_type, vector_order
 from functrain._stages.tensor_view import apply_rule, layout_for, slot_shapes
+from functrain._trees.leaves import Leaves, flatten, refuse, shown, unbox
+from functrain._xla.per_leaf import PerLeaf
+from functrain._xla.sharding import in_place_of, varying_axes
+from functrain._xla.tracing import once_per_shape
 
 
 class Driver(Stage):

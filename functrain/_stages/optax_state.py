@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from functrain._core.leaves import Leaves, flatten
-from functrain._core.types import PyTree
+from functrain._base.types import PyTree
+from functrain._trees.leaves import Leaves, flatten
 
 OptaxFields: TypeAlias = Mapping[str, str]
 """For fields of optax's states, such as `mu`, torch's name for the slot, such as `exp_avg`."""

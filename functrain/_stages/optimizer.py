@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from functrain._core.leaves import Leaves, ancestors, flatten, is_array, refuse, shown
-from functrain._core.numerics import both, widen, working_dtype
-from functrain._core.placement import beside
-from functrain._core.types import Arrays, Flag, PyTree
+from functrain._base.types import Arrays, Flag, PyTree
+from functrain._numerics.arithmetic import both, widen, working_dtype
+from functrain._numerics.placement import beside
 from functrain._stages.description import table
 from functrain._stages.plain_optax import OUTER_ACTIVE, PlainOptax
 from functrain._stages.rows import row_masks
 from functrain._stages.stage import Call, Stage
+from functrain._trees.leaves import Leaves, ancestors, flatten, is_array, refuse, shown
 
 
 class Optimizer(optax.GradientTransformationExtraArgs):  # type: ignore[misc]

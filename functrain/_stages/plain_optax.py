@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from functrain._core.leaves import Leaves, flatten
-from functrain._core.numerics import (
+from functrain._base.types import Arrays
+from functrain._numerics.arithmetic import (
     any_of,
     both,
     dtype_of,
@@ -17,10 +17,10 @@ from functrain._core.numerics import (
     widen,
     working_dtype,
 )
-from functrain._core.placement import copy
-from functrain._core.stored_types import stored_name
-from functrain._core.types import Arrays
+from functrain._numerics.placement import copy
 from functrain._stages.stage import Call, Stage
+from functrain._trees.leaves import Leaves, flatten
+from functrain._trees.stored_types import stored_name
 
 OUTER_ACTIVE = "functrain_active"
 """The keyword that tells one of our optimizers, inside an optax chain, which zeros are no gradient.

@@ -9,16 +9,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from functrain._core import checks
-from functrain._core.leaves import Leaves, unbox
-from functrain._core.numerics import COUNT_LIMIT
-from functrain._core.placement import copied_like
-from functrain._core.tensors import plain
+from functrain._base import checks
+from functrain._frameworks.tensors import plain
+from functrain._numerics.arithmetic import COUNT_LIMIT
+from functrain._numerics.placement import copied_like
 from functrain._stages import optax_state
 from functrain._stages.driver import Driver
 from functrain._stages.optax_state import OptaxFields
 from functrain._stages.stage import Part, Stage, replace_parts
 from functrain._stages.states import AccumulateState, FreezeState
+from functrain._trees.leaves import Leaves, unbox
 
 
 def options_by_leaf(part: Part) -> dict[str, dict[str, Any]]:

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._core.leaves import Leaves, flatten, refuse, shown
-from functrain._core.types import Arrays, PyTree
+from functrain._base.types import Arrays, PyTree
+from functrain._trees.leaves import Leaves, flatten, refuse, shown
 
 
 def row_masks(rows: PyTree, params: Leaves) -> Arrays:

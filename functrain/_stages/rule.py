@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 
-from functrain._core.types import Arrays, Scalar, Shape
+from functrain._base.types import Arrays, Scalar, Shape
 
 Options = SimpleNamespace
 """A rule's options as attributes, with each schedule replaced by its value for this update."""

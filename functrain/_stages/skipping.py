@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 
-from functrain._core import cpu
-from functrain._core.leaves import Leaves
-from functrain._core.types import Arrays, Flag
+from functrain._base.types import Arrays, Flag
 from functrain._stages.stage import Call, Stage
+from functrain._trees.leaves import Leaves
+from functrain._xla import cpu
 
 
 def step_if_finite(

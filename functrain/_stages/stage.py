@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from functrain._core.leaves import Leaves
-from functrain._core.numerics import both, either
-from functrain._core.types import Arrays, Flag, Schedule
+from functrain._base.types import Arrays, Flag, Schedule
+from functrain._numerics.arithmetic import both, either
+from functrain._trees.leaves import Leaves
 
 
 @dataclass(frozen=True)

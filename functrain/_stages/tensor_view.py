@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._core.layers import is_kernel
-from functrain._core.types import Arrays, Shape
+from functrain._base.types import Arrays, Shape
+from functrain._frameworks.layers import is_kernel
 from functrain._mapping.layouts import NAMED, SAME, Layout, our_shape, torch_shape
 from functrain._stages.rule import Options, Rule, Updated
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from functrain._core.tensors import is_tensor, plain
+from functrain._frameworks.tensors import is_tensor, plain
 
 
 def unwrapped(optimizer: Any) -> Any:

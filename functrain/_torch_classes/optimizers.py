@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from functrain import optim
-from functrain._core.stored_types import is_ours
 from functrain._stages.driver import Driver
 from functrain._stages.optimizer import as_stage
 from functrain._stages.rule import Rule
+from functrain._trees.stored_types import is_ours
 
 FLAG_DEFAULTS = {"foreach": None, "differentiable": False, "capturable": False, "fused": None}
 """The entries of a `param_group` that choose an implementation, and change no number."""

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from functrain import schedules
-from functrain._core.tensors import plain
+from functrain._frameworks.tensors import plain
 from functrain._torch_classes.expression import Expression, Table
 
 State = Mapping[str, Any]

@@ -5,8 +5,8 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from functrain import optim as _optim
-from functrain._core import checks
-from functrain._core.types import Scalar, Selector
+from functrain._base import checks
+from functrain._base.types import Scalar, Selector
 from functrain.schedules import linear_warmup_decay
 
 _RuleName: TypeAlias = Literal["adamw", "adam", "sgd"]

@@ -11,10 +11,10 @@ from typing import Any, BinaryIO, NamedTuple, TypedDict
 
 import numpy as np
 
-from functrain._core import safetensors_file
-from functrain._core.files import atomic_write
-from functrain._core.leaves import shown
-from functrain._core.safetensors_file import Array, ArrayEntry, Header
+from functrain._storage import safetensors_file
+from functrain._storage.files import atomic_write
+from functrain._storage.safetensors_file import Array, ArrayEntry, Header
+from functrain._trees.leaves import shown
 from functrain.checkpoint._leaf import StoredLeaf, stored_as, to_host
 from functrain.checkpoint._threads import submit
 

@@ -17,8 +17,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from functrain._core.extras import require
-from functrain._core.files import make_folders, sync_folder
+from functrain._base.extras import require
+from functrain._storage.files import make_folders, sync_folder
 from functrain.checkpoint import _format
 
 INDEX = "index.safetensors"

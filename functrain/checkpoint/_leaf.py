@@ -9,9 +9,9 @@ import numpy as np
 from jax.extend.core.primitives import convert_element_type_p
 from jax.sharding import AbstractMesh, NamedSharding
 
-from functrain._core.leaves import is_array, shown
-from functrain._core.safetensors_file import CODES, Array, as_bytes
-from functrain._core.tensors import is_tensor
+from functrain._frameworks.tensors import is_tensor
+from functrain._storage.safetensors_file import CODES, Array, as_bytes
+from functrain._trees.leaves import is_array, shown
 from functrain.checkpoint._tree_checks import holds_arrays
 
 # Each plain type as text and back. JSON's own numbers have no NaN, and other parsers round them.

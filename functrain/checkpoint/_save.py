@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from functrain._core.files import StrPath, local_path
-from functrain._core.leaves import flatten
-from functrain._core.types import PyTree
+from functrain._base.types import PyTree
+from functrain._storage.files import StrPath, local_path
+from functrain._trees.leaves import flatten
 from functrain.checkpoint import _format, _hosts, _leaf, _structure, _tree_checks
 
 

@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from functrain._base.tables import aligned
+from functrain._torch_files.limits import MAX_DEPTH, MAX_ENTRIES
+from functrain._torch_files.plain import plain_data
 from functrain.cli import _reading
 from functrain.cli._terminal import printable
-from functrain.interop._files.limits import MAX_DEPTH, MAX_ENTRIES
-from functrain.interop._files.plain import plain_data
 
 _STEP_NAMES = ("step", "global_step", "iteration", "iter_num", "last_epoch")
-_WIDEST_COLUMN = 120  # so that one long name does not pad every row
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -99,8 +99,4 @@ def _table(arrays: list[dict[str, Any]]) -> list[str]:
     for array in arrays:
         name, shape = printable(array["name"]), str(list(array["shape"]))
         rows.append((name, shape, array["dtype"], f"{array['count']:,}"))
-    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*rows, strict=True)]
-    lines = []
-    for *texts, count in rows:
-        lines.append("  ".join([*map(str.ljust, texts, widths), count.rjust(widths[-1])]))
-    return lines
+    return aligned(rows, right=[3])

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from functrain import plot, schedules
-from functrain._core import checks
-from functrain._core.extras import require
-from functrain._core.files import local_path
+from functrain._base import checks
+from functrain._base.extras import require
+from functrain._storage.files import local_path
 
 _NEED_PYTHON = ("chained_scheduler", "lambda_lr", "multiplicative_lr", "sequential_lr", "switch")
 _NAMES = [n for n in schedules.__all__ if n not in _NEED_PYTHON and "plateau" not in n.lower()]

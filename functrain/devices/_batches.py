@@ -7,8 +7,8 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from functrain._core import checks
-from functrain._core.leaves import shown
+from functrain._base import checks
+from functrain._trees.leaves import shown
 from functrain.devices._put import map_arrays, put
 
 

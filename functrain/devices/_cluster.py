@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from functrain._core import checks
+from functrain._base import checks
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._core.leaves import is_instance, path_name, shown
-from functrain._core.tensors import is_tensor, to_numpy
+from functrain._frameworks.tensors import is_tensor, to_numpy
+from functrain._trees.leaves import is_instance, path_name, shown
 
 
 def put(t: Any, device: Any = None) -> Any:

@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from functrain._core import checks
-from functrain._core.layers import Kind, layer_kinds, modules
-from functrain._core.leaves import flatten, is_instance
-from functrain._core.numerics import dtype_of
-from functrain._core.placement import placed_like
-from functrain._core.types import PyTree, Selector
+from functrain._base import checks
+from functrain._base.types import PyTree, Selector
+from functrain._frameworks.layers import Kind, layer_kinds, modules
+from functrain._numerics.arithmetic import dtype_of
+from functrain._numerics.placement import placed_like
+from functrain._trees.leaves import flatten, is_instance
 from functrain.init._drawing import Initializer
 from functrain.init._initializers import constant, default_bias, normal
 

@@ -5,8 +5,10 @@ torch. `to_torch` makes tensors of a result.
 """
 
 from functrain._mapping.layouts import Layout
+from functrain._torch_files.loading import load
+from functrain._torch_files.placeholder import Placeholder
+from functrain._torch_files.saving import save
 from functrain.interop._export_optimizer import export_optimizer_state, export_scheduler_state
-from functrain.interop._files import Placeholder, load, save
 from functrain.interop._import_optimizer import import_optimizer_state
 from functrain.interop._loss_scale import export_loss_scale, import_loss_scale
 from functrain.interop._tensors import to_torch

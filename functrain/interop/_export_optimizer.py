@@ -10,9 +10,8 @@ import numpy as np
 import optax
 
 from functrain import optim
-from functrain._core import checks
-from functrain._core.leaves import unbox
-from functrain._core.types import PyTree
+from functrain._base import checks
+from functrain._base.types import PyTree
 from functrain._mapping.entries import NameMapping
 from functrain._mapping.slots import states_to_torch
 from functrain._mapping.translation import Translation
@@ -22,6 +21,7 @@ from functrain._stages.optax_state import OptaxFields, schedule_count
 from functrain._stages.optimizer import as_stage, trained_leaves
 from functrain._stages.stage import Part, parts
 from functrain._torch_classes.optimizers import FLAG_DEFAULTS, TorchOptimizer, row_of_rule
+from functrain._trees.leaves import unbox
 from functrain.interop._optimizer_parts import (
     Order,
     check_optax_fields,

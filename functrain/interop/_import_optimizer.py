@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import optax
 
 from functrain import optim
-from functrain._core.leaves import refuse, shown
-from functrain._core.tensors import on_host, plain
-from functrain._core.types import HostArray, PyTree
+from functrain._base.types import HostArray, PyTree
+from functrain._frameworks.tensors import on_host, plain
 from functrain._mapping.entries import NameMapping
 from functrain._mapping.slots import States, states_from_torch
 from functrain._mapping.translation import Translation
@@ -20,6 +19,7 @@ from functrain._stages.optax_state import OptaxFields
 from functrain._stages.optimizer import as_stage, trained_leaves
 from functrain._stages.stage import Part, parts
 from functrain._torch_classes import schedulers
+from functrain._trees.leaves import refuse, shown
 from functrain.interop._optimizer_parts import (
     Order,
     StateDict,

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._core.extras import require
-from functrain._core.types import HostArray
+from functrain._base.extras import require
+from functrain._base.types import HostArray
 
 
 def owned(array: HostArray) -> HostArray:

@@ -6,14 +6,14 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._core.leaves import refuse, shown
-from functrain._core.numerics import dtype_of, working_dtype
-from functrain._core.placement import copied_like
-from functrain._core.tensors import on_host
-from functrain._core.types import HostArray, PyTree
+from functrain._base.types import HostArray, PyTree
+from functrain._frameworks.tensors import on_host
 from functrain._mapping.entries import NameMapping
 from functrain._mapping.layouts import Layout
 from functrain._mapping.translation import Translation
+from functrain._numerics.arithmetic import dtype_of, working_dtype
+from functrain._numerics.placement import copied_like
+from functrain._trees.leaves import refuse, shown
 from functrain.interop._tensors import owned
 
 

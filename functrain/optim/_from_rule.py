@@ -5,13 +5,13 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from functrain._core import checks
-from functrain._core.selectors import check_selector
-from functrain._core.stored_types import own_named_tuple
-from functrain._core.types import Selector
+from functrain._base import checks
+from functrain._base.types import Selector
 from functrain._stages.driver import Driver
 from functrain._stages.optimizer import Optimizer, as_optimizer
 from functrain._stages.rule import Precompute, Rule, Slot, Update
+from functrain._trees.selectors import check_selector
+from functrain._trees.stored_types import own_named_tuple
 
 _COUNTERS = ("count", "step")
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from functrain._core.files import StrPath
 from functrain._mapping.entries import NameMapping
+from functrain._storage.files import StrPath
 from functrain.parity._findings import Findings
 from functrain.parity._gradients import GradientJudge
 from functrain.parity._measure import (

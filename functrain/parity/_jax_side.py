@@ -7,7 +7,7 @@ import numpy as np
 import optax
 
 from functrain import optim
-from functrain._core.types import PyTree
+from functrain._base.types import PyTree
 from functrain._stages.driver import Driver
 from functrain._stages.optimizer import as_stage, trained_leaves
 from functrain._stages.positions import options_by_leaf

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from functrain._core.leaves import refuse
-from functrain._core.types import PyTree
+from functrain._base.types import PyTree
 from functrain._mapping.entries import NameMapping
 from functrain._mapping.layouts import Layout
 from functrain._mapping.translation import Translation
+from functrain._trees.leaves import refuse
 from functrain.parity._trace import Step, Trace
 
 

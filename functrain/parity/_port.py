@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from functrain import interop, optim
-from functrain._core.types import PyTree
+from functrain._base.types import PyTree
 from functrain._mapping.entries import NameMapping
 from functrain._mapping.translation import Translation
 from functrain._torch_classes.expression import Expression

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 import optax
 
-from functrain._core import checks
-from functrain._core.files import StrPath
-from functrain._core.leaves import flatten
-from functrain._core.numerics import dtype_of, widen
-from functrain._core.types import PyTree, Selector
+from functrain._base import checks
+from functrain._base.types import PyTree, Selector
+from functrain._numerics.arithmetic import dtype_of, widen
 from functrain._stages.optimizer import as_stage, trained_leaves
 from functrain._stages.stage import parts
+from functrain._storage.files import StrPath
+from functrain._trees.leaves import flatten
 from functrain.parity._jax_side import options_of, slots_of
 from functrain.parity._trace import Array, Step
 from functrain.parity._writer import DEFAULT_BUDGET, Writer

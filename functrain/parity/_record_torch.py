@@ -9,11 +9,10 @@ from unittest import mock
 
 import numpy as np
 
-from functrain._core.extras import require
-from functrain._core.files import StrPath
-from functrain._core.selectors import select_names
-from functrain._core.tensors import is_tensor, to_numpy
-from functrain._core.types import Selector
+from functrain._base.extras import require
+from functrain._base.types import Selector
+from functrain._frameworks.tensors import is_tensor, to_numpy
+from functrain._storage.files import StrPath
 from functrain._torch_classes.live import (
     group_names,
     group_options,
@@ -22,6 +21,7 @@ from functrain._torch_classes.live import (
 )
 from functrain._torch_classes.optimizers import rule_of_class
 from functrain._torch_classes.schedulers import position_of
+from functrain._trees.selectors import select_names
 from functrain.parity._trace import Array, Step
 from functrain.parity._writer import DEFAULT_BUDGET, Writer
 

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from functrain._core.files import StrPath
-from functrain._core.leaves import Leaves, flatten
-from functrain._core.numerics import dtype_of, widen
-from functrain._core.types import PyTree
+from functrain._base.types import PyTree
 from functrain._mapping.entries import NameMapping
+from functrain._numerics.arithmetic import dtype_of, widen
 from functrain._stages.optimizer import as_optimizer, as_stage, trained_leaves
 from functrain._stages.stage import Stage, parts, replace_parts
 from functrain._stages.states import MasterState
+from functrain._storage.files import StrPath
+from functrain._trees.leaves import Leaves, flatten
 from functrain.gradients import all_finite
 from functrain.parity._findings import Findings
 from functrain.parity._jax_side import options_of, slots_of

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from functrain._core.extras import require
+from functrain._base.extras import require
 
 
 @dataclass(frozen=True, repr=False)

@@ -6,7 +6,7 @@ import numpy as np
 import optax
 
 from functrain import optim
-from functrain._core.types import PyTree
+from functrain._base.types import PyTree
 from functrain._stages import positions
 from functrain._stages.driver import Driver
 from functrain._stages.optimizer import as_stage, trained_leaves

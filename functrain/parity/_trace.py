@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from functrain import checkpoint
-from functrain._core.files import StrPath, local_path
+from functrain._storage.files import StrPath, local_path
 
 VERSION = 1
 HEADER = "trace.json"

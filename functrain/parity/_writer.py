@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from functrain import checkpoint
-from functrain._core import checks
-from functrain._core.files import StrPath, local_path
+from functrain._base import checks
+from functrain._storage.files import StrPath, local_path
 from functrain.parity._trace import HEADER, STARTS, STEP_FILE, VERSION, Step, encode
 
 DEFAULT_BUDGET = 10 * 2**30

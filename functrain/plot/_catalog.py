@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from functrain import schedules
-from functrain._core.extras import require
-from functrain._core.types import Schedule
+from functrain._base.extras import require
+from functrain._base.types import Schedule
 
 STEPS = 1000
 

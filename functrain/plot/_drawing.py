@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from functrain._core.extras import require
+from functrain._base.extras import require
 
 Array = np.ndarray[Any, Any]
 _BUCKETS = 1500

@@ -4,8 +4,8 @@ import importlib.util
 import io
 from typing import Any
 
-from functrain._core.extras import require
-from functrain._core.types import Schedule
+from functrain._base.extras import require
+from functrain._base.types import Schedule
 from functrain.plot._catalog import CATALOG, STEPS, Slider
 from functrain.plot._schedules import schedules
 

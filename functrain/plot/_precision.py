@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from functrain._core import checks
-from functrain._core.leaves import flatten
-from functrain._core.types import PyTree
+from functrain._base import checks
+from functrain._base.types import PyTree
+from functrain._trees.leaves import flatten
 from functrain.plot._drawing import new_axes
 
 _FLOAT16_LARGEST = math.log2(65504)

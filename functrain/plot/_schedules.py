@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from functrain._core import checks
-from functrain._core.types import Schedule
+from functrain._base import checks
+from functrain._base.types import Schedule
 from functrain._stages.optimizer import as_stage
 from functrain.optim import Optimizer
 from functrain.plot._catalog import CATALOG, STEPS

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._core.leaves import path_name, refuse, shown
-from functrain._core.numerics import widest_float
-from functrain._core.types import PyTree
+from functrain._base.types import PyTree
+from functrain._numerics.arithmetic import widest_float
+from functrain._trees.leaves import path_name, refuse, shown
 
 
 class Microbatches:

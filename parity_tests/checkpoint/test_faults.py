@@ -4,22 +4,23 @@ import os
 import stat
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from functrain import checkpoint
-from functrain._core import extras, safetensors_file
+from functrain._base import extras
+from functrain._storage import safetensors_file
 from functrain.checkpoint import _format
-from parity_tests.checkpoint.trees import assert_same, version_1
+from parity_tests.helpers.pages import PROCESSES
+from parity_tests.helpers.stored_trees import assert_same, version_1
 
 W = {"w": np.arange(1000.0)}
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_twenty_kills_each_leave_the_old_checkpoint_or_the_new(path):
-    command = [sys.executable, Path(__file__).with_name("killed_saves.py"), path]
+    command = [sys.executable, PROCESSES / "killed_saves.py", path]
     lines = subprocess.check_output(command, text=True, timeout=120).splitlines()
     assert len(lines) == 20
     assert set(lines) == {"True [0]", "True [1]"}

@@ -18,7 +18,7 @@ from hypothesis.stateful import (
 )
 
 from functrain import checkpoint
-from parity_tests.generated import effort
+from parity_tests.helpers.generated import effort
 
 PREFIXES = ("model_", "model_ema_")
 prefixes = st.sampled_from([PREFIXES[0], *PREFIXES])

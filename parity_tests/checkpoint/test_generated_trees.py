@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from functrain import checkpoint, precision
-from parity_tests.checkpoint.trees import Pair, assert_same
-from parity_tests.generated import effort
+from parity_tests.helpers.generated import effort
+from parity_tests.helpers.stored_trees import Pair, assert_same
 
 JAX_DTYPES = "bool int4 uint4 int8 uint32 float8_e4m3fn float8_e3m4 bfloat16 float32 complex64"
 JAX_DTYPES = JAX_DTYPES.split()

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from functrain import checkpoint
-from parity_tests.checkpoint.trees import assert_same
+from parity_tests.helpers.pages import PROCESSES
+from parity_tests.helpers.stored_trees import assert_same
 
 pytest.importorskip("orbax.checkpoint")
 
@@ -17,7 +18,7 @@ pytest.importorskip("orbax.checkpoint")
 def run_two_hosts(folder):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [sys.executable, Path(__file__).with_name("one_host.py"), folder, address]
+    command = [sys.executable, PROCESSES / "checkpoint_host.py", folder, address]
     hosts = [subprocess.Popen([*command, i], stdout=subprocess.PIPE, text=True) for i in "01"]
     try:
         return [host.communicate(timeout=90)[0].strip().rpartition("\n")[2] for host in hosts]

@@ -12,7 +12,7 @@ import pytest
 
 from functrain import checkpoint, optim, schedules
 from functrain.checkpoint._tree_checks import MAX_DEPTH
-from parity_tests.checkpoint.trees import assert_same
+from parity_tests.helpers.stored_trees import assert_same
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 from functrain import checkpoint
-from parity_tests.checkpoint.released_runs import CHECKED_AT, RUNS, SAVED_AT, advanced, arrays_of
+from parity_tests.helpers.released_runs import CHECKED_AT, RUNS, SAVED_AT, advanced, arrays_of
 
 RELEASED = Path(__file__).with_name("released")
 

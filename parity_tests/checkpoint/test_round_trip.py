@@ -12,7 +12,7 @@ import safetensors
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from functrain import checkpoint, make_trainer, optim, precision, schedules
-from parity_tests.checkpoint.trees import Pair, assert_same, version_1
+from parity_tests.helpers.stored_trees import Pair, assert_same, version_1
 
 
 @pytest.mark.parametrize("with_template", [False, True])

@@ -11,8 +11,8 @@ from jax.sharding import PartitionSpec as P
 
 from benchmarks.contenders import gpt2_shapes
 from parity_tests.compilers import targets
-from parity_tests.compilers.census import census
-from parity_tests.compilers.programs import PROGRAMS, transformer, whole_update
+from parity_tests.helpers.compiled_programs import PROGRAMS, transformer, whole_update
+from parity_tests.helpers.kernel_census import census
 
 CHIPS = {"tpu": 256, "cuda": 8}[targets.platform()]
 LAYERS = 32

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 from functrain import schedules
-from parity_tests.compilers.programs import PROGRAMS, SCHEDULES
+from parity_tests.helpers.compiled_programs import PROGRAMS, SCHEDULES
 
 SCALAR = jax.ShapeDtypeStruct((), jnp.float32)
 

@@ -14,8 +14,8 @@ pytest.importorskip("orbax.checkpoint")
 
 from examples import many_devices
 from functrain import checkpoint
-from parity_tests.devices import ranks
-from parity_tests.pages import ROOT
+from parity_tests.helpers.pages import ROOT
+from parity_tests.processes import training_rank as ranks
 
 
 def launch(*arguments):

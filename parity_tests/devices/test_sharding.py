@@ -10,8 +10,8 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from functrain import devices, gradients, make_trainer, optim, precision, tree
-from functrain._core.sharding import shard_alike
-from parity_tests.harness import random_weights
+from functrain._xla.sharding import shard_alike
+from parity_tests.helpers.harness import random_weights
 
 START = random_weights({"w": (16, 8), "b": (8,), "odd": (3,)}, np.float32)
 BATCHES = [np.random.default_rng(i).normal(size=(32, 16)).astype(np.float32) for i in range(6)]

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from functrain import checkpoint, interop
 from functrain.cli import main
-from parity_tests.generated import effort
+from parity_tests.helpers.generated import effort
 from parity_tests.interop.test_files import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")

@@ -14,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from functrain import interop
-from functrain.interop._files import legacy_format
-from functrain.interop._files.pickler import Pickler
+from functrain._torch_files import legacy_format
+from functrain._torch_files.pickler import Pickler
 
 
 def ops(value):

@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -12,13 +11,14 @@ pytest.importorskip("hypothesis")
 torch = pytest.importorskip("torch")
 
 from functrain import interop
+from parity_tests.helpers.pages import PROCESSES
 from parity_tests.interop.test_files import assert_same
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    command = [sys.executable, Path(__file__).with_name("one_rank.py"), folder]
+    command = [sys.executable, PROCESSES / "fsdp_rank.py", folder]
     loopback = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     ranks = [subprocess.Popen([*command, rank], env=loopback) for rank in "01"]
     try:

@@ -7,9 +7,9 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from functrain import bundles, interop, optim, precision, schedules
-from parity_tests.harness import gradient_stream, random_weights
-from parity_tests.interop.relay import SHAPES, TorchRun, as_ours, relay
-from parity_tests.optim.torch_rules import TORCH, WITHOUT_DECAY, bound_for
+from parity_tests.helpers.harness import gradient_stream, random_weights
+from parity_tests.helpers.relay import SHAPES, TorchRun, as_ours, relay
+from parity_tests.helpers.torch_rules import TORCH, WITHOUT_DECAY, bound_for
 from parity_tests.reference import schedulers
 
 RATE = schedules.warmup_cosine(0.01, 5, 40)

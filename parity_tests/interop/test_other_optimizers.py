@@ -8,8 +8,8 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from functrain import interop, optim, parity, schedules
-from parity_tests.harness import gradient_stream, random_weights
-from parity_tests.interop.relay import SHAPES, TorchRun, as_ours
+from parity_tests.helpers.harness import gradient_stream, random_weights
+from parity_tests.helpers.relay import SHAPES, TorchRun, as_ours
 
 START, STREAM = random_weights(SHAPES, np.float32), gradient_stream(SHAPES, np.float32, 15)
 ADAM_FIELDS = {"mu": "exp_avg", "nu": "exp_avg_sq"}

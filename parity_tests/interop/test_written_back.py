@@ -19,8 +19,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from functrain import interop
-from functrain.interop._files import loading, saving
-from parity_tests.generated import effort
+from functrain._torch_files import loading, saving
+from parity_tests.helpers.generated import effort
 from parity_tests.interop.test_files import (
     NESTS,
     CheckpointState,

@@ -17,8 +17,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from functrain import optim, tree
-from parity_tests.harness import gradient_stream, random_weights
-from parity_tests.optim.catalog import OPTIMIZERS, RULES
+from parity_tests.helpers.harness import gradient_stream, random_weights
+from parity_tests.helpers.optimizers import OPTIMIZERS, RULES
 
 SHAPES = {"w": (8, 4), "b": (8, 2)}
 every_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 from functrain import gradients, make_trainer, optim, precision
-from parity_tests.optim.catalog import OPTIMIZERS, WRAPPERS
+from parity_tests.helpers.optimizers import OPTIMIZERS, WRAPPERS
 
 PARAMS = {"w": np.ones((2, 2), np.float32), "b": np.ones((2, 2), np.float32)}
 INSIDE_OPTAX = {

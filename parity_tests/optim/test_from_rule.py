@@ -11,7 +11,7 @@ import optax
 import pytest
 
 from functrain import checkpoint, devices, optim, schedules
-from parity_tests.optim.catalog import OPTIMIZERS, in_every_wrapper
+from parity_tests.helpers.optimizers import OPTIMIZERS, in_every_wrapper
 
 PARAMS = {"w": jnp.ones((8, 2)), "b": jnp.ones((2, 2))}
 

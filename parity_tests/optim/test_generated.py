@@ -15,12 +15,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from functrain import optim
-from parity_tests.bounds import BOUNDS
-from parity_tests.generated import IS_DEEP, effort
-from parity_tests.harness import ParityError, random_weights
-from parity_tests.optim.arguments import OPTIONS, options_of
-from parity_tests.optim.stacks import Rule, rules, stacks
-from parity_tests.optim.torch_rules import TORCH
+from parity_tests.helpers.bounds import BOUNDS
+from parity_tests.helpers.generated import IS_DEEP, effort
+from parity_tests.helpers.harness import ParityError, random_weights
+from parity_tests.helpers.optimizer_arguments import OPTIONS, options_of
+from parity_tests.helpers.torch_rules import TORCH
+from parity_tests.helpers.wrapper_stacks import Rule, rules, stacks
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
 

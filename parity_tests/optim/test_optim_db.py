@@ -9,9 +9,9 @@ pytest.importorskip("expecttest")
 from torch.testing._internal.common_optimizers import optim_db
 
 from functrain import optim
-from parity_tests.optim.runs import assert_parity, inputs
-from parity_tests.optim.torch_rules import TORCH, bound_for, shapes_for
-from parity_tests.pages import ROOT
+from parity_tests.helpers.optimizer_runs import assert_parity, inputs
+from parity_tests.helpers.pages import ROOT
+from parity_tests.helpers.torch_rules import TORCH, bound_for, shapes_for
 
 IMPLEMENTATION = {"foreach", "fused", "capturable", "differentiable"}
 INFOS = {

@@ -9,8 +9,8 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from functrain import interop, optim, schedules
-from parity_tests.optim.runs import assert_parity, inputs, run_ours, run_torch, stepper
-from parity_tests.optim.torch_rules import TORCH, WITHOUT_DECAY, bound_for, shapes_for
+from parity_tests.helpers.optimizer_runs import assert_parity, inputs, run_ours, run_torch, stepper
+from parity_tests.helpers.torch_rules import TORCH, WITHOUT_DECAY, bound_for, shapes_for
 from parity_tests.reference import schedulers
 
 CASES = [

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from functrain import checkpoint, optim
-from parity_tests.optim.catalog import RULES
+from parity_tests.helpers.optimizers import RULES
 from parity_tests.optim.test_design_rules import assert_close, plain_run, stream, weights
 
 

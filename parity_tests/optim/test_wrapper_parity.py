@@ -8,7 +8,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from functrain import optim, schedules
-from parity_tests.optim.runs import SHAPES, assert_parity, inputs, run_torch, stepper
+from parity_tests.helpers.optimizer_runs import SHAPES, assert_parity, inputs, run_torch, stepper
 from parity_tests.reference import schedulers
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")

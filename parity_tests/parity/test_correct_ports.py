@@ -7,7 +7,14 @@ import pytest
 pytest.importorskip("torch")
 
 from functrain import make_trainer, optim, parity, precision
-from parity_tests.parity.loops import DTYPES, RATE, Original, jax_loss, run_optax, run_trainer
+from parity_tests.helpers.small_loops import (
+    DTYPES,
+    RATE,
+    Original,
+    jax_loss,
+    run_optax,
+    run_trainer,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
 DECAY, MOMENTUM = (("weight_decay", 0.1),), (("momentum", 0.9), ("nesterov", True))

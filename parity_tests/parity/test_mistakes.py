@@ -9,7 +9,7 @@ import pytest
 pytest.importorskip("torch")
 
 from functrain import make_trainer, optim, parity, precision
-from parity_tests.parity.loops import RATE, Original, jax_loss, run_optax, run_trainer
+from parity_tests.helpers.small_loops import RATE, Original, jax_loss, run_optax, run_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
 PLAIN, FIRST = Original(), "fc1.weight"

@@ -5,10 +5,10 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from functrain import optim, parity
-from parity_tests.optim.torch_rules import TORCH
-from parity_tests.parity.loops import new_model, params_of
+from parity_tests.helpers.rates import torch_optimizer, torch_rates
+from parity_tests.helpers.small_loops import new_model, params_of
+from parity_tests.helpers.torch_rules import TORCH
 from parity_tests.parity.test_recording import train
-from parity_tests.schedules.rates import torch_optimizer, torch_rates
 from parity_tests.schedules.test_torch_parity import CASES, LR, TRANSFORMERS, theirs
 
 schedulers = torch.optim.lr_scheduler

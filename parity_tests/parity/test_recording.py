@@ -12,7 +12,7 @@ torch = pytest.importorskip("torch")
 
 from functrain import bundles, cli, make_trainer, optim, parity
 from functrain.parity._trace import Trace
-from parity_tests.parity.loops import (
+from parity_tests.helpers.small_loops import (
     RATE,
     Original,
     batches,

@@ -8,9 +8,9 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from functrain import precision
+from parity_tests.helpers.scanning import scanned
 from parity_tests.reference.loops import parameters
 from parity_tests.reference.masters import FlatMaster, LogScaler
-from parity_tests.scanning import scanned
 
 HALVES = ["float16", "bfloat16"]
 SHAPES = {"weight": (2, 3), "bias": (3,), "gain": (), "empty": (0, 2)}  # not in sorted order

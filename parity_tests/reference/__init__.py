@@ -10,7 +10,7 @@ import importlib
 import inspect
 import pkgutil
 
-from parity_tests.harness import Device
+from parity_tests.helpers.harness import Device
 
 
 def _noting_calls(function, rewrite):

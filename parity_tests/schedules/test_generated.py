@@ -15,9 +15,9 @@ from hypothesis import example, given, reject
 from hypothesis import strategies as st
 
 from functrain import schedules
-from parity_tests.bounds import BOUNDS
-from parity_tests.generated import effort
-from parity_tests.schedules.rates import torch_optimizer
+from parity_tests.helpers.bounds import BOUNDS
+from parity_tests.helpers.generated import effort
+from parity_tests.helpers.rates import torch_optimizer
 from parity_tests.schedules.test_torch_parity import LR, TORCH, ours, python_only, spec, theirs
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -10,9 +10,9 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from functrain import optim, schedules
-from parity_tests.interop.relay import relay
-from parity_tests.optim.runs import assert_parity, inputs, stepper
-from parity_tests.schedules.rates import assert_same_rates, our_rates, torch_optimizer, torch_rates
+from parity_tests.helpers.optimizer_runs import assert_parity, inputs, stepper
+from parity_tests.helpers.rates import assert_same_rates, our_rates, torch_optimizer, torch_rates
+from parity_tests.helpers.relay import relay
 
 LR, STEPS = 0.03, 3000
 TORCH = {

@@ -6,8 +6,8 @@ import pytest
 pytest.importorskip("torch")
 
 from functrain import schedules
+from parity_tests.helpers.rates import assert_same_rates, our_rates, torch_optimizer, torch_rates
 from parity_tests.reference import schedulers
-from parity_tests.schedules.rates import assert_same_rates, our_rates, torch_optimizer, torch_rates
 
 LR = 3e-4
 

@@ -9,7 +9,7 @@ import pytest
 
 from functrain import checkpoint, gradients, make_trainer, optim, precision
 from functrain.precision import DynamicScale, LogScale, StaticScale
-from parity_tests.optim.catalog import OPTIMIZERS
+from parity_tests.helpers.optimizers import OPTIMIZERS
 
 LIMIT = 2**31 - 1
 SCALES = {

@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from functrain._core import checks
-from functrain._core.numerics import lerp
-from functrain._core.types import Arrays, Scalar, ScalarOrSchedule, Selector, Shape
+from functrain._base import checks
+from functrain._base.types import Arrays, Scalar, ScalarOrSchedule, Selector, Shape
+from functrain._numerics.arithmetic import lerp
 from functrain._stages.optimizer import Optimizer
 from functrain._stages.rule import Options, Slot, Updated
 from functrain.optim._from_rule import from_rule

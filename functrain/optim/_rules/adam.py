@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from functrain._core.numerics import one_minus_power
-from functrain._core.types import Arrays, Scalar, ScalarOrSchedule, Selector
+from functrain._base.types import Arrays, Scalar, ScalarOrSchedule, Selector
+from functrain._numerics.arithmetic import one_minus_power
 from functrain._stages.optimizer import Optimizer
 from functrain._stages.rule import Options, Slot, Updated
 from functrain.optim._from_rule import from_rule

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._core import checks, cpu
-from functrain._core.leaves import shown
-from functrain._core.numerics import lerp
-from functrain._core.types import Arrays, Scalar, ScalarOrSchedule, Selector, Shape
+from functrain._base import checks
+from functrain._base.types import Arrays, Scalar, ScalarOrSchedule, Selector, Shape
+from functrain._numerics.arithmetic import lerp
 from functrain._stages.optimizer import Optimizer
 from functrain._stages.rule import Options, Slot, Updated
+from functrain._trees.leaves import shown
+from functrain._xla import cpu
 from functrain.optim._from_rule import from_rule
 from functrain.optim._rules.common import (
     check_momentum,

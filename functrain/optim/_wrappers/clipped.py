@@ -4,11 +4,11 @@ from typing import Any
 
 import optax
 
-from functrain._core import norms
-from functrain._core.leaves import Leaves
-from functrain._core.types import Arrays, Scalar
+from functrain._base.types import Arrays, Scalar
+from functrain._numerics import norms
 from functrain._stages.optimizer import Optimizer, as_optimizer, as_stage
 from functrain._stages.stage import Call, Stage, Wrapper
+from functrain._trees.leaves import Leaves
 
 
 class _Clipped(Wrapper):

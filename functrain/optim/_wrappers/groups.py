@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import optax
 
-from functrain._core.leaves import Leaves, refuse, shown
-from functrain._core.selectors import check_selector
-from functrain._core.types import Arrays, Schedule, Selector
+from functrain._base.types import Arrays, Schedule, Selector
 from functrain._stages.optimizer import Optimizer, as_optimizer, as_stage
 from functrain._stages.stage import Call, Child, Stage, check_state_type, join_groups
+from functrain._trees.leaves import Leaves, refuse, shown
+from functrain._trees.selectors import check_selector
 
 _DEFAULT = "default"
 

@@ -5,15 +5,15 @@ from typing import Any
 import jax.numpy as jnp
 import optax
 
-from functrain._core.leaves import Leaves
-from functrain._core.norms import norm_and_finite
-from functrain._core.numerics import increment
-from functrain._core.placement import counter
-from functrain._core.types import Arrays
+from functrain._base.types import Arrays
+from functrain._numerics.arithmetic import increment
+from functrain._numerics.norms import norm_and_finite
+from functrain._numerics.placement import counter
 from functrain._stages.optimizer import Optimizer, as_optimizer, as_stage
 from functrain._stages.skipping import step_if_finite
 from functrain._stages.stage import Call, Stage, Wrapper
 from functrain._stages.states import SkipState
+from functrain._trees.leaves import Leaves
 
 
 class _SkipNonfinite(Wrapper):

@@ -1,0 +1,1 @@
+"""Argument checks, type aliases, text tables and optional packages."""

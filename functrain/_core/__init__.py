@@ -1,1 +1,0 @@
-"""Private helpers that every floor shares."""

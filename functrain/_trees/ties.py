@@ -1,0 +1,59 @@
+"""Tied weights: an `{alias: source}` map of leaf names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from functrain._base.types import PyTree
+from functrain._trees.leaves import Leaves, flatten, path_name
+from functrain._trees.selectors import near_names
+
+
+def check_ties(leaves: Leaves, ties: Mapping[str, str]) -> None:
+    if not isinstance(ties, Mapping) or not all(
+        isinstance(name, str) for pair in ties.items() for name in pair
+    ):
+        raise TypeError(f"ties must map each alias's name to its source's name, got {ties!r}")
+    for alias, source in ties.items():
+        if source in ties:
+            raise ValueError(f"ties: the source of {alias!r}, {source!r}, is itself an alias")
+        if source not in leaves:
+            raise ValueError(f"ties: there is no leaf {source!r}. {near_names(source, leaves)}")
+
+
+def put_back(tree: PyTree, ties: Mapping[str, str]) -> PyTree:
+    leaves = flatten(tree)
+    check_ties(leaves, ties)
+    nodes = dict(zip(leaves.source.names, leaves.source.nodes, strict=True))
+    tree = leaves.merge({alias: nodes[source] for alias, source in ties.items()})
+    dotted_keys = any("." in path_name([key]) for path in leaves.source.paths for key in path)
+    for alias, source in ties.items():
+        if alias not in nodes:
+            tree = _insert(tree, alias.split("."), nodes[source], alias, dotted_keys)
+    return tree
+
+
+def _insert(node: Any, parts: list[str], leaf: Any, alias: str, dotted_keys: bool) -> Any:
+    """Add a key that a nest of dicts and lists lacks, in the style of the keys it has."""
+    head, rest = parts[0], parts[1:]
+    if type(node) in (list, tuple) and rest and head.isdigit() and int(head) < len(node):
+        items = list(node)
+        items[int(head)] = _insert(items[int(head)], rest, leaf, alias, dotted_keys)
+        return type(node)(items)
+    if not isinstance(node, Mapping):
+        raise ValueError(
+            f"ties: there is no place for {alias!r} in a {type(node).__name__}. "
+            "Leave None there, as tree.drop_tied does."
+        )
+    key = next((key for key in node if str(key) == head), None)
+    if key is None and (dotted_keys or not rest):
+        added = {".".join(parts): leaf}
+    elif not rest:
+        raise ValueError(f"ties: the alias {alias!r} names a branch, not a leaf")
+    elif key is None:
+        added = {head: _insert({}, rest, leaf, alias, dotted_keys)}
+    else:
+        added = {
+            key: _insert({} if node[key] is None else node[key], rest, leaf, alias, dotted_keys)
+        }
+    rebuild: Any = type(node)
+    return rebuild({**node, **added})
