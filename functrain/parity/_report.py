@@ -1,7 +1,6 @@
 """What a comparison found."""
 
 import html
-import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,7 +40,8 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        return self.step is None
+        """Whether no difference was found."""
+        return self.step is None and self.quantity is None
 
     def assert_ok(self) -> None:
         """Raise an `AssertionError` with this report unless the runs agree."""
@@ -50,7 +50,11 @@ class Report:
             raise AssertionError(str(self))
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw each quantity's error against the step, on matplotlib axes, and return them."""
+        """Draw each quantity's error against the step, and return the axes.
+
+        Args:
+            ax: The matplotlib axes to draw on. By default, those of a new figure.
+        """
         ax = ax or require("matplotlib.pyplot", "plot").subplots(layout="constrained")[1]
         for quantity, errors in self.errors.items():
             shown = [min(max(error, 1e-6), 1e9) for error in errors.values()]
@@ -67,17 +71,19 @@ class Report:
         return self.ok
 
     def __repr__(self) -> str:
+        return "\n".join([*self._verdict(), *(f"  note: {note}" for note in self.notes)])
+
+    def _verdict(self) -> list[str]:
+        """The lines above the notes. A subclass for another kind of comparison has its own."""
         if self.ok:
-            lines = [f"The runs agree for {self.steps} step{'s' * (self.steps != 1)}."]
-        else:
-            leaf = "" if self.name is None else f" of {self.name!r}"
-            lines = [
-                f"The runs part at step {self.step}, in the {self.quantity}{leaf}.",
-                f"  there (the reference): {_number(self.expected)}",
-                f"  here (the port):       {_number(self.found)}",
-                f"  cause: {self.cause or 'none of the known ones fits'}",
-            ]
-        return "\n".join([*lines, *(f"  note: {note}" for note in self.notes)])
+            return [f"The runs agree for {self.steps} step{'s' * (self.steps != 1)}."]
+        leaf = "" if self.name is None else f" of {self.name!r}"
+        return [
+            f"The runs part at step {self.step}, in the {self.quantity}{leaf}.",
+            f"  there (the reference): {_number(self.expected)}",
+            f"  here (the port):       {_number(self.found)}",
+            f"  cause: {self.cause or 'none of the known ones fits'}",
+        ]
 
     def _repr_html_(self) -> str:
         head, _, rest = html.escape(str(self)).partition("\n")
@@ -85,4 +91,4 @@ class Report:
 
 
 def _number(value: float | None) -> str:
-    return "none" if value is None else f"{value:.8g}" if math.isfinite(value) else str(value)
+    return "none" if value is None else f"{value:.8g}"

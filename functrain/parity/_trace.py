@@ -119,9 +119,14 @@ class Trace:
                 raise self._lacks(expected)
 
     def _check_unlisted_gap(self, step: Step) -> None:
-        """After steps that were left out on purpose, the recorder stored where the run stood."""
+        """After steps that were left out on purpose, the recorder stored what they changed."""
         if not step.weights_before and not step.state_before:
-            raise self._lacks(step.number - 1)
+            warnings.warn(
+                f"the trace {self.path} lacks step {step.number - 1}. If the file is lost, step "
+                f"{step.number} starts from the wrong weights: copy or record the trace again. "
+                "If the step was left out on purpose, it changed nothing, and all is well.",
+                stacklevel=3,
+            )
 
     def _lacks(self, number: int) -> ValueError:
         return ValueError(

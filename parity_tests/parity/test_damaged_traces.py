@@ -49,10 +49,7 @@ def edit_header(trace, **fields):
     (trace / "trace.json").write_text(json.dumps(kept))
 
 
-@pytest.mark.parametrize("lists_gaps", [True, False])
-def test_a_lost_step_is_named(copy, error_of, lists_gaps):
-    if not lists_gaps:
-        edit_header(copy, gaps=None)
+def test_a_lost_step_is_named(copy, error_of):
     (copy / "step_000007.safetensors").unlink()
     assert "lacks step 7" in error_of(copy)
     with pytest.raises(ValueError, match="lacks step 7"):
@@ -67,8 +64,20 @@ def test_steps_left_out_on_purpose_are_no_fault(whole, tmp_path, lists_gaps):
     for report in (parity.compare(whole, trace), parity.replay(trace, optax.sgd(0.125))):
         assert (report.ok, report.steps) == (True, 5)
     (trace / "step_000008.safetensors").unlink()
-    with pytest.raises(ValueError, match="lacks step 8"):
+    complaint = pytest.raises if lists_gaps else pytest.warns
+    with complaint(ValueError if lists_gaps else UserWarning, match="lacks step 8"):
         parity.compare(whole, trace)
+
+
+def test_an_unlisted_gap_over_steps_that_changed_nothing_opens(tmp_path):
+    params = {"w": jnp.ones(2)}
+    with parity.record_jax(tmp_path, steps=[0, 3]) as recorder:
+        for _ in range(4):
+            recorder.add((params, params), {"w": jnp.zeros(2)})
+    edit_header(tmp_path, gaps=None)
+    with pytest.warns(UserWarning, match="lacks step 2"):
+        report = parity.replay(tmp_path, optax.sgd(0.125))
+    assert (report.ok, report.steps) == (True, 2)
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,9 @@ from functrain._stages.optimizer import as_stage, trained_leaves
 from functrain._stages.stage import parts
 from functrain._storage.files import StrPath
 from functrain._trees.leaves import flatten
-from functrain.parity._jax_side import options_of, slots_of
+from functrain.parity._optimizer_state import options_of, slots_of
+from functrain.parity._recording.writer import DEFAULT_BUDGET, Writer
 from functrain.parity._trace import Array, Step
-from functrain.parity._writer import DEFAULT_BUDGET, Writer
 from functrain.train import Trainer, TrainerState
 
 

@@ -9,9 +9,9 @@ from dataclasses import replace
 import numpy as np
 
 from functrain._torch_classes.optimizers import OPTIMIZERS
+from functrain.parity._explaining.suspects import Moment, Suspect, suspects
 from functrain.parity._measure import Difference, beyond_rounding, difference, norm, ratio, wide
-from functrain.parity._one_leaf import State, tolerance, updated
-from functrain.parity._suspects import Moment, Suspect, suspects
+from functrain.parity._rerun import State, tolerance, updated
 from functrain.parity._trace import Array, Step
 
 _SAMPLE = 4096  # elements of each leaf that are kept for finding the cause

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from functrain.parity._measure import best_factor, wide
-from functrain.parity._one_leaf import Options, State, updated
+from functrain.parity._rerun import Options, State, updated
 from functrain.parity._trace import Array
 
 
@@ -131,12 +131,18 @@ def _fitted(now: Moment) -> Iterator[Suspect]:
         decay = fit(lambda value: _with({"weight_decay": value})(0, now), 0.0, 1.0)
         if decay > 0:
             yield _setting("weight_decay", float(f"{decay:.2g}"), options)
-    if (factor := fit(lambda value: _with({"lr": value * options["lr"]})(0, now), 0.0, 1.0)) > 0:
+    factor = fit(lambda value: _with({"lr": value * options["lr"]})(0, now), 0.0, 1.0)
+    if factor > 0:
         cause = f"the rate is {factor:g} times as large here"
         yield Suspect("rate", cause, lambda i, m: _with({"lr": factor * m.options["lr"]})(i, m))
-    for divisor in (now.backward_passes, 1 / now.backward_passes)[: 2 * (now.backward_passes > 1)]:
-        cause = f"gradients reach the optimizer {divisor:.3g} times as large here"
-        yield Suspect("gradients", cause, lambda i, m, f=divisor: _scaled(m, f))  # type: ignore[misc]
+    if now.backward_passes > 1:
+        yield _scaled_gradients(now.backward_passes)
+        yield _scaled_gradients(1 / now.backward_passes)
+
+
+def _scaled_gradients(factor: float) -> Suspect:
+    cause = f"gradients reach the optimizer {factor:.3g} times as large here"
+    return Suspect("gradients", cause, lambda i, moment: _scaled(moment, factor))
 
 
 def _setting(key: str, value: Any, options: Options) -> Suspect:

@@ -22,8 +22,8 @@ from functrain._torch_classes.live import (
 from functrain._torch_classes.optimizers import rule_of_class
 from functrain._torch_classes.schedulers import position_of
 from functrain._trees.selectors import select_names
+from functrain.parity._recording.writer import DEFAULT_BUDGET, Writer
 from functrain.parity._trace import Array, Step
-from functrain.parity._writer import DEFAULT_BUDGET, Writer
 
 _SLOTS = 2  # a guess at a leaf's state, before the optimizer has made it
 

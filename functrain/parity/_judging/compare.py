@@ -9,22 +9,23 @@ import numpy as np
 
 from functrain._mapping.entries import NameMapping
 from functrain._storage.files import StrPath
-from functrain.parity._findings import Findings
-from functrain.parity._gradients import GradientJudge
+from functrain.parity._explaining.layouts import layout_cause
+from functrain.parity._judging.average import judge_average
+from functrain.parity._judging.findings import Findings
+from functrain.parity._judging.gradients import GradientJudge
+from functrain.parity._judging.names import Names, placeholders
+from functrain.parity._judging.updates import UpdateJudge
 from functrain.parity._measure import (
     Difference,
-    best_factor,
     beyond_rounding,
     difference,
     norm,
     ratio,
     wide,
 )
-from functrain.parity._names import Names, placeholders
-from functrain.parity._one_leaf import State, updated
 from functrain.parity._report import Report
-from functrain.parity._trace import Array, Step, Trace
-from functrain.parity._updates import UpdateJudge
+from functrain.parity._rerun import State, updated
+from functrain.parity._trace import Step, Trace
 
 
 def compare(path_a: StrPath, path_b: StrPath, mapping: NameMapping | None = None) -> Report:
@@ -33,7 +34,11 @@ def compare(path_a: StrPath, path_b: StrPath, mapping: NameMapping | None = None
     That is: initial weights, loss, gradients, rate, optimizer state, weights, average. The
     reference is the PyTorch trace, or else the first. Its optimizer is run on the port's own
     gradients, so a wrong model and a wrong optimizer are told apart, and drift raises no alarm.
-    `mapping` is `interop`'s.
+
+    Args:
+        path_a: One trace's folder.
+        path_b: The other's.
+        mapping: As for `interop.import_weights`, where one trace is PyTorch's and one is JAX's.
 
     >>> print(compare("torch_trace", "jax_trace"))  # doctest: +SKIP
     """
@@ -54,7 +59,8 @@ def compare(path_a: StrPath, path_b: StrPath, mapping: NameMapping | None = None
             )
         expected = original.update(a, b, gradients.factor)
         findings.add(
-            a.number, [*differences, *updates.judge(expected, b, gradients.slack), *_averages(a, b)]
+            a.number,
+            [*differences, *updates.judge(expected, b, gradients.slack), *judge_average(a, b)],
         )
         started = True
     if not started:
@@ -105,25 +111,8 @@ def _initial_weights(a: Step, b: Step) -> Iterator[Difference]:
             excess = ratio(
                 beyond_rounding(expected, found), (1e-3 if a.number else 1e-7) * norm(expected)
             )
-            explain = functools.partial(_layout_cause, expected, found) if excess > 1 else None
+            explain = functools.partial(layout_cause, expected, found) if excess > 1 else None
             yield difference("initial weights", name, excess, expected, found, explain=explain)
-
-
-def _layout_cause(expected: Array, found: Array) -> tuple[None, str] | None:
-    def is_found(candidate: Array) -> bool:
-        return candidate.shape == found.shape and not beyond_rounding(candidate, found)
-
-    window = tuple(range(2, expected.ndim))
-    if expected.ndim > 1 and is_found(expected.swapaxes(0, 1)):
-        return None, "it is transposed"
-    if window and is_found(np.flip(expected, window)):
-        return None, "its window is flipped, as between a convolution and a transposed one"
-    if not beyond_rounding(np.sort(wide(expected), None), np.sort(wide(found), None)):
-        return (
-            None,
-            "it has the same values in another order, as after a reshape in place of a transpose",
-        )
-    return None
 
 
 class _Reference:
@@ -173,44 +162,3 @@ class _Reference:
             wide(a.weights[name]) - wide(a.weights_before[name])
         )
         step.weights[name] = moved.astype(a.weights[name].dtype)
-
-
-def _averages(a: Step, b: Step) -> Iterator[Difference]:
-    """The decay that the reference used must also explain the port's average."""
-    names = [name for name in a.ema if name in b.ema and name in a.weights and name in b.weights]
-
-    def gaps(step: Step, weights: dict[str, Array]) -> Iterator[tuple[Array, Array]]:
-        for name in names:
-            start = wide(step.ema_before[name])
-            yield wide(weights[name]) - start, wide(step.ema[name]) - start
-
-    def excesses(
-        step: Step, weights: dict[str, Array], share: float
-    ) -> Iterator[tuple[str, float, Array]]:
-        for name, (gap, _) in zip(names, gaps(step, weights), strict=True):
-            blended = wide(step.ema_before[name]) + np.float32(share) * gap
-            error = beyond_rounding(
-                blended.astype(a.ema[name].dtype), wide(step.ema[name]), step.ema_before[name]
-            )
-            yield name, ratio(error, 1e-2 * abs(share) * norm(gap)), blended
-
-    def fits(weights: dict[str, Array], share: float) -> bool:
-        return all(excess <= 1 for _, excess, _ in excesses(b, weights, share))
-
-    share = best_factor(gaps(a, a.weights))
-    if not np.isfinite(share):
-        return
-    judged = list(excesses(b, b.weights, share))
-    cause = None
-    if any(excess > 1 for _, excess, _ in judged):
-        own = best_factor(gaps(b, b.weights))
-        if fits(b.weights_before, share):
-            cause = "the average takes the weights from before the update here"
-        elif not any(beyond_rounding(x.astype(b.ema[n].dtype), b.ema[n]) for n, _, x in judged):
-            cause = f"the average is {b.ema[names[0]].dtype} here, which rounds its updates away"
-        elif fits(b.weights, own):
-            cause = f"the average's decay is {1 - own:.4g} here and {1 - share:.4g} there"
-    for name, excess, blended in judged:
-        yield difference(
-            "ema", name, excess, blended, b.ema[name], explain=lambda: cause and (None, cause)
-        )

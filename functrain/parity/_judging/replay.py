@@ -17,13 +17,12 @@ from functrain._stages.states import MasterState
 from functrain._storage.files import StrPath
 from functrain._trees.leaves import Leaves, flatten
 from functrain.gradients import all_finite
-from functrain.parity._findings import Findings
-from functrain.parity._jax_side import options_of, slots_of
-from functrain.parity._names import Names, placeholders
+from functrain.parity._judging.findings import Findings
+from functrain.parity._judging.names import Names, placeholders
+from functrain.parity._judging.updates import UpdateJudge
+from functrain.parity._optimizer_state import options_of, seeded, slots_of
 from functrain.parity._report import Report
-from functrain.parity._seeding import seeded
 from functrain.parity._trace import Step, Trace
-from functrain.parity._updates import UpdateJudge
 
 
 def replay(
@@ -39,8 +38,12 @@ def replay(
     its own size and its dtype's rounding. The gradients are already accumulated, so each window of
     `optim.accumulate` is closed at once.
 
-    The optimizer sees a flat dict under the trace's names. If its selectors or masks need your own
-    parameters, give those as `like`, with `interop`'s `mapping`.
+    Args:
+        path: The trace's folder.
+        optimizer: The optimizer to check.
+        like: Your own parameters, if the optimizer's selectors or masks need their names. Without
+            them it sees a flat dict under the trace's names.
+        mapping: As for `interop.import_weights`, from torch's names to those of `like`.
 
     >>> replay("trace", optax.adamw(1e-3, weight_decay=0.01)).assert_ok()  # doctest: +SKIP
     """

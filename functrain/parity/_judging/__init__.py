@@ -1,0 +1,1 @@
+"""Deciding whether two runs agree, and where they first part."""

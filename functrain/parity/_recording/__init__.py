@@ -1,0 +1,1 @@
+"""Writing a trace of a PyTorch loop or a JAX loop."""
