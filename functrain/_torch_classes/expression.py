@@ -1,5 +1,6 @@
 """A call of functrain that can be both made and printed, so that the two cannot differ."""
 
+import copy
 import textwrap
 from collections.abc import Callable
 from typing import Any
@@ -25,13 +26,35 @@ class Expression:
         merged = dict(sorted((self.keywords | keywords).items()))
         return Expression(self.function, *self.arguments, **merged)
 
+    def map(self, change: Callable[[object], object]) -> "Expression":
+        """The same call, with `change` applied to each argument."""
+        changed = copy.copy(self)
+        changed.arguments = tuple(change(value) for value in self.arguments)
+        changed.keywords = {key: change(value) for key, value in self.keywords.items()}
+        return changed
+
     def build(self) -> Any:
         return self.function(*_built(self.arguments), **_built(self.keywords))
 
-    def source(self) -> str:
-        items = [_source(value) for value in self.arguments]
-        items += [f"{key}={_source(value)}" for key, value in self.keywords.items()]
-        return _bracketed(f"{self.package}.{self.function.__name__}(", items, ")")
+    def source(self, width: int = _WIDTH) -> str:
+        """The call as Python. Brackets whose content is wider than `width` take several lines."""
+        items = [_source(value, width) for value in self.arguments]
+        items += [f"{key}={_source(value, width)}" for key, value in self.keywords.items()]
+        return _bracketed(f"{self.package}.{self.function.__name__}(", items, ")", width)
+
+
+class Lambda(Expression):
+    """`function(step, **keywords)` as a function of the step. `body` is its printed form."""
+
+    def __init__(self, body: str, function: Callable[..., float], /, **keywords: Any) -> None:
+        super().__init__(function, **keywords)
+        self.body = body
+
+    def build(self) -> Callable[[int], float]:
+        return lambda step: self.function(step, **self.keywords)
+
+    def source(self, width: int = _WIDTH) -> str:
+        return "lambda step: " + self.body.format(**self.keywords)
 
 
 def _built(value: Any) -> Any:
@@ -44,24 +67,24 @@ def _built(value: Any) -> Any:
     return value.build() if isinstance(value, Expression) else value
 
 
-def _source(value: Any) -> str:
+def _source(value: object, width: int) -> str:
     if isinstance(value, Table):
-        return _bracketed(
-            "[", textwrap.wrap(" ".join(f"{v!r}," for v in value), _WIDTH), "].__getitem__", ""
-        )
+        lines = textwrap.wrap(" ".join(f"{number!r}," for number in value), width)
+        return _bracketed("[", lines, "].__getitem__", width, comma="")
     if isinstance(value, dict):
-        return _bracketed("{", [f"{key!r}: {_source(item)}" for key, item in value.items()], "}")
+        entries = [f"{key!r}: {_source(item, width)}" for key, item in value.items()]
+        return _bracketed("{", entries, "}", width)
     if isinstance(value, list | tuple):
         opening, closing = "[]" if isinstance(value, list) else "()"
-        return _bracketed(opening, list(map(_source, value)), closing)
+        return _bracketed(opening, [_source(item, width) for item in value], closing, width)
     if isinstance(value, Expression):
-        return value.source()
+        return value.source(width)
     return 'float("inf")' if value == float("inf") else repr(value)
 
 
-def _bracketed(opening: str, items: list[str], closing: str, comma: str = ",") -> str:
+def _bracketed(opening: str, items: list[str], closing: str, width: int, comma: str = ",") -> str:
     line = opening + f"{comma} ".join(items) + closing
-    if len(line) <= _WIDTH and "\n" not in line:
+    if len(line) <= width and "\n" not in line:
         return line
     body = "".join(f"{item}{comma}\n" for item in items)
     return f"{opening}\n{textwrap.indent(body, '    ')}{closing}"

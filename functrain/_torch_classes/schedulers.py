@@ -1,4 +1,4 @@
-"""The one table of torch's scheduler classes: how to tell each one's state, and our call for it.
+"""The one table of schedules: an example of each, and how to read torch's class if it has one.
 
 A state is a scheduler's `state_dict()`, or, for a live one, its attributes with `"class"` added.
 """
@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from functrain import schedules
 from functrain._frameworks.tensors import plain
-from functrain._torch_classes.expression import Expression, Table
+from functrain._torch_classes.expression import Expression, Lambda, Table
+from functrain._torch_classes.sliders import LR, STEPS, Slider, TimesLR, fraction, steps
 
 State = Mapping[str, Any]
 
@@ -43,16 +44,22 @@ class Scheduled(NamedTuple):
         return rate
 
 
-class TorchScheduler(NamedTuple):
-    factory: Callable[..., Any]
-    class_name: str
-    attributes: tuple[str, ...]
+class ScheduleRow(NamedTuple):
+    example: Expression
+    """A call for a run of `STEPS` steps, with `LR` for its rate and sliders for other numbers."""
+    class_name: str | None = None
+    attributes: tuple[str, ...] = ()
     """Those that tell its state from the others'."""
     read: Callable[[Scheduled], Expression] | None = None
     """Not needed if the class keeps each of its arguments under the argument's name."""
+    follows_metric: bool = False
+
+    @property
+    def factory(self) -> Callable[..., Any]:
+        return self.example.function
 
 
-def row_of(state: State) -> TorchScheduler | None:
+def row_of(state: State) -> ScheduleRow | None:
     if "class" in state:
         return next((row for row in SCHEDULERS if row.class_name == state["class"]), None)
     fitting = [row for row in SCHEDULERS if all(key in state for key in row.attributes)]
@@ -194,31 +201,199 @@ def _tidy(value: float) -> float:
     return float(f"{value:.13g}")
 
 
-SCHEDULERS = (
-    TorchScheduler(schedules.step_lr, "StepLR", ("step_size", "gamma")),
-    TorchScheduler(schedules.multi_step_lr, "MultiStepLR", ("milestones", "gamma"), _multi_step),
-    TorchScheduler(schedules.exponential_lr, "ExponentialLR", ("gamma",)),
-    TorchScheduler(schedules.constant_lr, "ConstantLR", ("factor", "total_iters")),
-    TorchScheduler(schedules.linear_lr, "LinearLR", ("start_factor", "end_factor", "total_iters")),
-    TorchScheduler(schedules.polynomial_lr, "PolynomialLR", ("total_iters", "power")),
-    TorchScheduler(schedules.cosine_annealing_lr, "CosineAnnealingLR", ("T_max", "eta_min")),
-    TorchScheduler(
-        schedules.cosine_annealing_warm_restarts, "CosineAnnealingWarmRestarts", ("T_0", "T_mult")
+_WARMUP_STEPS = steps("warmup_steps", 100, least=0)
+_TOTAL_STEPS = steps("total_steps", STEPS)
+_SLOW_GAMMA = Slider("gamma", 0.997, 0.98, 1, 0.0005)
+
+# The gallery draws them in this order, so a new row goes last.
+_TABLE = (
+    ScheduleRow(
+        Expression(
+            schedules.warmup_cosine,
+            LR,
+            warmup_steps=_WARMUP_STEPS,
+            total_steps=_TOTAL_STEPS,
+            min_ratio=fraction("min_ratio", 0.1, least=0),
+        )
     ),
-    TorchScheduler(
-        schedules.one_cycle_lr, "OneCycleLR", ("_schedule_phases", "total_steps"), _one_cycle
+    ScheduleRow(Expression(schedules.linear_warmup, LR, steps("warmup_steps", 200))),
+    ScheduleRow(
+        Expression(
+            schedules.linear_warmup_decay, LR, warmup_steps=_WARMUP_STEPS, total_steps=_TOTAL_STEPS
+        )
     ),
-    TorchScheduler(schedules.cyclic_lr, "CyclicLR", ("total_size", "step_ratio"), _cyclic),
-    TorchScheduler(schedules.swa_lr, "SWALR", ("anneal_epochs",), _swa),
-    TorchScheduler(schedules.lambda_lr, "LambdaLR", ("lr_lambdas",), _lambda),
-    TorchScheduler(
-        schedules.multiplicative_lr, "MultiplicativeLR", ("lr_lambdas",), _multiplicative
+    ScheduleRow(
+        Expression(
+            schedules.switch,
+            Expression(schedules.linear_warmup_decay, LR, 100, STEPS),
+            fraction("mult", 0.3),
+            steps("switch_step", 400),
+        )
     ),
-    TorchScheduler(
-        schedules.sequential_lr, "SequentialLR", ("_schedulers", "_milestones"), _sequential
+    ScheduleRow(
+        Expression(schedules.from_transformers, "inverse_sqrt", LR, steps("warmup_steps", 100))
     ),
-    TorchScheduler(schedules.chained_scheduler, "ChainedScheduler", ("_schedulers",), _chained),
-    TorchScheduler(
-        schedules.reduce_lr_on_plateau, "ReduceLROnPlateau", ("num_bad_epochs", "best"), _plateau
+    ScheduleRow(
+        Expression(
+            schedules.step_lr, LR, step_size=steps("step_size", 300), gamma=fraction("gamma", 0.5)
+        ),
+        "StepLR",
+        ("step_size", "gamma"),
+    ),
+    ScheduleRow(
+        Expression(
+            schedules.multi_step_lr,
+            LR,
+            [steps("first", 500), steps("second", 750)],
+            fraction("gamma", 0.3),
+        ),
+        "MultiStepLR",
+        ("milestones", "gamma"),
+        _multi_step,
+    ),
+    ScheduleRow(
+        Expression(
+            schedules.constant_lr,
+            LR,
+            factor=fraction("factor", 0.3),
+            total_iters=steps("total_iters", 300),
+        ),
+        "ConstantLR",
+        ("factor", "total_iters"),
+    ),
+    ScheduleRow(
+        Expression(
+            schedules.linear_lr,
+            LR,
+            start_factor=fraction("start_factor", 0.1),
+            end_factor=fraction("end_factor", 1.0),
+            total_iters=steps("total_iters", 400),
+        ),
+        "LinearLR",
+        ("start_factor", "end_factor", "total_iters"),
+    ),
+    ScheduleRow(
+        Expression(schedules.exponential_lr, LR, gamma=_SLOW_GAMMA), "ExponentialLR", ("gamma",)
+    ),
+    ScheduleRow(
+        Expression(
+            schedules.polynomial_lr,
+            LR,
+            total_iters=steps("total_iters", 900),
+            power=Slider("power", 2.0, 0.1, 5, 0.1),
+        ),
+        "PolynomialLR",
+        ("total_iters", "power"),
+    ),
+    ScheduleRow(
+        Expression(schedules.cosine_annealing_lr, LR, T_max=steps("T_max", 700)),
+        "CosineAnnealingLR",
+        ("T_max", "eta_min"),
+    ),
+    ScheduleRow(
+        Expression(
+            schedules.cosine_annealing_warm_restarts,
+            LR,
+            T_0=steps("T_0", 140),
+            T_mult=Slider("T_mult", 2, 1, 4, 1),
+        ),
+        "CosineAnnealingWarmRestarts",
+        ("T_0", "T_mult"),
+    ),
+    ScheduleRow(
+        Expression(
+            schedules.one_cycle_lr,
+            LR,
+            STEPS,
+            pct_start=fraction("pct_start", 0.3, most=0.99),
+            div_factor=Slider("div_factor", 25, 1, 100, 1),
+        ),
+        "OneCycleLR",
+        ("_schedule_phases", "total_steps"),
+        _one_cycle,
+    ),
+    ScheduleRow(
+        Expression(
+            schedules.cyclic_lr, TimesLR(0.1), LR, steps("step_size_up", 150), mode="triangular2"
+        ),
+        "CyclicLR",
+        ("total_size", "step_ratio"),
+        _cyclic,
+    ),
+    ScheduleRow(
+        Expression(
+            schedules.swa_lr, LR, TimesLR(fraction("ratio", 0.3)), steps("anneal_epochs", 500)
+        ),
+        "SWALR",
+        ("anneal_epochs",),
+        _swa,
+    ),
+    ScheduleRow(
+        Expression(
+            schedules.lambda_lr,
+            LR,
+            Lambda(
+                "1 / (1 + step / {half_life})",
+                lambda step, half_life: 1 / (1 + step / half_life),
+                half_life=steps("half_life", 200),
+            ),
+        ),
+        "LambdaLR",
+        ("lr_lambdas",),
+        _lambda,
+    ),
+    ScheduleRow(
+        Expression(
+            schedules.multiplicative_lr,
+            LR,
+            Lambda(
+                "1 if step < {hold} else {gamma}",
+                lambda step, hold, gamma: 1 if step < hold else gamma,
+                hold=steps("hold", 300),
+                gamma=_SLOW_GAMMA,
+            ),
+            total_steps=STEPS,
+        ),
+        "MultiplicativeLR",
+        ("lr_lambdas",),
+        _multiplicative,
+    ),
+    ScheduleRow(
+        Expression(
+            schedules.sequential_lr,
+            [
+                Expression(schedules.linear_lr, LR, 0.01, 1, steps("warmup_steps", 200)),
+                Expression(schedules.exponential_lr, LR, _SLOW_GAMMA),
+            ],
+            [steps("warmup_steps", 200)],
+        ),
+        "SequentialLR",
+        ("_schedulers", "_milestones"),
+        _sequential,
+    ),
+    ScheduleRow(
+        Expression(
+            schedules.chained_scheduler,
+            [
+                Expression(schedules.linear_lr, LR, 0.01, 1, steps("warmup_steps", 400)),
+                Expression(schedules.step_lr, LR, steps("step_size", 300), 0.5),
+            ],
+        ),
+        "ChainedScheduler",
+        ("_schedulers",),
+        _chained,
+    ),
+    ScheduleRow(
+        Expression(schedules.reduce_lr_on_plateau, LR),
+        "ReduceLROnPlateau",
+        ("num_bad_epochs", "best"),
+        _plateau,
+        follows_metric=True,
     ),
 )
+
+SCHEDULERS = tuple(row for row in _TABLE if row.class_name is not None)
+"""The rows that have a class in torch."""
+
+STEP_SCHEDULES = {row.factory.__name__: row for row in _TABLE if not row.follows_metric}
+"""The rows whose rate is a function of the step, by the name of our function."""

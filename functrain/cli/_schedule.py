@@ -7,18 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from functrain import plot, schedules
+from functrain import plot
 from functrain._base import checks
 from functrain._base.extras import require
+from functrain._base.types import Schedule
 from functrain._storage.files import local_path
+from functrain._torch_classes.expression import Expression
+from functrain._torch_classes.schedulers import STEP_SCHEDULES
 
-_NEED_PYTHON = ("chained_scheduler", "lambda_lr", "multiplicative_lr", "sequential_lr", "switch")
-_NAMES = [n for n in schedules.__all__ if n not in _NEED_PYTHON and "plateau" not in n.lower()]
 _CHUNK = 2**16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", metavar="NAME", choices=_NAMES, help=", ".join(_NAMES))
+    names = sorted(name for name, row in STEP_SCHEDULES.items() if _takes_only_values(row.example))
+    parser.add_argument("name", metavar="NAME", choices=names, help=", ".join(names))
     parser.add_argument(
         "arguments", metavar="ARGUMENT", nargs="*", help="as in Python, such as 1e-3 or gamma=0.5"
     )
@@ -29,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    factory = getattr(schedules, args.name)
+    factory = STEP_SCHEDULES[args.name].factory
     positional, keywords = [], {}
     for argument in args.arguments:
         key, _, text = argument.rpartition("=")
@@ -42,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
     except TypeError as error:
         takes = ", ".join(inspect.signature(factory).parameters)
         raise TypeError(f"{args.name}({takes}): {error}") from None
-    schedule = factory(*bound.args, **bound.kwargs)
+    schedule: Schedule = factory(*bound.args, **bound.kwargs)
     checks.integer("--steps", args.steps, at_least=1)
     every = checks.integer("--every", args.every, at_least=1)
     if args.plot:
@@ -56,6 +58,15 @@ def run(args: argparse.Namespace) -> None:
         steps = np.arange(start, min(start + every * _CHUNK, args.steps), every)
         rates = np.asarray(schedule(steps))
         print("\n".join(f"{step}\t{rate:.7g}" for step, rate in zip(steps, rates, strict=True)))
+
+
+def _takes_only_values(example: Expression) -> bool:
+    """Functions and other schedules cannot be typed on a command line."""
+    for argument in [*example.arguments, *example.keywords.values()]:
+        items = argument if isinstance(argument, list) else [argument]
+        if any(isinstance(item, Expression) for item in items):
+            return False
+    return True
 
 
 def _value(text: str) -> Any:

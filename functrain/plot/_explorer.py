@@ -2,11 +2,15 @@
 
 import importlib.util
 import io
+import sys
 from typing import Any
 
 from functrain._base.extras import require
 from functrain._base.types import Schedule
-from functrain.plot._catalog import CATALOG, STEPS, Slider
+from functrain._torch_classes.expression import Expression
+from functrain._torch_classes.schedulers import STEP_SCHEDULES
+from functrain._torch_classes.sliders import STEPS, Slider, sliders_in, with_numbers
+from functrain.plot._counterpart import has_torch_class, torch_scheduler
 from functrain.plot._schedules import schedules
 
 _LABELS = {"description_width": "9em"}
@@ -29,7 +33,9 @@ class _Explorer:
         self._widgets = widgets
         self._pinned: dict[str, Schedule] = {}
         self._sliders: dict[str, Any] = {}
-        self._name = widgets.Dropdown(options=list(CATALOG), description="schedule", style=_LABELS)
+        self._name = widgets.Dropdown(
+            options=list(STEP_SCHEDULES), description="schedule", style=_LABELS
+        )
         self._lr = widgets.FloatLogSlider(
             1e-3, min=-6, max=0, step=0.1, description="lr", style=_LABELS, continuous_update=False
         )
@@ -66,20 +72,22 @@ class _Explorer:
         self._choose()
 
     def _choose(self, *_: Any) -> None:
-        entry = CATALOG[self._name.value]
-        self._sliders = {name: self._slider(name, spec) for name, spec in entry.sliders.items()}
+        example = STEP_SCHEDULES[self._name.value].example
+        self._sliders = {name: self._slider(spec) for name, spec in sliders_in(example).items()}
         self._own.children = list(self._sliders.values())
-        self._torch.disabled = entry.torch is None or importlib.util.find_spec("torch") is None
+        self._torch.disabled = (
+            not has_torch_class(example) or importlib.util.find_spec("torch") is None
+        )
         self._draw()
 
-    def _slider(self, name: str, spec: Slider) -> Any:
+    def _slider(self, spec: Slider) -> Any:
         kind = self._widgets.IntSlider if spec.step == 1 else self._widgets.FloatSlider
         slider = kind(
             spec.value,
             min=spec.least,
             max=spec.most,
             step=spec.step,
-            description=name,
+            description=spec.name,
             style=_LABELS,
             layout={"width": _WIDTH},
         )
@@ -87,13 +95,17 @@ class _Explorer:
         slider.observe(self._draw, "value")
         return slider
 
-    def _values(self) -> dict[str, float]:
-        values = {name: slider.value for name, slider in self._sliders.items()}
-        return {"lr": float(f"{self._lr.value:.2g}"), **values}
+    def _rate(self) -> float:
+        return float(f"{self._lr.value:.2g}")
+
+    def _call(self) -> Expression:
+        positions = {name: slider.value for name, slider in self._sliders.items()}
+        positions["lr"] = self._rate()
+        return with_numbers(STEP_SCHEDULES[self._name.value].example, positions)
 
     def _pin(self, _: Any) -> None:
         label = self._code.value.replace("schedules.", "")
-        self._pinned[f"pinned: {label}"] = CATALOG[self._name.value].schedule(**self._values())
+        self._pinned[f"pinned: {label}"] = self._call().build()
         self._draw()
 
     def _clear(self, _: Any) -> None:
@@ -101,17 +113,17 @@ class _Explorer:
         self._draw()
 
     def _draw(self, *_: Any) -> None:
-        entry, values = CATALOG[self._name.value], self._values()
-        self._code.value = entry.code(**values)
+        call = self._call()
+        self._code.value = call.source(width=sys.maxsize)
         overlaid = self._torch.value and not self._torch.disabled
         # Not pyplot's figure, which a notebook would show a second time.
         size = 6.4, 4 + 0.4 * len(self._pinned)
         figure = require("matplotlib.figure", "plot").Figure(size, layout="constrained")
         schedules(
-            {self._name.value: entry.schedule(**values), **self._pinned},
+            {self._name.value: call.build(), **self._pinned},
             STEPS,
             log=self._log.value,
-            scheduler=entry.scheduler(**values) if overlaid else None,
+            scheduler=torch_scheduler(call, self._rate()) if overlaid else None,
             ax=figure.subplots(),
         )
         if self._pinned:  # their long labels would cover the curves

@@ -1,6 +1,7 @@
 """Rates against the step."""
 
 import copy
+import math
 import textwrap
 import warnings
 from collections.abc import Mapping, Sequence
@@ -12,8 +13,9 @@ import numpy as np
 from functrain._base import checks
 from functrain._base.types import Schedule
 from functrain._stages.optimizer import as_stage
+from functrain._torch_classes.schedulers import STEP_SCHEDULES
+from functrain._torch_classes.sliders import STEPS, with_numbers
 from functrain.optim import Optimizer
-from functrain.plot._catalog import CATALOG, STEPS
 from functrain.plot._drawing import Array, bucket_edges, new_axes, thinned
 
 _EVERY_STEP = 2**25  # beyond it, a schedule is sampled
@@ -51,14 +53,23 @@ def schedules(
 
 
 def gallery(*, axes: Any = None) -> Any:
-    """Draw every schedule, at a base rate of 1, on a grid of 20 axes, and return the grid.
+    """Draw every schedule, at a base rate of 1, and return the grid of axes.
 
-    >>> gallery().shape
-    (5, 4)
+    Args:
+        axes: The axes to draw on, one for each schedule. If there are fewer, the last schedules
+            are left out. By default they are a new grid of four columns.
+
+    >>> gallery()[0, 0].get_legend().get_texts()[0].get_text()
+    'warmup_cosine'
     """
-    axes = new_axes(5, 4, figsize=(11, 9), sharex=True, sharey=True) if axes is None else axes
-    for ax, (name, entry) in zip(np.ravel(axes), CATALOG.items(), strict=True):
-        schedules({name: entry.schedule()}, STEPS, ax=ax).label_outer()
+    if axes is None:
+        rows = math.ceil(len(STEP_SCHEDULES) / 4)
+        axes = new_axes(rows, 4, figsize=(11, 1.8 * rows), sharex=True, sharey=True)
+        for unused in axes.flat[len(STEP_SCHEDULES) :]:
+            unused.set_axis_off()
+    for ax, (name, row) in zip(np.ravel(axes), STEP_SCHEDULES.items(), strict=False):
+        schedule = with_numbers(row.example, {}).build()
+        schedules({name: schedule}, STEPS, ax=ax).label_outer()
         ax.set_ylim(-0.05, 1.35)
         ax.legend(loc="upper center", frameon=False, handlelength=0, fontsize="small")
     return axes

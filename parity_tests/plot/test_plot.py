@@ -7,13 +7,19 @@ import pytest
 pyplot = pytest.importorskip("matplotlib.pyplot")
 
 from functrain import cli, make_trainer, optim, plot, precision, schedules
-from functrain.plot._catalog import CATALOG
+from functrain._torch_classes.schedulers import STEP_SCHEDULES
+from functrain._torch_classes.sliders import sliders_in, with_numbers
+from functrain.plot._counterpart import has_torch_class, torch_scheduler
 
 
 @pytest.fixture(autouse=True)
 def _close_figures():
     yield
     pyplot.close("all")
+
+
+def example(name, **positions):
+    return with_numbers(STEP_SCHEDULES[name].example, positions)
 
 
 def labels(ax):
@@ -46,12 +52,14 @@ def test_ten_million_steps_keep_a_short_warm_up_and_a_spike():
     assert steps[rates.argmax()] == 7_654_321
 
 
-@pytest.mark.parametrize("name", [name for name, entry in CATALOG.items() if entry.torch])
+@pytest.mark.parametrize(
+    "name", [name for name in STEP_SCHEDULES if has_torch_class(example(name))]
+)
 def test_the_explorer_s_torch_curves_lie_on_ours(name):
     pytest.importorskip("torch")
-    scheduler = CATALOG[name].scheduler(lr=0.5)
+    scheduler = torch_scheduler(example(name, lr=0.5), 0.5)
     before = scheduler.optimizer.param_groups[0]["lr"], scheduler.get_last_lr()
-    ax = plot.schedules(CATALOG[name].schedule(lr=0.5), 1000, scheduler=scheduler)
+    ax = plot.schedules(example(name, lr=0.5).build(), 1000, scheduler=scheduler)
     difference = ax.child_axes[0].lines[0].get_ydata()
     assert (len(difference), abs(difference).max() < 5e-7) == (1000, True)
     assert (scheduler.optimizer.param_groups[0]["lr"], scheduler.get_last_lr()) == before
@@ -59,12 +67,23 @@ def test_the_explorer_s_torch_curves_lie_on_ours(name):
 
 def test_a_difference_from_torch_shows():
     pytest.importorskip("torch")
-    ax = plot.schedules(lambda t: 1.0, 400, scheduler=CATALOG["step_lr"].scheduler())
+    ax = plot.schedules(lambda t: 1.0, 400, scheduler=torch_scheduler(example("step_lr"), 1.0))
     assert ax.child_axes[0].lines[0].get_ydata()[[299, 300]].tolist() == [0, 0.5]
 
 
 def test_the_gallery_has_every_schedule():
-    assert set(CATALOG) == set(schedules.__all__) - {"Plateau", "reduce_lr_on_plateau"}
+    drawn = {labels(ax)[0] for ax in plot.gallery().flat if ax.lines}
+    assert drawn == set(schedules.__all__) - {"Plateau", "reduce_lr_on_plateau"}
+
+
+@pytest.mark.parametrize("name", STEP_SCHEDULES)
+def test_the_explorer_s_code_makes_the_curve_that_it_draws(name):
+    sliders = sliders_in(STEP_SCHEDULES[name].example)
+    moved = {key: slider.value - slider.step for key, slider in sliders.items()}
+    call, steps = example(name, lr=0.5, **moved), np.arange(1000)
+    assert call.source() != example(name, lr=0.5).source()
+    copied = eval(call.source(), {"schedules": schedules})
+    np.testing.assert_array_equal(copied(steps), call.build()(steps))
 
 
 def test_a_run_from_a_list_or_from_scan():
@@ -148,7 +167,7 @@ def test_bad_input(call, message):
 
 def test_the_difference_s_label_is_inside_the_figure():
     pytest.importorskip("torch")
-    entry = CATALOG["step_lr"]
-    ax = plot.schedules(entry.schedule(), 1000, scheduler=entry.scheduler())
+    call = example("step_lr")
+    ax = plot.schedules(call.build(), 1000, scheduler=torch_scheduler(call, 1.0))
     ax.figure.draw_without_rendering()
     assert ax.child_axes[0].xaxis.label.get_window_extent().y0 >= 0
