@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from functrain._base.types import DType
+
 
 def number(
     name: str,
@@ -28,23 +30,39 @@ def number(
         raise ValueError(f"{name} must be a single number, got shape {np.shape(value)}")
     if isinstance(value, jax.core.Tracer):
         return value
-    known = float(value)
-    if math.isnan(known) or (finite and math.isinf(known)):
-        raise ValueError(f"{name} must be {'finite' if finite else 'a number'}, got {value}")
-    limits = {
-        f"at least {at_least}": at_least is not None and known >= at_least,
-        f"above {above}": above is not None and known > above,
-        f"at most {at_most}": at_most is not None and known <= at_most,
-        f"below {below}": below is not None and known < below,
-    }
-    given = {text: holds for text, holds in limits.items() if not text.endswith("None")}
-    if not all(given.values()):
-        raise ValueError(f"{name} must be {' and '.join(given)}, got {value}")
-    return value if isinstance(value, jax.Array) else known
+
+    as_float = float(value)
+    if finite and not math.isfinite(as_float):
+        raise ValueError(f"{name} must be finite, got {value}")
+    if math.isnan(as_float):
+        raise ValueError(f"{name} must be a number, got {value}")
+
+    requirements = []
+    within_limits = True
+    if at_least is not None:
+        requirements.append(f"at least {at_least}")
+        within_limits = within_limits and as_float >= at_least
+    if above is not None:
+        requirements.append(f"above {above}")
+        within_limits = within_limits and as_float > above
+    if at_most is not None:
+        requirements.append(f"at most {at_most}")
+        within_limits = within_limits and as_float <= at_most
+    if below is not None:
+        requirements.append(f"below {below}")
+        within_limits = within_limits and as_float < below
+    if not within_limits:
+        raise ValueError(f"{name} must be {' and '.join(requirements)}, got {value}")
+
+    if isinstance(value, jax.Array):
+        return value
+    return as_float
 
 
 def number_or_schedule(name: str, value: Any, **limits: Any) -> Any:
-    return value if callable(value) else number(name, value, **limits)
+    if callable(value):
+        return value
+    return number(name, value, **limits)
 
 
 def integer(name: str, value: Any, *, at_least: int = 0) -> int:
@@ -56,27 +74,27 @@ def integer(name: str, value: Any, *, at_least: int = 0) -> int:
     return int(value)
 
 
-def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
+def one_of(name: str, value: object, choices: Collection[object]) -> None:
     if value not in list(choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
-def function(name: str, value: Any) -> None:
+def function(name: str, value: object) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be a function, got {value!r}")
 
 
-def key(value: Any) -> None:
+def key(value: object) -> None:
     if not hasattr(value, "dtype"):
         raise TypeError(f"key must be a JAX key such as jax.random.key(0), got {value!r}")
 
 
-def floating_dtype(name: str, value: Any) -> np.dtype[Any]:
+def floating_dtype(name: str, value: Any) -> DType:
     try:
         dtype = jnp.dtype(value)
     except TypeError:
         dtype = None
     if value is None or dtype is None or not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"{name} must be a floating JAX dtype such as jnp.bfloat16, got {value!r}")
-    checked: np.dtype[Any] = dtype
+    checked: DType = dtype
     return checked

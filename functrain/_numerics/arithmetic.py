@@ -7,32 +7,34 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._base.types import Flag, PyTree, Scalar
+from functrain._base.types import DType, Flag, PyTree, Scalar
 from functrain._xla.sharding import in_place_of, typed_like
 
 COUNT_LIMIT = 2**31 - 1
 """Counters are int32, and stop here."""
 
 
-def widest_float() -> np.dtype[Any]:
+def widest_float() -> DType:
     """float64 under `jax_enable_x64`, otherwise float32."""
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
 
 
-def dtype_of(value: Any) -> np.dtype[Any]:
+def dtype_of(value: Any) -> DType:
     return np.dtype(jnp.result_type(value))
 
 
-def working_dtype(value: Any) -> np.dtype[Any]:
+def working_dtype(value: Any) -> DType:
     """The dtype that arithmetic on `value` is done in: at least float32."""
-    return np.dtype(np.float64 if dtype_of(value) == np.float64 else np.float32)
+    if dtype_of(value) == np.float64:
+        return np.dtype(np.float64)
+    return np.dtype(np.float32)
 
 
 def widen(value: Any) -> jax.Array:
     return jnp.asarray(value, working_dtype(value))
 
 
-def is_zero(value: Any) -> bool:
+def is_zero(value: object) -> bool:
     """Whether `value` is a Python zero. An array never is, so that tracing changes no structure."""
     return isinstance(value, int | float) and value == 0
 
@@ -41,7 +43,9 @@ def log(value: Scalar) -> Scalar:
     """The logarithm, taken in Python floats where the value is one."""
     if isinstance(value, jax.Array):
         return jnp.log(value)
-    return math.log(value) if value else -math.inf
+    if value == 0:
+        return -math.inf
+    return math.log(value)
 
 
 def one_minus_power(base: Scalar, exponent: jax.Array) -> jax.Array:
@@ -56,11 +60,12 @@ def lerp(start: jax.Array, end: jax.Array, weight: Scalar) -> jax.Array:
 
 
 def select(flag: Flag, if_true: Any, if_false: Any) -> jax.Array:
-    chosen: jax.Array = (
-        (if_true if flag else if_false)
-        if isinstance(flag, bool)
-        else jnp.where(flag, typed_like(if_true, if_false), if_false)
-    )
+    """`jnp.where` with one flag. A Python bool chooses while tracing, and compiles to nothing."""
+    chosen: jax.Array
+    if isinstance(flag, bool):
+        chosen = if_true if flag else if_false
+    else:
+        chosen = jnp.where(flag, typed_like(if_true, if_false), if_false)
     return chosen
 
 
@@ -70,19 +75,31 @@ def replace_if(flag: Flag, new: PyTree, old: PyTree) -> PyTree:
 
 
 def both(a: Flag, b: Flag) -> Flag:
-    if isinstance(a, bool):
-        return b if a else False
-    return both(b, a) if isinstance(b, bool) else a & b
+    """`a and b`, as a Python bool if that is known while tracing."""
+    if a is False or b is False:
+        return False
+    if a is True:
+        return b
+    if b is True:
+        return a
+    return a & b
 
 
 def negate(flag: Flag) -> Flag:
-    return not flag if isinstance(flag, bool) else ~flag
+    if isinstance(flag, bool):
+        return not flag
+    return ~flag
 
 
 def either(a: Flag, b: Flag) -> Flag:
-    if isinstance(a, bool):
-        return True if a else b
-    return either(b, a) if isinstance(b, bool) else a | b
+    """`a or b`, as a Python bool if that is known while tracing."""
+    if a is True or b is True:
+        return True
+    if a is False:
+        return b
+    if b is False:
+        return a
+    return a | b
 
 
 def stack_flags(flags: list[Flag]) -> jax.Array:
@@ -99,7 +116,9 @@ def increment(counter: jax.Array, flag: Flag = True) -> jax.Array:
 
 
 def any_of(flags: list[Flag]) -> Flag:
-    traced = [flag for flag in flags if not isinstance(flag, bool)]
     if any(flag is True for flag in flags):
         return True
-    return jnp.any(stack_flags(list(traced))) if traced else False
+    traced: list[Flag] = [flag for flag in flags if flag is not False]
+    if not traced:
+        return False
+    return jnp.any(stack_flags(traced))

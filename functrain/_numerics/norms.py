@@ -11,17 +11,17 @@ from functrain._base import checks
 from functrain._base.types import Arrays, Flag, Scalar
 from functrain._numerics.arithmetic import select, widen
 from functrain._xla import cpu
-from functrain._xla.sharding import varying_axes
+from functrain._xla.sharding import AxisNames, varying_axes
 from functrain._xla.tracing import once_per_shape
 
 _CLIP_EPS = 1e-6  # torch adds it to the norm
 
 
-def check_max_norm(name: str, value: Any) -> Any:
+def check_max_norm(name: str, value: object) -> Any:
     return checks.number(name, value, at_least=0, finite=False)
 
 
-def check_norm_type(norm_type: Any) -> float:
+def check_norm_type(norm_type: object) -> float:
     value = math.inf if norm_type == "inf" else norm_type
     return float(checks.number("norm_type", value, above=0, finite=False))
 
@@ -29,6 +29,7 @@ def check_norm_type(norm_type: Any) -> float:
 def global_norm(
     grads: Arrays, norm_type: float = 2.0, active: Mapping[str, Flag] | None = None
 ) -> jax.Array:
+    """The norm of the `active` gradients as one vector; by default, of all."""
     if norm_type == math.inf:
         largest = {name: jnp.max(jnp.abs(widen(g)), initial=0) for name, g in grads.items()}
         return _combined(largest, active, jnp.max, _largest_across)
@@ -82,19 +83,22 @@ def _combined(
     scalars: Arrays,
     active: Mapping[str, Flag] | None,
     reduce: Callable[[jax.Array], jax.Array],
-    across: Callable[[jax.Array, Any], jax.Array],
+    across: Callable[[jax.Array, AxisNames], jax.Array],
 ) -> jax.Array:
     """One scalar from each active leaf, reduced; under `shard_map`, also across a leaf's pieces."""
     dtype = max((scalar.dtype for scalar in scalars.values()), default=jnp.float32)
-    by_axes: dict[tuple[Any, ...], list[jax.Array]] = {(): [jnp.zeros((), dtype)]}
+    by_axes: dict[AxisNames, list[jax.Array]] = {(): [jnp.zeros((), dtype)]}
     for name, scalar in scalars.items():
         gated = select(active is None or active[name], scalar, 0)
         by_axes.setdefault(varying_axes(scalar), []).append(jnp.asarray(gated, dtype))
-    local = {axes: reduce(jnp.stack(group)) for axes, group in by_axes.items()}
-    return reduce(jnp.stack([across(x, axes) if axes else x for axes, x in local.items()]))
+    results = {axes: reduce(jnp.stack(group)) for axes, group in by_axes.items()}
+    for axes, on_this_device in results.items():
+        if axes:
+            results[axes] = across(on_this_device, axes)
+    return reduce(jnp.stack(list(results.values())))
 
 
-def _largest_across(value: jax.Array, axes: Any) -> jax.Array:
+def _largest_across(value: jax.Array, axes: AxisNames) -> jax.Array:
     # pmax may drop a NaN; a sum cannot.
     largest: jax.Array = jax.lax.pmax(value, axes) + jax.lax.psum(jnp.minimum(value, 0), axes)
     return largest

@@ -1,38 +1,45 @@
 """New state that owns its buffers and lies where its parameters lie."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
-from functrain._base.types import PyTree, Scalar
+from functrain._base.types import PyTree, Scalar, Shape
 from functrain._frameworks.tensors import on_host
 from functrain._numerics.arithmetic import dtype_of, working_dtype
 from functrain._trees.leaves import flatten
 
 
-def copy(leaf: Any, dtype: Any = None) -> Any:
+def copy(leaf: Any, dtype: DTypeLike | None = None) -> Any:
     """A strongly typed copy that can be donated. Leaves that are not arrays pass through."""
     if dtype is None and not isinstance(leaf, jax.Array | np.ndarray | np.generic):
         return leaf
     if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         return leaf.copy()
-    return jnp.array(leaf, jnp.result_type(leaf) if dtype is None else dtype, copy=True)
+    if dtype is None:
+        dtype = jnp.result_type(leaf)
+    return jnp.array(leaf, dtype, copy=True)
 
 
 def widened_copy(tree: PyTree, keep_dtype: Iterable[str] = ()) -> PyTree:
     """A copy of `tree` with its floating leaves in at least float32."""
     leaves = flatten(tree)
-    widened = set(leaves.floating().without(keep_dtype))
-    return leaves.build(
-        {n: copy(leaf, working_dtype(leaf) if n in widened else None) for n, leaf in leaves.items()}
-    )
+    widened = leaves.floating().without(keep_dtype)
+    copies = {}
+    for name, leaf in leaves.items():
+        if name in widened:
+            copies[name] = copy(leaf, working_dtype(leaf))
+        else:
+            copies[name] = copy(leaf)
+    return leaves.build(copies)
 
 
-def filled_like(param: Any, fill: Scalar = 0.0, shape: tuple[int, ...] | None = None) -> jax.Array:
+def filled_like(param: Any, fill: Scalar = 0.0, shape: Shape | None = None) -> jax.Array:
     """State for `param`, in its working dtype and sharded like it.
 
     With another `shape`, it is split along the axes that are not reduced to 1, or else not at all.
@@ -42,8 +49,8 @@ def filled_like(param: Any, fill: Scalar = 0.0, shape: tuple[int, ...] | None = 
         sizes = zip(shape, np.shape(param), strict=False)
         if len(shape) != np.ndim(param) or any(size not in (1, whole) for size, whole in sizes):
             return jnp.full(shape, fill, dtype)
-        averaged = tuple(i for i, size in enumerate(np.shape(param)) if size != shape[i])
-        return filled_like(param, fill).max(averaged, keepdims=True, initial=fill)
+        reduced_axes = tuple(i for i, size in enumerate(np.shape(param)) if size != shape[i])
+        return filled_like(param, fill).max(reduced_axes, keepdims=True, initial=fill)
     filled = jnp.full_like(param, fill, dtype)
     if isinstance(param, jax.core.Tracer):
         # Under jit a constant would be replicated; sharding follows the flow of data.
@@ -60,39 +67,46 @@ def copied_like(values: Any, like: Any) -> jax.Array:
         owned: Any = jnp.array(values, dtype, copy=True)
     else:
         owned = np.array(on_host(values), dtype, order="C")
-    is_bound = not isinstance(like, jax.core.Tracer) and getattr(like, "committed", True)
-    placed: jax.Array = jax.device_put(owned, getattr(like, "sharding", None) if is_bound else None)
+    sharding = None
+    if not isinstance(like, jax.core.Tracer) and getattr(like, "committed", True):
+        sharding = getattr(like, "sharding", None)
+    placed: jax.Array = jax.device_put(owned, sharding)
     return placed
 
 
-def placed_like(value: jax.Array, leaf: Any) -> jax.Array:
-    placed: jax.Array = (
-        jax.device_put(value, leaf.sharding) if _is_concrete(leaf) and leaf.committed else value
-    )
-    return placed
+def placed_like(value: jax.Array, leaf: object) -> jax.Array:
+    """`value` on the devices of `leaf`, if that is committed to any."""
+    if _is_concrete(leaf) and leaf.committed:
+        value = jax.device_put(value, leaf.sharding)
+    return value
 
 
-def counter(shape: tuple[int, ...] = ()) -> jax.Array:
+def counter(shape: Shape = ()) -> jax.Array:
     return jnp.zeros(shape, jnp.int32)
 
 
-def beside(state: PyTree, params: Iterable[Any]) -> PyTree:
-    """Replicate the unplaced leaves of `state` over the devices that hold `params`.
+def replicate_uncommitted(state: PyTree, params: Iterable[object]) -> PyTree:
+    """Replicate the uncommitted leaves of `state` over the devices that hold `params`.
 
     A step returns its counters there, so leaving them elsewhere would compile it twice.
     """
-    placed = [p.sharding for p in params if _is_concrete(p) and p.committed]
-    if not placed:
+    shardings = [param.sharding for param in params if _is_concrete(param) and param.committed]
+    if not shardings:
         return state
-    home = max(placed, key=lambda sharding: sharding.num_devices)
-    if isinstance(home, NamedSharding):
-        home = NamedSharding(home.mesh, PartitionSpec())
+    target = max(shardings, key=lambda sharding: sharding.num_devices)
+    if isinstance(target, NamedSharding):
+        target = NamedSharding(target.mesh, PartitionSpec())
 
-    def place(leaf: Any) -> Any:
-        return jax.device_put(leaf, home) if _is_concrete(leaf) and not leaf.committed else leaf
+    def place(leaf: object) -> object:
+        if _is_concrete(leaf) and not leaf.committed:
+            return jax.device_put(leaf, target)
+        return leaf
 
     return jax.tree.map(place, state)
 
 
-def _is_concrete(leaf: Any) -> bool:
+beside = replicate_uncommitted  # the name that `train` imports
+
+
+def _is_concrete(leaf: object) -> TypeGuard[jax.Array]:
     return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)

@@ -2,7 +2,6 @@
 
 import math
 import textwrap
-from typing import Any
 
 import jax
 import numpy as np
@@ -21,7 +20,7 @@ def table(stage: Stage, params: PyTree) -> str:
     trained = stage.trained(floating)
     rows: list[tuple[tuple[str, ...], Leaves]] = []
 
-    def add(group: str, rule: str, leaves: Leaves, *settings: Any) -> None:
+    def add(group: str, rule: str, leaves: Leaves, *settings: object) -> None:
         if leaves:
             elements = sum(math.prod(np.shape(leaf)) for leaf in leaves.values())
             cells = (group or "-", rule, str(len(leaves)), f"{elements:,}", *map(_text, settings))
@@ -30,8 +29,10 @@ def table(stage: Stage, params: PyTree) -> str:
     state = jax.eval_shape(lambda values: stage.init(trained.holding(values)), dict(trained))
     for part in parts(stage, state, trained):
         if isinstance(part.stage, Driver):
-            rule, undecayed = part.stage.rule, part.stage.undecayed(part.params)
-            lr, decay = rule.options.get("lr", "-"), rule.options.get("weight_decay", 0.0)
+            rule = part.stage.rule
+            lr = rule.options.get("lr", "-")
+            decay = rule.options.get("weight_decay", 0.0)
+            undecayed = part.stage.undecayed(part.params)
             add(part.group, rule.name, part.params.without(undecayed), part.window, decay, lr)
             add(part.group, rule.name, undecayed, part.window, 0.0, lr)
         else:
@@ -42,11 +43,13 @@ def table(stage: Stage, params: PyTree) -> str:
     lines = [header]
     for text, (_, leaves) in zip(texts, rows, strict=True):
         names = textwrap.wrap(", ".join(leaves), 96, break_long_words=False, break_on_hyphens=False)
-        lines += [text, *(f"    {line}" for line in names)]
+        lines.append(text)
+        for line in names:
+            lines.append(f"    {line}")
     return "\n".join(lines)
 
 
-def _text(setting: Any) -> str:
+def _text(setting: object) -> str:
     if isinstance(setting, float):
         return f"{setting:g}"
     return str(getattr(setting, "__name__", setting))

@@ -10,7 +10,7 @@ import optax
 
 from functrain._base.types import Arrays, Flag, PyTree
 from functrain._numerics.arithmetic import both, widen, working_dtype
-from functrain._numerics.placement import beside
+from functrain._numerics.placement import replicate_uncommitted
 from functrain._stages.description import table
 from functrain._stages.plain_optax import OUTER_ACTIVE, PlainOptax
 from functrain._stages.rows import row_masks
@@ -34,34 +34,62 @@ class Optimizer(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
     __slots__ = ()
 
     def step(
-        self, grads: PyTree, state: Any, params: PyTree, *, active: PyTree = True, **extra: Any
-    ) -> tuple[PyTree, Any]:
+        self,
+        grads: PyTree,
+        state: optax.OptState,
+        params: PyTree,
+        *,
+        active: PyTree = True,
+        **extra: Any,
+    ) -> tuple[PyTree, optax.OptState]:
         """The new parameters and state, like torch's `optimizer.step()`.
 
         A leaf whose gradient is `None`, or whose `active` is false, keeps its value, its moments
-        and its step count. `active` is a bool, traced or not, or a tree of them, in which one bool
-        may stand for a whole branch. Leaves that are not floating pass through. Other keywords
-        go on to the rule, such as the `rows` of `sparse_adam`, or to an optax transformation.
+        and its step count. Leaves that are not floating pass through.
+
+        Args:
+            grads: A tree like `params`, in which a leaf or a whole branch may be `None`.
+            state: What `init` or the last call returned.
+            params: The parameters before the step.
+            active: A bool, traced or not, or a tree of them, in which one bool may stand for a
+                whole branch.
+            **extra: Keywords for the rule, such as the `rows` of `sparse_adam`, or for an optax
+                transformation.
         """
         leaves, moved, state = _step(as_stage(self), grads, state, params, active, extra)
         return leaves.merge(moved), state
 
-    def flush(self, state: Any, params: PyTree, **extra: Any) -> tuple[PyTree, Any]:
-        """Apply what `accumulate` holds as a last, short window. An empty window does nothing."""
+    def flush(
+        self, state: optax.OptState, params: PyTree, **extra: Any
+    ) -> tuple[PyTree, optax.OptState]:
+        """Apply what `accumulate` holds as a last, short window. An empty window does nothing.
+
+        Args:
+            state: What `init` or the last call returned.
+            params: The parameters before the update.
+            **extra: Keywords for the rule or for an optax transformation, as in `step`.
+        """
         stage = as_stage(self)
         leaves = trained_leaves(stage, params)
         moved, state = stage.flush(state, leaves, extra)
         return leaves.merge(moved), state
 
-    def next_lr(self, state: Any) -> Any:
+    def next_lr(self, state: optax.OptState) -> Any:
         """The rate of the next update, like torch's `get_last_lr()`; for `groups`, a dict of them.
 
         A plain optax transformation has no rate that can be read: it is left out, or gives `None`.
+
+        Args:
+            state: What `init` or the last call returned.
         """
         return next_lr(as_stage(self), state)
 
     def describe(self, params: PyTree) -> str:
-        """A table of each group's rule, rate, decay, window and leaves."""
+        """A table of each group's rule, rate, decay, window and leaves.
+
+        Args:
+            params: The parameters to train. Only their names, shapes and dtypes matter.
+        """
         return table(as_stage(self), params)
 
     def __repr__(self) -> str:
@@ -78,24 +106,25 @@ class _Contract:
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
 
-    def init(self, params: PyTree) -> Any:
+    def init(self, params: PyTree) -> optax.OptState:
         leaves = trained_leaves(self.stage, params)
-        return beside(self.stage.init(leaves), leaves.values())
+        return replicate_uncommitted(self.stage.init(leaves), leaves.values())
 
     def update(
-        self, updates: PyTree, state: Any, params: PyTree = None, **extra: Any
-    ) -> tuple[PyTree, Any]:
+        self, updates: PyTree, state: optax.OptState, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, optax.OptState]:
         if params is None:
             raise ValueError("update needs params: call update(grads, state, params)")
         active = extra.pop("active", True)
         leaves, moved, state = _step(self.stage, updates, state, params, active, extra)
-        whole = leaves.holding(leaves.source.leaves)
-        floating = whole.floating()
-        differences = {
-            name: widen(moved[name]) - widen(leaf) if name in moved else _no_change(leaf)
-            for name, leaf in whole.items()
-            if name in floating or _is_integral(leaf)
-        }
+        all_leaves = leaves.holding(leaves.source.leaves)
+        floating = all_leaves.floating()
+        differences = {}
+        for name, leaf in all_leaves.items():
+            if name in moved:
+                differences[name] = widen(moved[name]) - widen(leaf)
+            elif name in floating or _is_integral(leaf):
+                differences[name] = _no_change(leaf)
         return leaves.build(differences), state
 
 
@@ -104,7 +133,7 @@ def as_optimizer(stage: Stage) -> Optimizer:
     return Optimizer(contract.init, contract.update)
 
 
-def as_stage(optimizer: Any, argument: str = "opt") -> Stage:
+def as_stage(optimizer: object, argument: str = "opt") -> Stage:
     """The stage inside one of our optimizers, or one around a plain optax transformation."""
     init, update = getattr(optimizer, "init", None), getattr(optimizer, "update", None)
     if not (callable(init) and callable(update)):
@@ -113,68 +142,93 @@ def as_stage(optimizer: Any, argument: str = "opt") -> Stage:
             f"optim.adamw(1e-3), got {optimizer!r}"
         )
     contract = getattr(update, "__self__", None)
-    return contract.stage if isinstance(contract, _Contract) else PlainOptax(optimizer)
+    if isinstance(contract, _Contract):
+        return contract.stage
+    return PlainOptax(optimizer)
 
 
 def trained_leaves(stage: Stage, params: PyTree) -> Leaves:
     return stage.trained(flatten(params).floating())
 
 
-def next_lr(stage: Stage, state: Any) -> Any:
+def next_lr(stage: Stage, state: optax.OptState) -> Any:
     rates = stage.rates(state)
-    return rates.get("", rates or None)
+    if "" in rates:  # there are no groups
+        return rates[""]
+    return rates or None
 
 
 def open_call(
     stage: Stage,
     grads: Arrays,
-    state: Any,
+    state: optax.OptState,
     params: Leaves,
     active: PyTree,
     extra: Mapping[str, Any],
 ) -> tuple[Arrays, Call]:
     """The gradients that may count, and for each whether it does."""
-    asked, unfrozen = _flags(active, params), stage.unfrozen(state, params)
-    outer = extra.get(OUTER_ACTIVE, {})
-    flags = {
-        name: both(both(asked[name], outer.get(name, True)), unfrozen.get(name, True))
-        for name in grads
-    }
-    extra = {key: value for key, value in extra.items() if key != OUTER_ACTIVE}
-    counted = {name: grad for name, grad in grads.items() if flags[name] is not False}
+    requested = _active_by_name(active, params)
+    unfrozen = stage.unfrozen(state, params)
+    extra = dict(extra)
+    outer = extra.pop(OUTER_ACTIVE, {})
+    flags = {}
+    counted = {}
+    for name, grad in grads.items():
+        flag = both(requested[name], outer.get(name, True))
+        flags[name] = both(flag, unfrozen.get(name, True))
+        if flags[name] is not False:
+            counted[name] = grad
     return counted, Call(flags, extra=extra, rows=row_masks(extra.get("rows"), params))
 
 
 def _step(
-    stage: Stage, grads: PyTree, state: Any, params: PyTree, active: PyTree, extra: dict[str, Any]
-) -> tuple[Leaves, Arrays, Any]:
+    stage: Stage,
+    grads: PyTree,
+    state: optax.OptState,
+    params: PyTree,
+    active: PyTree,
+    extra: dict[str, Any],
+) -> tuple[Leaves, Arrays, optax.OptState]:
     leaves = trained_leaves(stage, params)
     given = leaves.match(grads, "grads", none_ok=True)
     counted, call = open_call(stage, given, state, leaves, active, extra)
-    return leaves, *stage.step(counted, state, leaves, call)
+    moved, state = stage.step(counted, state, leaves, call)
+    return leaves, moved, state
 
 
-def _flags(active: PyTree, params: Leaves) -> dict[str, Flag]:
+def _active_by_name(active: PyTree, params: Leaves) -> dict[str, Flag]:
+    """For each leaf, its own flag in `active`, or that of the nearest branch above it."""
     given = {name: _as_flag(name, flag) for name, flag in flatten(active).items()}
-    known = {""} | {branch for name in params.source.names for branch in ancestors(name)}
-    owners = {name: next((b for b in ancestors(name) if b in given), None) for name in params}
-    refuse(
-        "active does not fit params",
-        [f"{shown(name)}: expected no such leaf" for name in given if name not in known]
-        + [f"{shown(n)}: expected a bool, found nothing" for n, b in owners.items() if b is None],
-    )
-    return {name: given[branch] for name, branch in owners.items() if branch is not None}
+    known = {""}
+    for name in params.source.names:
+        known.update(ancestors(name))
+    problems = [f"{shown(name)}: expected no such leaf" for name in given if name not in known]
+    flags = {}
+    for name in params:
+        for branch in ancestors(name):
+            if branch in given:
+                flags[name] = given[branch]
+                break
+        if name not in flags:
+            problems.append(f"{shown(name)}: expected a bool, found nothing")
+    refuse("active does not fit params", problems)
+    return flags
 
 
 def _as_flag(name: str, flag: Any) -> Flag:
-    if np.shape(flag) != () or not (isinstance(flag, bool) or getattr(flag, "dtype", 0) == np.bool):
+    is_bool = isinstance(flag, bool) or getattr(flag, "dtype", 0) == np.bool
+    if np.shape(flag) != () or not is_bool:
         raise TypeError(f"active must hold single bools, but {shown(name)} is {flag!r}")
-    return flag if isinstance(flag, jax.Array) else bool(flag)
+    if isinstance(flag, jax.Array):
+        return flag
+    return bool(flag)
 
 
 def _is_integral(leaf: Any) -> bool:
     """Whether `optax.apply_updates` can add zero to this leaf that is not floating."""
-    return is_array(leaf) and any(jnp.issubdtype(leaf.dtype, k) for k in (jnp.integer, jnp.bool))
+    if not is_array(leaf):
+        return False
+    return jnp.issubdtype(leaf.dtype, jnp.integer) or jnp.issubdtype(leaf.dtype, jnp.bool)
 
 
 def _no_change(leaf: Any) -> jax.Array:

@@ -1,7 +1,5 @@
 """A plain optax transformation as a stage."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -36,47 +34,47 @@ class PlainOptax(Stage):
     the whole state stays, schedules included: optax counts both kinds of step as one.
     """
 
-    def __init__(self, transformation: Any) -> None:
+    def __init__(self, transformation: optax.GradientTransformation) -> None:
         self.transformation = optax.with_extra_args_support(transformation)
 
-    def init(self, params: Leaves) -> Any:
+    def init(self, params: Leaves) -> optax.OptState:
         copies = {name: copy(p, working_dtype(p)) for name, p in params.items()}
         return self.transformation.init(params.build(copies))
 
-    def step(self, grads: Arrays, state: Any, params: Leaves, call: Call) -> tuple[Arrays, Any]:
+    def step(
+        self, grads: Arrays, state: optax.OptState, params: Leaves, call: Call
+    ) -> tuple[Arrays, optax.OptState]:
         if not grads:
             return {}, state
-        going = negate(call.skipped)
-        gates = {name: both(call.active[name], going) for name in grads}
+        not_skipped = negate(call.skipped)
+        moves = {name: both(call.active[name], not_skipped) for name in grads}
         wide = {name: widen(p) for name, p in params.items()}
         filled = {name: jnp.zeros_like(p) for name, p in wide.items()}
         for name, grad in grads.items():
-            filled[name] = select(gates[name], jnp.asarray(grad, wide[name].dtype), filled[name])
+            filled[name] = select(moves[name], jnp.asarray(grad, wide[name].dtype), filled[name])
         extra = dict(call.extra)
         if _holds_our_state(state):
-            extra[OUTER_ACTIVE] = {name: gates.get(name, False) for name in params}
+            extra[OUTER_ACTIVE] = {name: moves.get(name, False) for name in params}
         tree, next_state = self.transformation.update(
             params.build(filled), state, params.build(wide), **extra
         )
         updates = flatten(tree)
-        moved = {
-            name: replace_if(
-                gate, (wide[name] + updates[name]).astype(dtype_of(params[name])), params[name]
-            )
-            for name, gate in gates.items()
-        }
+        moved = {}
+        for name in grads:
+            updated = (wide[name] + updates[name]).astype(dtype_of(params[name]))
+            moved[name] = replace_if(moves[name], updated, params[name])
         any_active = any_of([call.active[name] for name in grads])
-        return moved, replace_if(both(any_active, going), next_state, state)
+        return moved, replace_if(both(any_active, not_skipped), next_state, state)
 
-    def rates(self, state: Any) -> dict[str, jax.Array]:
+    def rates(self, state: optax.OptState) -> dict[str, jax.Array]:
         return {}
 
     def __repr__(self) -> str:
         return "<optax transformation>"
 
 
-def _holds_our_state(state: Any) -> bool:
-    def is_ours(node: Any) -> bool:
+def _holds_our_state(state: optax.OptState) -> bool:
+    def is_ours(node: object) -> bool:
         return stored_name(type(node)) is not None
 
     return any(map(is_ours, jax.tree.leaves(state, is_leaf=is_ours)))

@@ -1,12 +1,11 @@
 """Which rows of a leaf a sparse gradient touches."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from functrain._base.types import Arrays, PyTree
+from functrain._base.types import Arrays, PyTree, Shape
 from functrain._trees.leaves import Leaves, flatten, refuse, shown
 
 
@@ -17,16 +16,20 @@ def row_masks(rows: PyTree, params: Leaves) -> Arrays:
     given = flatten(rows)
     unknown = [name for name in given if name not in params.source.leaves]
     refuse("rows does not fit params", [f"{shown(n)}: expected no such leaf" for n in unknown])
-    return {
-        name: _mask(name, given[name], np.shape(params[name])[:1]) for name in given.only(params)
-    }
+    masks = {}
+    for name, value in given.only(params).items():
+        masks[name] = _mask(name, value, np.shape(params[name])[:1])
+    return masks
 
 
 def touched_rows(masks: Arrays, name: str, grad: jax.Array) -> jax.Array:
-    return masks[name] if name in masks else jnp.any(grad != 0, tuple(range(1, np.ndim(grad))))
+    """The rows that the user gave for this leaf, or else those whose gradient is not all zero."""
+    if name in masks:
+        return masks[name]
+    return jnp.any(grad != 0, axis=tuple(range(1, np.ndim(grad))))
 
 
-def _mask(name: str, given: Any, shape: tuple[int, ...]) -> jax.Array:
+def _mask(name: str, given: ArrayLike, shape: Shape) -> jax.Array:
     rows = jnp.asarray(given)
     if rows.dtype == bool and rows.shape == shape:
         return rows

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from functrain._base.types import Arrays, Flag, Schedule
+from functrain._base.types import Arrays, Flag, PyTree, Schedule
 from functrain._numerics.arithmetic import both, either
 from functrain._trees.leaves import Leaves
 
@@ -40,7 +40,7 @@ class Child(NamedTuple):
     group: str
     """Empty unless the parent is `groups`."""
     stage: "Stage"
-    state: Any
+    state: PyTree
     params: Leaves
 
 
@@ -57,14 +57,16 @@ class Stage(abc.ABC):
     """Whether this stage reads `Call.rows`."""
 
     @abc.abstractmethod
-    def init(self, params: Leaves) -> Any: ...
+    def init(self, params: Leaves) -> PyTree: ...
 
     @abc.abstractmethod
-    def step(self, grads: Arrays, state: Any, params: Leaves, call: Call) -> tuple[Arrays, Any]:
+    def step(
+        self, grads: Arrays, state: PyTree, params: Leaves, call: Call
+    ) -> tuple[Arrays, PyTree]:
         """The parameters that may have moved, and the next state."""
 
     @abc.abstractmethod
-    def rates(self, state: Any) -> dict[str, jax.Array]:
+    def rates(self, state: PyTree) -> dict[str, jax.Array]:
         """Each group's next rate. Without groups, the one key is the empty name."""
 
     def schedules(self) -> dict[str, Schedule]:
@@ -75,13 +77,13 @@ class Stage(abc.ABC):
         """The leaves that can ever move. Every other method is given these alone."""
         return params
 
-    def children(self, state: Any, params: Leaves) -> list[Child]:
+    def children(self, state: PyTree, params: Leaves) -> list[Child]:
         return []
 
-    def with_children(self, state: Any, states: list[Any]) -> Any:
+    def with_children(self, state: PyTree, states: list[PyTree]) -> PyTree:
         return state
 
-    def unfrozen(self, state: Any, params: Leaves) -> dict[str, Flag]:
+    def unfrozen(self, state: PyTree, params: Leaves) -> dict[str, Flag]:
         """For leaves that are frozen for a time, whether the next call may move them.
 
         It is asked at the outside, so a frozen leaf is out of every wrapper's norm and finite
@@ -92,7 +94,9 @@ class Stage(abc.ABC):
             flags |= child.stage.unfrozen(child.state, child.params)
         return flags
 
-    def flush(self, state: Any, params: Leaves, extra: Mapping[str, Any]) -> tuple[Arrays, Any]:
+    def flush(
+        self, state: PyTree, params: Leaves, extra: Mapping[str, Any]
+    ) -> tuple[Arrays, PyTree]:
         """Close every open window."""
         moved: Arrays = {}
         states = []
@@ -107,18 +111,20 @@ class Wrapper(Stage):
     """A stage around one other. Its state is a NamedTuple with an `inner` field, or, if it keeps
     nothing of its own, the inner state itself."""
 
-    state_type: type[Any] | None = None
+    state_type: type | None = None
 
     def __init__(self, inner: Stage) -> None:
         self.inner = inner
 
-    def init(self, params: Leaves) -> Any:
+    def init(self, params: Leaves) -> PyTree:
         return self.inner.init(params)
 
-    def step(self, grads: Arrays, state: Any, params: Leaves, call: Call) -> tuple[Arrays, Any]:
+    def step(
+        self, grads: Arrays, state: PyTree, params: Leaves, call: Call
+    ) -> tuple[Arrays, PyTree]:
         return self.inner.step(grads, state, params, call)
 
-    def rates(self, state: Any) -> dict[str, jax.Array]:
+    def rates(self, state: PyTree) -> dict[str, jax.Array]:
         return self.inner.rates(self._inner_state(state))
 
     def schedules(self) -> dict[str, Schedule]:
@@ -127,13 +133,16 @@ class Wrapper(Stage):
     def trained(self, params: Leaves) -> Leaves:
         return self.inner.trained(params)
 
-    def children(self, state: Any, params: Leaves) -> list[Child]:
+    def children(self, state: PyTree, params: Leaves) -> list[Child]:
         return [Child("", self.inner, self._inner_state(state), params)]
 
-    def with_children(self, state: Any, states: list[Any]) -> Any:
-        return state._replace(inner=states[0]) if self.state_type else states[0]
+    def with_children(self, state: PyTree, states: list[PyTree]) -> PyTree:
+        (inner,) = states
+        if self.state_type is None:
+            return inner
+        return state._replace(inner=inner)
 
-    def _inner_state(self, state: Any) -> Any:
+    def _inner_state(self, state: PyTree) -> PyTree:
         if self.state_type is None:
             return state
         check_state_type(state, self.state_type)
@@ -146,11 +155,12 @@ class Part(NamedTuple):
     group: str
     window: int
     stage: Stage
-    state: Any
+    state: PyTree
     params: Leaves
 
 
-def parts(stage: Stage, state: Any, params: Leaves) -> Iterator[Part]:
+def parts(stage: Stage, state: PyTree, params: Leaves) -> Iterator[Part]:
+    """The innermost stages under `stage`, in the order of its groups."""
     children = stage.children(state, params)
     if not children:
         yield Part("", 1, stage, state, params)
@@ -160,15 +170,18 @@ def parts(stage: Stage, state: Any, params: Leaves) -> Iterator[Part]:
             yield part._replace(group=group, window=stage.window * part.window)
 
 
-def replace_parts(stage: Stage, state: Any, params: Leaves, new: Callable[[Part], Any]) -> Any:
+def replace_parts(
+    stage: Stage, state: PyTree, params: Leaves, new: Callable[[Part], PyTree]
+) -> PyTree:
     """`state` with `new(part)` as the state of each innermost stage."""
     states = iter([new(part) for part in parts(stage, state, params)])
 
-    def rebuild(stage: Stage, state: Any, params: Leaves) -> Any:
+    def rebuild(stage: Stage, state: PyTree, params: Leaves) -> PyTree:
         children = stage.children(state, params)
         if not children:
             return next(states)
-        return stage.with_children(state, [rebuild(c.stage, c.state, c.params) for c in children])
+        rebuilt = [rebuild(child.stage, child.state, child.params) for child in children]
+        return stage.with_children(state, rebuilt)
 
     return rebuild(stage, state, params)
 
@@ -182,7 +195,7 @@ def join_groups(outer: str, inner: str) -> str:
     return ".".join(name for name in (outer, inner) if name)
 
 
-def check_state_type(state: Any, expected: type[Any]) -> None:
+def check_state_type(state: object, expected: type) -> None:
     if not isinstance(state, expected):
         raise TypeError(
             f"state must come from this optimizer's init: expected {expected.__name__}, found "

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import KeyPath, PyTreeDef
 
 from functrain._base.types import PyTree, Selector
 from functrain._trees.selectors import select_names
@@ -16,25 +17,32 @@ _BOX_TYPES = (("flax.nnx", "Variable"), ("flax.core.meta", "AxisMetadata"))
 _MOST_PROBLEMS_SHOWN = 20
 
 
-def is_instance(value: Any, module: str, class_name: str) -> bool:
+def is_instance(value: object, module: str, class_name: str) -> bool:
     """`isinstance` for a class of an optional package, which is never imported for it."""
     return isinstance(value, getattr(sys.modules.get(module), class_name, ()))
 
 
-def is_box(node: Any) -> bool:
+def is_box(node: object) -> bool:
     """Whether `node` is one of flax's wrappers around a single array."""
-    return any(is_instance(node, *box) for box in _BOX_TYPES) and len(jax.tree.leaves(node)) <= 1
+    for module, class_name in _BOX_TYPES:
+        if is_instance(node, module, class_name):
+            return len(jax.tree.leaves(node)) <= 1
+    return False
 
 
-def unbox(node: Any) -> Any:
-    return next(iter(jax.tree.leaves(node)), None) if is_box(node) else node
+def unbox(node: PyTree) -> Any:
+    """The array in a box, or `None` if it is empty. Anything else is returned as it is."""
+    if not is_box(node):
+        return node
+    contents = jax.tree.leaves(node)
+    return contents[0] if contents else None
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> bool:
     return isinstance(value, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 
 
-def path_name(path: Iterable[Any]) -> str:
+def path_name(path: Iterable[object]) -> str:
     return jax.tree_util.keystr(tuple(path), simple=True, separator=".")
 
 
@@ -52,18 +60,20 @@ def shown(name: str) -> str:
 
 def refuse(summary: str, problems: list[str]) -> None:
     """Raise one error that lists the problems, if there are any."""
-    if problems:
-        hidden = len(problems) - _MOST_PROBLEMS_SHOWN
-        lines = problems[:_MOST_PROBLEMS_SHOWN] + [f"and {hidden} more"] * (hidden > 0)
-        raise ValueError("\n  ".join([f"{summary}:", *lines]))
+    if not problems:
+        return
+    lines = [f"{summary}:", *problems[:_MOST_PROBLEMS_SHOWN]]
+    if len(problems) > _MOST_PROBLEMS_SHOWN:
+        lines.append(f"and {len(problems) - _MOST_PROBLEMS_SHOWN} more")
+    raise ValueError("\n  ".join(lines))
 
 
 @dataclass(frozen=True)
 class _Source:
     """What `flatten` found. `names`, `nodes` and `paths` cover boxes and `None`s too."""
 
-    treedef: Any
-    paths: list[tuple[Any, ...]]
+    treedef: PyTreeDef
+    paths: list[KeyPath[Any]]
     names: list[str]
     nodes: list[Any]
     leaves: dict[str, Any]
@@ -93,6 +103,7 @@ class Leaves(Mapping[str, Any]):
         return self.only(set(self) - set(names))
 
     def holding(self, values: Mapping[str, Any]) -> "Leaves":
+        """These values in place of ours, as leaves of the same source tree."""
         return replace(self, _values=dict(values))
 
     def select(self, selector: Selector, argument: str = "selector") -> "Leaves":
@@ -102,15 +113,14 @@ class Leaves(Mapping[str, Any]):
     def floating(self) -> "Leaves":
         """The floating leaves. Complex ones, and torch's tensors, are refused by name."""
         paths = dict(zip(self.source.names, self.source.paths, strict=True))
-        return self.only(n for n, leaf in self.items() if _is_floating(n, paths[n], leaf))
+        return self.only(name for name in self if _is_floating(name, paths[name], self[name]))
 
     def build(self, values: Mapping[str, Any]) -> PyTree:
         """The source tree with these values, and `None` for every other leaf."""
-        source = self.source
-        return source.treedef.unflatten(
-            _rebox(node, values.get(name))
-            for name, node in zip(source.names, source.nodes, strict=True)
-        )
+        nodes = []
+        for name, node in zip(self.source.names, self.source.nodes, strict=True):
+            nodes.append(_rebox(node, values.get(name)))
+        return jax.tree.unflatten(self.source.treedef, nodes)
 
     def merge(self, values: Mapping[str, Any]) -> PyTree:
         """The source tree with these values, and every other leaf as it was."""
@@ -123,12 +133,14 @@ class Leaves(Mapping[str, Any]):
         """
         other = flatten(tree)
         nones = set(other.source.names) - set(other)
-        problems = [
-            f"{shown(name)}: expected no such leaf, found shape {np.shape(leaf)}"
-            for name, leaf in other.items()
-            if name not in self.source.leaves
-        ]
+        problems = []
+        for name, leaf in other.items():
+            if name not in self.source.leaves:
+                problems.append(
+                    f"{shown(name)}: expected no such leaf, found shape {np.shape(leaf)}"
+                )
         for name, leaf in self.items():
+            expected = f"shape {np.shape(leaf)}"
             if name in other:
                 found = f"shape {np.shape(other[name])}"
             elif not nones.intersection(ancestors(name)):
@@ -137,7 +149,7 @@ class Leaves(Mapping[str, Any]):
                 continue
             else:
                 found = "None"
-            if found != (expected := f"shape {np.shape(leaf)}"):
+            if found != expected:
                 problems.append(f"{shown(name)}: expected {expected}, found {found}")
         refuse(f"{what} does not have the expected leaves", problems)
         matched = other.only(self)
@@ -146,33 +158,38 @@ class Leaves(Mapping[str, Any]):
 
 
 def flatten(tree: PyTree) -> Leaves:
+    """All leaves of `tree` by name. Two leaves with one name are refused."""
     pairs, treedef = jax.tree_util.tree_flatten_with_path(
         tree, is_leaf=lambda node: node is None or is_box(node)
     )
-    paths, nodes = [path for path, _ in pairs], [node for _, node in pairs]
-    names = [path_name(path) for path in paths]
-    first_path: dict[str, tuple[Any, ...]] = {}
-    for name, path in zip(names, paths, strict=True):
-        if first_path.setdefault(name, path) is not path:
-            places = " and ".join(map(jax.tree_util.keystr, (first_path[name], path)))
+    paths: dict[str, KeyPath[Any]] = {}
+    nodes = []
+    leaves = {}
+    for path, node in pairs:
+        name = path_name(path)
+        if name in paths:
+            places = f"{jax.tree_util.keystr(paths[name])} and {jax.tree_util.keystr(path)}"
             raise ValueError(f"two leaves have the name {name!r}: {places}. Rename one of them.")
-    leaves = {
-        name: leaf
-        for name, node in zip(names, nodes, strict=True)
-        if (leaf := unbox(node)) is not None
-    }
-    return Leaves(_Source(treedef, paths, names, nodes, leaves), leaves)
+        paths[name] = path
+        nodes.append(node)
+        leaf = unbox(node)
+        if leaf is not None:
+            leaves[name] = leaf
+    return Leaves(_Source(treedef, list(paths.values()), list(paths), nodes, leaves), leaves)
 
 
-def _rebox(node: Any, value: Any) -> Any:
+def _rebox(node: PyTree, value: PyTree) -> PyTree:
+    """`value` in the place of `node`, and in its box if it had one."""
     if not is_box(node) or is_box(value):
         return value
-    if unbox(node) is None:
+    if unbox(node) is None:  # an empty box
         return node if value is None else value
-    return None if value is None else jax.tree.map(lambda _: value, node)
+    if value is None:
+        return None
+    return jax.tree.map(lambda _: value, node)
 
 
-def _is_floating(name: str, path: tuple[Any, ...], leaf: Any) -> bool:
+def _is_floating(name: str, path: KeyPath[Any], leaf: Any) -> bool:
     if is_instance(leaf, "torch", "Tensor"):
         raise TypeError(f"{shown(name)} is a torch tensor. Convert it with devices.put.")
     if isinstance(leaf, complex) or (

@@ -1,10 +1,13 @@
 """A base class for small immutable pytrees whose constructor checks its arguments."""
 
 import copy
+from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
+
+from functrain._base.types import PyTree
 
 
 class Record:
@@ -17,17 +20,21 @@ class Record:
     _arrays: ClassVar[tuple[str, ...]] = ()
     _settings: ClassVar[tuple[str, ...]] = ()
 
-    def __init_subclass__(cls, **keywords: Any) -> None:
+    def __init_subclass__(cls, **keywords: object) -> None:
         super().__init_subclass__(**keywords)
 
-        def unflatten(static: tuple[Any, ...], values: Any) -> Record:
+        def unflatten(static: tuple[Any, ...], values: Iterable[PyTree]) -> Record:
             names, settings = static
             return rebuilt(cls, dict(zip(names, values, strict=True)), dict(settings))
 
         jax.tree_util.register_pytree_with_keys(cls, _flatten, unflatten)
 
-    def replace(self, **changes: Any) -> Self:
-        """A copy with these attributes changed."""
+    def replace(self, **changes: object) -> Self:
+        """A copy with these attributes changed.
+
+        Args:
+            **changes: The new value of each attribute to change. They are not checked.
+        """
         record = copy.copy(self)
         vars(record).update(changes)
         return record
@@ -74,7 +81,7 @@ def _undeclared(record: Record) -> dict[str, Any]:
     return {name: vars(record)[name] for name in sorted(vars(record).keys() - declared)}
 
 
-def _holds_numbers(value: Any) -> bool:
+def _holds_numbers(value: PyTree) -> bool:
     numeric = (jax.Array, np.ndarray, np.generic, int, float)
     leaves = jax.tree.leaves(value)
     return any(isinstance(leaf, numeric) and not isinstance(leaf, bool) for leaf in leaves)

@@ -14,9 +14,8 @@ def check_selector(argument: str, selector: Any) -> Selector:
     if isinstance(selector, str) or callable(selector):
         checked: Selector = selector
         return checked
-    if isinstance(selector, list | tuple | set | frozenset) and all(
-        isinstance(glob, str) for glob in selector
-    ):
+    is_collection = isinstance(selector, list | tuple | set | frozenset)
+    if is_collection and all(isinstance(glob, str) for glob in selector):
         return tuple(selector)
     raise TypeError(
         f"{argument} must be a glob, a list of globs or a function (name, leaf) -> bool, "
@@ -31,8 +30,9 @@ def select_names(
     selector = check_selector(argument, selector)
     if callable(selector):
         return [name for name, leaf in leaves.items() if selector(name, leaf)]
+    globs = [selector] if isinstance(selector, str) else selector
     matched: set[str] = set()
-    for glob in [selector] if isinstance(selector, str) else selector:
+    for glob in globs:
         pattern = re.compile(fnmatch.translate(glob))
         hits = [name for name in known if name == glob or pattern.match(name)]
         if known and not hits and glob != "*":
@@ -51,4 +51,5 @@ def near_names(wanted: str, names: Collection[str]) -> str:
         matcher = difflib.SequenceMatcher(None, literal, name.lower())
         return matcher.find_longest_match().size, matcher.ratio()
 
-    return "Near names: " + ", ".join(sorted(names, key=likeness, reverse=True)[:5])
+    nearest = sorted(names, key=likeness, reverse=True)[:5]
+    return "Near names: " + ", ".join(nearest)

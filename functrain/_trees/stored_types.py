@@ -44,7 +44,7 @@ def own_named_tuple(name: str, fields: tuple[str, ...]) -> type[Any]:
     if known is not None and getattr(known, "_fields", None) == fields:
         return known
     cls: Any = collections.namedtuple(name, fields, module=PACKAGE)  # type: ignore[misc]
-    cls.__reduce__ = _reduce  # type: ignore[method-assign]
+    cls.__reduce__ = _reduce  # type: ignore[assignment, method-assign]
     _NAMES[cls] = name
     made: type[Any] = cls
     return made

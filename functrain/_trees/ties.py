@@ -1,5 +1,6 @@
 """Tied weights: an `{alias: source}` map of leaf names."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,9 +10,7 @@ from functrain._trees.selectors import near_names
 
 
 def check_ties(leaves: Leaves, ties: Mapping[str, str]) -> None:
-    if not isinstance(ties, Mapping) or not all(
-        isinstance(name, str) for pair in ties.items() for name in pair
-    ):
+    if not _maps_names_to_names(ties):
         raise TypeError(f"ties must map each alias's name to its source's name, got {ties!r}")
     for alias, source in ties.items():
         if source in ties:
@@ -20,19 +19,32 @@ def check_ties(leaves: Leaves, ties: Mapping[str, str]) -> None:
             raise ValueError(f"ties: there is no leaf {source!r}. {near_names(source, leaves)}")
 
 
+def _maps_names_to_names(ties: object) -> bool:
+    if not isinstance(ties, Mapping):
+        return False
+    return all(isinstance(name, str) for name in [*ties.keys(), *ties.values()])
+
+
 def put_back(tree: PyTree, ties: Mapping[str, str]) -> PyTree:
+    """`tree` with each source in its alias's place too, which is made if it is absent."""
     leaves = flatten(tree)
     check_ties(leaves, ties)
     nodes = dict(zip(leaves.source.names, leaves.source.nodes, strict=True))
     tree = leaves.merge({alias: nodes[source] for alias, source in ties.items()})
-    dotted_keys = any("." in path_name([key]) for path in leaves.source.paths for key in path)
+    dotted_keys = _has_dotted_keys(leaves)
     for alias, source in ties.items():
         if alias not in nodes:
             tree = _insert(tree, alias.split("."), nodes[source], alias, dotted_keys)
     return tree
 
 
-def _insert(node: Any, parts: list[str], leaf: Any, alias: str, dotted_keys: bool) -> Any:
+def _has_dotted_keys(leaves: Leaves) -> bool:
+    """Whether the tree has keys such as `"fc.weight"`, as a torch `state_dict` does."""
+    keys = itertools.chain.from_iterable(leaves.source.paths)
+    return any("." in path_name([key]) for key in keys)
+
+
+def _insert(node: PyTree, parts: list[str], leaf: PyTree, alias: str, dotted_keys: bool) -> PyTree:
     """Add a key that a nest of dicts and lists lacks, in the style of the keys it has."""
     head, rest = parts[0], parts[1:]
     if type(node) in (list, tuple) and rest and head.isdigit() and int(head) < len(node):
@@ -52,8 +64,7 @@ def _insert(node: Any, parts: list[str], leaf: Any, alias: str, dotted_keys: boo
     elif key is None:
         added = {head: _insert({}, rest, leaf, alias, dotted_keys)}
     else:
-        added = {
-            key: _insert({} if node[key] is None else node[key], rest, leaf, alias, dotted_keys)
-        }
+        branch = {} if node[key] is None else node[key]
+        added = {key: _insert(branch, rest, leaf, alias, dotted_keys)}
     rebuild: Any = type(node)
     return rebuild({**node, **added})

@@ -44,18 +44,19 @@ def sums(term: Callable[[jax.Array], jax.Array], arrays: Arrays) -> Arrays:
                 return in_two_passes(array, axis)
         if rows < _ROWS or (devices > 1 and rows % 2 == 0):
             return plain(array)
-        even = rows - rows % _ROWS
-        return in_two_passes(array[:even], 0) + plain(array[even:])
+        grouped_rows = rows - rows % _ROWS
+        return in_two_passes(array[:grouped_rows], 0) + plain(array[grouped_rows:])
 
     @once_per_shape
-    def one(array: jax.Array) -> Any:
+    def sum_of_terms(array: jax.Array) -> jax.Array:
         if not isinstance(array, jax.core.Tracer) or array.size <= _SMALL:
             return plain(array)
         if not jax.typeof(array).sharding.mesh.empty:  # a reshape could gather its pieces
             return plain(array)
-        return jax.lax.platform_dependent(array, cpu=on_cpu, default=plain)
+        total: jax.Array = jax.lax.platform_dependent(array, cpu=on_cpu, default=plain)
+        return total
 
-    return {name: one(array) for name, array in arrays.items()}
+    return {name: sum_of_terms(array) for name, array in arrays.items()}
 
 
 def unless_skipped(skipped: jax.Array, update: Callable[[Flag], _Result], old: _Result) -> _Result:
@@ -76,7 +77,9 @@ def unless_skipped(skipped: jax.Array, update: Callable[[Flag], _Result], old: _
     return placed
 
 
-def dot_in_float32(x: jax.Array, y: jax.Array, axes: Any, sharding: Any) -> jax.Array:
+def dot_in_float32(
+    x: jax.Array, y: jax.Array, axes: jax.lax.DotDimensionNumbers, sharding: Any
+) -> jax.Array:
     """The product of two bfloat16 matrices, summed in float32. A CPU is faster on widened ones."""
 
     def dot(x: jax.Array, y: jax.Array) -> jax.Array:

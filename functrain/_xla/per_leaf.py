@@ -1,10 +1,9 @@
 """Vectors with one element for each leaf, read in the form that XLA compiles fastest."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
 from functrain._base.types import PyTree
@@ -25,10 +24,10 @@ class PerLeaf:
         """`index`, in the form that `at` takes."""
         return np.array([index, -1], np.int32)
 
-    def at(self, position: Any) -> PyTree:
+    def at(self, position: jax.Array | NDArray[np.int32]) -> PyTree:
         """The tree with one element in place of each vector."""
 
-        def elements(index: Any) -> PyTree:
+        def elements(index: ArrayLike) -> PyTree:
             return jax.tree.map(lambda vector: _element(vector, index), self._vectors)
 
         def on_cpu() -> PyTree:
@@ -39,5 +38,8 @@ class PerLeaf:
         return jax.lax.platform_dependent(cpu=on_cpu, default=lambda: elements(position[0]))
 
 
-def _element(vector: Any, index: Any) -> Any:
-    return jax.lax.dynamic_index_in_dim(vector, index, keepdims=False, allow_negative_indices=False)
+def _element(vector: jax.Array | NDArray[np.int32], index: ArrayLike) -> jax.Array:
+    element: jax.Array = jax.lax.dynamic_index_in_dim(
+        vector, index, keepdims=False, allow_negative_indices=False
+    )
+    return element

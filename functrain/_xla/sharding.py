@@ -1,7 +1,8 @@
 """What a traced value's type says about where it lies, under each kind of mesh axis."""
 
 import itertools
-from typing import Any, TypeVar
+from collections.abc import Hashable
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -12,11 +13,13 @@ try:
 except ImportError:  # gone in jax 0.12, where only explicit axes or `out_shardings` can say it
     shard_alike = None  # type: ignore[assignment]
 
+AxisNames: TypeAlias = tuple[Hashable, ...]
+
 _Array = TypeVar("_Array")
 _PAIRS = itertools.count()
 
 
-def varying_axes(value: Any) -> tuple[Any, ...]:
+def varying_axes(value: object) -> AxisNames:
     """The `shard_map` axes along which `value` is one piece of a larger array."""
     if not isinstance(value, jax.core.Tracer):
         return ()
@@ -35,7 +38,7 @@ def typed_like(value: Any, other: Any) -> Any:
     return jax.sharding.reshard(value, getattr(other, "sharding", sharding))
 
 
-def in_place_of(new: _Array, old: Any) -> _Array:
+def in_place_of(new: _Array, old: object) -> _Array:
     """`new` with the sharding of the array that it replaces.
 
     Left alone, replicated weights would take the sharding of split moments, or the other way round.

@@ -5,7 +5,7 @@ call that nothing traces runs as plain Python here.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,8 +23,10 @@ def once_per_shape(function: Callable[..., _Result]) -> Callable[..., _Result]:
     """A function of one leaf that is traced once for each shape, not once for each leaf."""
     jitted = jax.jit(function)
 
-    def call(*arguments: Any) -> _Result:
-        result: _Result = jitted(*arguments) if is_traced(arguments) else function(*arguments)
+    def call(*arguments: PyTree) -> _Result:
+        if not is_traced(arguments):
+            return function(*arguments)
+        result: _Result = jitted(*arguments)
         return result
 
     return call

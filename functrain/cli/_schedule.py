@@ -3,7 +3,6 @@
 import argparse
 import ast
 import inspect
-from typing import Any
 
 import numpy as np
 
@@ -69,8 +68,11 @@ def _takes_only_values(example: Expression) -> bool:
     return True
 
 
-def _value(text: str) -> Any:
+def _value(text: str) -> object:
+    """A Python literal, or else the text itself, so that strings need no quotes."""
+    if text in ("true", "false"):
+        return text == "true"
     try:
-        return ast.literal_eval(text.title() if text in ("true", "false") else text)
+        return ast.literal_eval(text)
     except (ValueError, SyntaxError):
         return text

@@ -23,7 +23,13 @@ def join_cluster(
 
     Call it before anything else uses JAX. Without arguments it reads the variables that `torchrun`
     sets, or lets JAX find a SLURM, Open MPI or TPU cluster. Alone, or called again, it does
-    nothing. `options` go to `jax.distributed.initialize`.
+    nothing.
+
+    Args:
+        coordinator_address: The `host:port` at which process 0 listens.
+        num_processes: How many processes the run has, torch's `world_size`.
+        process_id: This process's number, from 0: torch's `rank`.
+        **options: Further keywords for `jax.distributed.initialize`.
 
     >>> join_cluster()
     """
@@ -52,13 +58,18 @@ def on_first_process(
 
     It must not compute on arrays that span hosts, since the other processes would not join in.
 
+    Args:
+        function: What to guard, such as `print`. On the other processes, a call returns `None`.
+
     >>> on_first_process(print)("step 1")
     step 1
     """
 
     @functools.wraps(function)
     def guarded(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result | None:
-        return function(*args, **kwargs) if jax.process_index() == 0 else None
+        if jax.process_index() != 0:
+            return None
+        return function(*args, **kwargs)
 
     return guarded
 
@@ -70,8 +81,8 @@ def _variable(name: str) -> str:
 
 
 def _in_known_cluster() -> bool:
-    sizes = (
-        int(os.environ.get(name, 1)) for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
-    )
+    slurm_tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
+    mpi_processes = int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1))
+    several_processes = slurm_tasks > 1 or mpi_processes > 1
     several_tpu_hosts = "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
-    return max(sizes) > 1 or several_tpu_hosts or "JAX_COORDINATOR_ADDRESS" in os.environ
+    return several_processes or several_tpu_hosts or "JAX_COORDINATOR_ADDRESS" in os.environ

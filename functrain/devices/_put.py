@@ -4,22 +4,27 @@ import copy
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from functrain._base.types import DType, HostArray, PyTree
 from functrain._frameworks.tensors import is_tensor, to_numpy
 from functrain._trees.leaves import is_instance, path_name, shown
 
 
-def put(t: Any, device: Any = None) -> Any:
-    """`t` with every JAX array, numpy array and torch tensor on `device`, a device or a sharding.
+def put(t: PyTree, device: jax.Device | jax.sharding.Sharding | None = None) -> PyTree:
+    """`t` with every JAX array, numpy array and torch tensor on `device`.
 
     DPR's `move_to_device`. Containers keep their type and order, and plain values stay as they
     are. A mapping that JAX does not know, such as a tokenizer's output, becomes a dict. Without
     `jax_enable_x64`, 64-bit values become 32-bit ones; a value that does not fit is an error.
+
+    Args:
+        t: An array, or any nest of dicts, lists, tuples, dataclasses and pytrees.
+        device: A JAX device or a sharding. Without one, JAX arrays stay where they are, and the
+            others go to the default device.
 
     >>> put({"ids": np.arange(2), "meta": ("cat", [])})
     {'ids': Array([0, 1], dtype=int32), 'meta': ('cat', [])}
@@ -29,7 +34,7 @@ def put(t: Any, device: Any = None) -> Any:
             f"device must be a JAX device such as jax.devices()[0], or a sharding, got {device!r}"
         )
 
-    def move(name: str, array: Any) -> Any:
+    def move(name: str, array: jax.Array | HostArray) -> object:
         try:
             return jax.device_put(array, device)
         except ValueError as error:
@@ -38,15 +43,22 @@ def put(t: Any, device: Any = None) -> Any:
     return map_arrays(move, t)
 
 
-def map_arrays(move: Callable[[str, Any], Any], node: Any, path: tuple[Any, ...] = ()) -> Any:
+def map_arrays(
+    move: Callable[[str, jax.Array | HostArray], object],
+    node: PyTree,
+    path: tuple[object, ...] = (),
+) -> PyTree:
     """Call `move(name, array)` on each array of a nest. Host arrays arrive as private copies."""
     if isinstance(node, jax.Array):
         return move(path_name(path), node)
-    if is_tensor(node) or (isinstance(node, np.ndarray) and _is_numeric(node.dtype)):
+    if is_tensor(node):
         name = path_name(path)
-        return move(name, host_copy(name, to_numpy(node) if is_tensor(node) else node))
+        return move(name, host_copy(name, to_numpy(node)))
+    if isinstance(node, np.ndarray) and _is_numeric(node.dtype):
+        name = path_name(path)
+        return move(name, host_copy(name, node))
 
-    def visit(key: Any, child: Any) -> Any:
+    def visit(key: object, child: PyTree) -> PyTree:
         return map_arrays(move, child, (*path, key))
 
     is_pytree_node = not jax.tree_util.all_leaves([node])
@@ -70,17 +82,20 @@ def map_arrays(move: Callable[[str, Any], Any], node: Any, path: tuple[Any, ...]
     return node
 
 
-def _is_numeric(dtype: np.dtype[Any]) -> bool:
+def _is_numeric(dtype: DType) -> bool:
     return dtype.kind in "biufc" or bool(jnp.issubdtype(dtype, jnp.floating))
 
 
-def host_copy(name: str, array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+def host_copy(name: str, array: HostArray) -> HostArray:
     """JAX may keep or read host memory after the call, while a data loader reuses it."""
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")))
     with np.errstate(over="ignore"):
         narrowed = array.astype(dtype, order="C")
     if dtype.itemsize < array.dtype.itemsize:
-        lost = narrowed != array if dtype.kind in "iu" else np.isinf(narrowed) & np.isfinite(array)
+        if dtype.kind in "iu":
+            lost = narrowed != array
+        else:
+            lost = np.isinf(narrowed) & np.isfinite(array)
         if lost.any():
             raise OverflowError(
                 f"{shown(name)} holds {array[lost].flat[0]}, which does not fit in {dtype}. "

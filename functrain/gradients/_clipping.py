@@ -26,6 +26,10 @@ from functrain._trees.stored_types import stored_as
 def total_norm(grads: PyTree, norm_type: float = 2.0) -> jax.Array:
     """The norm of all gradients as one vector, in at least float32: torch's `get_total_norm`.
 
+    Args:
+        grads: A tree of gradients. `None`s and leaves that are not floating are passed over.
+        norm_type: The order of the norm, which may be infinite.
+
     >>> total_norm({"w": jnp.array([300, 400], jnp.float16)})
     Array(500., dtype=float32)
     """
@@ -35,10 +39,14 @@ def total_norm(grads: PyTree, norm_type: float = 2.0) -> jax.Array:
 def all_finite(grads: PyTree) -> jax.Array:
     """Whether no gradient holds a NaN or an infinity: the opposite of GradScaler's `found_inf`.
 
+    Args:
+        grads: A tree of gradients. `None`s and leaves that are not floating are passed over.
+
     >>> all_finite({"w": jnp.array([1.0, jnp.inf])})
     Array(False, dtype=bool)
     """
-    return norms.norm_and_finite(dict(flatten(grads).floating()))[1]
+    _, finite = norms.norm_and_finite(dict(flatten(grads).floating()))
+    return finite
 
 
 def clip_grad_norm(
@@ -48,6 +56,11 @@ def clip_grad_norm(
 
     torch's `clip_grad_norm_`. Each gradient keeps its dtype.
 
+    Args:
+        grads: A tree of gradients. `None`s and leaves that are not floating are passed over.
+        max_norm: The largest norm of all gradients together.
+        norm_type: The order of the norm, which may be infinite.
+
     >>> clipped, norm = clip_grad_norm({"w": jnp.array([3.0, 4.0])}, 10.0)
     >>> clipped["w"].tolist(), float(norm)
     ([3.0, 4.0], 5.0)
@@ -55,20 +68,28 @@ def clip_grad_norm(
     max_norm = norms.check_max_norm("max_norm", max_norm)
     leaves = flatten(grads).floating()
     norm = norms.global_norm(dict(leaves), norms.check_norm_type(norm_type))
-    clipped = norms.scaled(dict(leaves), norms.clip_factor(norm, max_norm))
-    return leaves.merge({n: g.astype(dtype_of(leaves[n])) for n, g in clipped.items()}), norm
+    scaled = norms.scaled(dict(leaves), norms.clip_factor(norm, max_norm))
+    clipped = {name: grad.astype(dtype_of(leaves[name])) for name, grad in scaled.items()}
+    return leaves.merge(clipped), norm
 
 
 def clip_grad_value(grads: PyTree, clip_value: Scalar) -> PyTree:
     """Each element limited to `[-clip_value, clip_value]`: torch's `clip_grad_value_`.
+
+    Args:
+        grads: A tree of gradients. `None`s and leaves that are not floating are passed over.
+        clip_value: The largest size of an element.
 
     >>> clip_grad_value({"w": jnp.array([-3.0, 0.5])}, 1.0)["w"].tolist()
     [-1.0, 0.5]
     """
     limit = norms.check_max_norm("clip_value", clip_value)
     leaves = flatten(grads).floating()
-    limits = {name: jnp.asarray(limit, dtype_of(g)) for name, g in leaves.items()}
-    return leaves.merge({n: jnp.clip(g, -limits[n], limits[n]) for n, g in leaves.items()})
+    clipped = {}
+    for name, grad in leaves.items():
+        bound = jnp.asarray(limit, dtype_of(grad))
+        clipped[name] = jnp.clip(grad, -bound, bound)
+    return leaves.merge(clipped)
 
 
 @stored_as("PercentileClip")
@@ -78,6 +99,11 @@ class PercentileClip(Record):
     `threshold` is `max_norm` until `window` finite norms are known. From then on it is the smaller
     of `max_norm` and the `percentile` of the last `window`, interpolated as numpy does. Clip with
     the threshold first and `update` afterwards, or give it to `make_trainer` as `max_grad_norm`.
+
+    Args:
+        max_norm: The upper limit of the threshold.
+        percentile: Which percentile of the recent norms to clip to, from 0 to 100.
+        window: How many recent norms to keep.
 
     >>> clip = PercentileClip(10.0, percentile=50, window=2)
     >>> float(clip.threshold), float(clip.update(1.0).update(3.0).threshold)
@@ -105,7 +131,11 @@ class PercentileClip(Record):
         return select(self.count < self.window, self.max_norm, jnp.minimum(value, self.max_norm))
 
     def update(self, norm: Scalar) -> Self:
-        """The state after a step with this norm before clipping. One not finite is ignored."""
+        """The state after one more step.
+
+        Args:
+            norm: The step's gradient norm before clipping. One that is not finite is ignored.
+        """
         finite = jnp.isfinite(norm)
         recorded = self.norms.at[self.count % self.window].set(jnp.asarray(norm, self.norms.dtype))
         # At the counter's limit, go on from the lowest full count that points at the next place.

@@ -6,23 +6,25 @@ from typing import Any
 import numpy as np
 
 from functrain._base.extras import require
+from functrain._base.types import HostArray
 
-Array = np.ndarray[Any, Any]
 _BUCKETS = 1500
 
 
 def new_axes(rows: int = 1, columns: int = 1, **options: Any) -> Any:
     options = {"figsize": (7, 3.6), "layout": "constrained", **options}
-    return require("matplotlib.pyplot", "plot").subplots(rows, columns, **options)[1]
+    _, axes = require("matplotlib.pyplot", "plot").subplots(rows, columns, **options)
+    return axes
 
 
-def bucket_edges(count: int) -> Array:
+def bucket_edges(count: int) -> HostArray:
     """Even buckets, and finer ones towards the start, where a warm-up may be a few steps long."""
-    even, early = np.linspace(0, count, _BUCKETS), np.geomspace(1, count, _BUCKETS)
+    even = np.linspace(0, count, _BUCKETS)
+    early = np.geomspace(1, count, _BUCKETS)
     return np.unique(np.concatenate([even, early]).round().astype(np.int64))
 
 
-def thinned(values: Array) -> tuple[Array, Array]:
+def thinned(values: HostArray) -> tuple[HostArray, HostArray]:
     """The steps and values to draw: each bucket's least and largest, so that no spike is lost."""
     if len(values) <= 4 * _BUCKETS:
         return np.arange(len(values)), values

@@ -42,27 +42,25 @@ class _Explorer:
         self._log = widgets.Checkbox(description="log scale", indent=False)
         self._torch = widgets.Checkbox(description="lay PyTorch's over it", indent=False)
         pin, clear = widgets.Button(description="Pin"), widgets.Button(description="Clear pins")
-        self._own, self._image = (
-            widgets.VBox(),
-            widgets.Image(format="png", layout={"max_width": "100%"}),
-        )
+        self._slider_box = widgets.VBox()
+        self._image = widgets.Image(format="png", layout={"max_width": "100%"})
         self._code = widgets.Textarea(
             description="code", rows=2, layout={"width": "95%"}, style=_LABELS
         )
         controls = [
             self._name,
             self._lr,
-            self._own,
+            self._slider_box,
             self._log,
             self._torch,
             widgets.HBox([pin, clear]),
         ]
         for control in (self._name, self._lr):
             control.layout.width = _WIDTH
-        beside = widgets.HBox(
+        side_by_side = widgets.HBox(
             [widgets.VBox(controls), widgets.Box([self._image])], layout={"flex_flow": "row wrap"}
         )
-        self.panel = widgets.VBox([beside, self._code])
+        self.panel = widgets.VBox([side_by_side, self._code])
 
         self._name.observe(self._choose, "value")
         for control in (self._lr, self._log, self._torch):
@@ -71,17 +69,20 @@ class _Explorer:
         clear.on_click(self._clear)
         self._choose()
 
-    def _choose(self, *_: Any) -> None:
+    def _choose(self, *_: object) -> None:
         example = STEP_SCHEDULES[self._name.value].example
         self._sliders = {name: self._slider(spec) for name, spec in sliders_in(example).items()}
-        self._own.children = list(self._sliders.values())
+        self._slider_box.children = list(self._sliders.values())
         self._torch.disabled = (
             not has_torch_class(example) or importlib.util.find_spec("torch") is None
         )
         self._draw()
 
     def _slider(self, spec: Slider) -> Any:
-        kind = self._widgets.IntSlider if spec.step == 1 else self._widgets.FloatSlider
+        if spec.step == 1:
+            kind, readout_format = self._widgets.IntSlider, "d"
+        else:
+            kind, readout_format = self._widgets.FloatSlider, ".4g"
         slider = kind(
             spec.value,
             min=spec.least,
@@ -90,8 +91,9 @@ class _Explorer:
             description=spec.name,
             style=_LABELS,
             layout={"width": _WIDTH},
+            continuous_update=False,
+            readout_format=readout_format,
         )
-        slider.continuous_update, slider.readout_format = False, "d" if spec.step == 1 else ".4g"
         slider.observe(self._draw, "value")
         return slider
 
@@ -103,16 +105,16 @@ class _Explorer:
         positions["lr"] = self._rate()
         return with_numbers(STEP_SCHEDULES[self._name.value].example, positions)
 
-    def _pin(self, _: Any) -> None:
+    def _pin(self, _: object) -> None:
         label = self._code.value.replace("schedules.", "")
         self._pinned[f"pinned: {label}"] = self._call().build()
         self._draw()
 
-    def _clear(self, _: Any) -> None:
+    def _clear(self, _: object) -> None:
         self._pinned.clear()
         self._draw()
 
-    def _draw(self, *_: Any) -> None:
+    def _draw(self, *_: object) -> None:
         call = self._call()
         self._code.value = call.source(width=sys.maxsize)
         overlaid = self._torch.value and not self._torch.disabled
@@ -128,5 +130,6 @@ class _Explorer:
         )
         if self._pinned:  # their long labels would cover the curves
             figure.axes[0].legend(fontsize="small", loc="lower left", bbox_to_anchor=(0, 1))
-        figure.savefig(picture := io.BytesIO(), format="png", dpi=90, bbox_inches="tight")
+        picture = io.BytesIO()
+        figure.savefig(picture, format="png", dpi=90, bbox_inches="tight")
         self._image.value = picture.getvalue()

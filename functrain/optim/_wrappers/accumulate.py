@@ -35,52 +35,60 @@ class _Accumulate(Wrapper):
 
     def __init__(self, inner: Stage, every: int, reduce: str, first: int) -> None:
         super().__init__(inner)
-        self.window, self.reduce, self.first_window = every, reduce, first
+        self.window = every
+        self.first_window = first
+        self.reduce = reduce
 
     def init(self, params: Leaves) -> AccumulateState:
         inner = self.inner.init(params)
         sparse = [part for part in parts(self.inner, inner, params) if part.stage.takes_rows]
         rows: Arrays = {}
         for part in sparse:
-            rows |= {name: jnp.zeros(np.shape(p)[:1], bool) for name, p in part.params.items()}
+            for name, param in part.params.items():
+                rows[name] = jnp.zeros(np.shape(param)[:1], bool)
+        keeps_rows = rows or (sparse and not params.source.leaves)
         return AccumulateState(
             windows=counter(),
             calls=counter(),
             grad_sum=params.build({name: filled_like(p) for name, p in params.items()}),
             has_grad=jnp.zeros(len(params), bool),
-            rows=params.build(rows) if rows or (sparse and not params.source.leaves) else None,
+            rows=params.build(rows) if keeps_rows else None,
             skipped=jnp.zeros((), bool),
             held=jnp.zeros((), bool),
             inner=inner,
         )
 
-    def step(self, grads: Arrays, state: Any, params: Leaves, call: Call) -> tuple[Arrays, Any]:
+    def step(
+        self, grads: Arrays, state: AccumulateState, params: Leaves, call: Call
+    ) -> tuple[Arrays, AccumulateState]:
         sums = params.match(state.grad_sum, "the state's grad_sum")
-        going = negate(call.skipped)
-        gates = {name: both(call.active[name], going) for name in grads}
+        not_skipped = negate(call.skipped)
+        is_added = {name: both(call.active[name], not_skipped) for name in grads}
         for name, grad in grads.items():
             added = sums[name] + jnp.asarray(grad, sums[name].dtype)
-            sums[name] = replace_if(gates[name], added, sums[name])
+            sums[name] = replace_if(is_added[name], added, sums[name])
         if call.rows:
             self._refuse_hidden_rows(state, params, call)
         rows = flatten(state.rows)
-        touched = {
-            name: rows[name] | both(gates[name], touched_rows(call.rows, name, grads[name]))
-            for name in rows.only(grads)
-        }
+        touched = {}
+        for name in rows.only(grads):
+            by_this_call = both(is_added[name], touched_rows(call.rows, name, grads[name]))
+            touched[name] = rows[name] | by_this_call
+        has_grad = [is_added.get(name, False) for name in vector_order(params)]
         state = state._replace(
             rows=rows.merge(touched),
             calls=state.calls + 1,
             grad_sum=flatten(state.grad_sum).merge(sums),
-            has_grad=state.has_grad
-            | stack_flags([gates.get(n, False) for n in vector_order(params)]),
+            has_grad=state.has_grad | stack_flags(has_grad),
             skipped=state.skipped | call.skipped,
             held=state.held | call.pauses_schedules,
         )
         length = jnp.where(state.windows == 0, self.first_window, self.window)
         return self._close_if(state.calls >= length, state, params, call.extra)
 
-    def flush(self, state: Any, params: Leaves, extra: Mapping[str, Any]) -> tuple[Arrays, Any]:
+    def flush(
+        self, state: AccumulateState, params: Leaves, extra: Mapping[str, Any]
+    ) -> tuple[Arrays, AccumulateState]:
         moved, state = self._close_if(state.calls > 0, state, params, extra)
         inner_moved, state = super().flush(state, params.holding({**params, **moved}), extra)
         return moved | inner_moved, state
@@ -98,15 +106,20 @@ class _Accumulate(Wrapper):
     ) -> tuple[Arrays, AccumulateState]:
         def close(before: tuple[Arrays, AccumulateState]) -> tuple[Arrays, AccumulateState]:
             values, state = before
-            sums = flatten(state.grad_sum)
-            grads = {
-                name: total / state.calls.astype(total.dtype) if self.reduce == "mean" else total
-                for name, total in sums.items()
-            }
+            grads = dict(flatten(state.grad_sum))
+            if self.reduce == "mean":
+                for name, total in grads.items():
+                    grads[name] = total / state.calls.astype(total.dtype)
             active = {
                 name: state.has_grad[index] for index, name in enumerate(vector_order(params))
             }
-            call = Call(active, state.skipped, state.held, extra, dict(flatten(state.rows)))
+            call = Call(
+                active,
+                skipped=state.skipped,
+                pauses_schedules=state.held,
+                extra=extra,
+                rows=dict(flatten(state.rows)),
+            )
             moved, inner = self.inner.step(grads, state.inner, params.holding(values), call)
             # Fresh zeros: multiplying by 0 would keep a NaN for good.
             cleared = jax.tree.map(jnp.zeros_like, state._replace(inner=None))
@@ -145,8 +158,11 @@ def accumulate(
     >>> float(param), float(opt.flush(state, param)[0])
     (1.0, 0.5)
     """
-    inner, every = as_stage(opt), checks.integer("every", every, at_least=1)
+    inner = as_stage(opt)
+    every = checks.integer("every", every, at_least=1)
     first = every if first is None else checks.integer("first", first, at_least=1)
     checks.number("every and first", max(every, first), at_most=COUNT_LIMIT)
     checks.one_of("reduce", reduce, ("mean", "sum"))
-    return as_optimizer(inner if every == first == 1 else _Accumulate(inner, every, reduce, first))
+    if every == first == 1:
+        return as_optimizer(inner)
+    return as_optimizer(_Accumulate(inner, every, reduce, first))

@@ -1,7 +1,5 @@
 """Clipping by the global norm, before an optimizer."""
 
-from typing import Any
-
 import optax
 
 from functrain._base.types import Arrays, Scalar
@@ -16,7 +14,9 @@ class _Clipped(Wrapper):
         super().__init__(inner)
         self.max_norm, self.norm_type = max_norm, norm_type
 
-    def step(self, grads: Arrays, state: Any, params: Leaves, call: Call) -> tuple[Arrays, Any]:
+    def step(
+        self, grads: Arrays, state: optax.OptState, params: Leaves, call: Call
+    ) -> tuple[Arrays, optax.OptState]:
         norm = norms.global_norm(grads, self.norm_type, call.active)
         clipped = norms.scaled(grads, norms.clip_factor(norm, self.max_norm))
         return self.inner.step(clipped, state, params, call)

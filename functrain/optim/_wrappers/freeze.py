@@ -1,7 +1,5 @@
 """Leaves that do not train, for a time or for good."""
 
-from typing import Any
-
 import optax
 
 from functrain._base import checks
@@ -38,12 +36,16 @@ class _FrozenUntil(Wrapper):
         params.select(self.selector)  # a bad glob fails here, before the first step
         return FreezeState(counter(), self.inner.init(params))
 
-    def unfrozen(self, state: Any, params: Leaves) -> dict[str, Flag]:
+    def unfrozen(self, state: FreezeState, params: Leaves) -> dict[str, Flag]:
         flags = super().unfrozen(state, params)
-        due = state.calls >= min(self.until, COUNT_LIMIT)
-        return flags | {n: both(flags.get(n, True), due) for n in params.select(self.selector)}
+        has_ended = state.calls >= min(self.until, COUNT_LIMIT)
+        for name in params.select(self.selector):
+            flags[name] = both(flags.get(name, True), has_ended)
+        return flags
 
-    def step(self, grads: Arrays, state: Any, params: Leaves, call: Call) -> tuple[Arrays, Any]:
+    def step(
+        self, grads: Arrays, state: FreezeState, params: Leaves, call: Call
+    ) -> tuple[Arrays, FreezeState]:
         moved, inner = self.inner.step(grads, state.inner, params, call)
         return moved, FreezeState(increment(state.calls), inner)
 

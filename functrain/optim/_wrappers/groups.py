@@ -1,7 +1,7 @@
 """Different optimizers for different leaves."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import optax
@@ -13,6 +13,7 @@ from functrain._trees.leaves import Leaves, refuse, shown
 from functrain._trees.selectors import check_selector
 
 _DEFAULT = "default"
+_States: TypeAlias = dict[str, optax.OptState]
 
 
 class _Groups(Stage):
@@ -40,42 +41,53 @@ class _Groups(Stage):
 
     def trained(self, params: Leaves) -> Leaves:
         members = self._split(params)
-        return params.only(n for g, stage in self.stages.items() for n in stage.trained(members[g]))
+        names: list[str] = []
+        for group, stage in self.stages.items():
+            names.extend(stage.trained(members[group]))
+        return params.only(names)
 
-    def init(self, params: Leaves) -> dict[str, Any]:
-        return {g: self.stages[g].init(members) for g, members in self._split(params).items()}
+    def init(self, params: Leaves) -> _States:
+        states = {}
+        for group, members in self._split(params).items():
+            states[group] = self.stages[group].init(members)
+        return states
 
-    def children(self, state: Any, params: Leaves) -> list[Child]:
+    def children(self, state: _States, params: Leaves) -> list[Child]:
         check_state_type(state, dict)
         if set(state) != set(self.stages):
             raise ValueError(f"state: expected groups {list(self.stages)}, found {list(state)}")
-        return [Child(g, self.stages[g], state[g], own) for g, own in self._split(params).items()]
+        children = []
+        for group, members in self._split(params).items():
+            children.append(Child(group, self.stages[group], state[group], members))
+        return children
 
-    def with_children(self, state: Any, states: list[Any]) -> dict[str, Any]:
+    def with_children(self, state: _States, states: list[optax.OptState]) -> _States:
         return dict(zip(self.stages, states, strict=True))
 
-    def step(self, grads: Arrays, state: Any, params: Leaves, call: Call) -> tuple[Arrays, Any]:
+    def step(
+        self, grads: Arrays, state: _States, params: Leaves, call: Call
+    ) -> tuple[Arrays, _States]:
         moved: Arrays = {}
         states = {}
         for group, stage, group_state, members in self.children(state, params):
-            own = {name: grad for name, grad in grads.items() if name in members}
-            group_moved, states[group] = stage.step(own, group_state, members, call)
+            group_grads = {name: grad for name, grad in grads.items() if name in members}
+            group_moved, states[group] = stage.step(group_grads, group_state, members, call)
             moved |= group_moved
         return moved, states
 
-    def rates(self, state: Any) -> dict[str, jax.Array]:
-        return {
-            join_groups(group, inner): rate
-            for group, stage in self.stages.items()
-            for inner, rate in stage.rates(state[group]).items()
-        }
+    def rates(self, state: _States) -> dict[str, jax.Array]:
+        rates = {}
+        for group, stage in self.stages.items():
+            for inner_group, rate in stage.rates(state[group]).items():
+                rates[join_groups(group, inner_group)] = rate
+        return rates
 
     def schedules(self) -> dict[str, Schedule]:
-        return {
-            join_groups(group, inner): schedule
-            for group, stage in self.stages.items()
-            for inner, schedule in stage.schedules().items()
-        }
+        schedules = {}
+        for group, stage in self.stages.items():
+            for inner_group, schedule in stage.schedules().items():
+                schedules[join_groups(group, inner_group)] = schedule
+        return schedules
 
     def __repr__(self) -> str:
         named = {group: (sel, self.stages[group]) for group, sel in self.selectors.items()}

@@ -23,31 +23,38 @@ class _MasterWeights(Wrapper):
         masters = {name: copy(p, working_dtype(p)) for name, p in params.items()}
         return MasterState(params.build(masters), self.inner.init(params.holding(masters)))
 
-    def children(self, state: Any, params: Leaves) -> list[Child]:
+    def children(self, state: MasterState, params: Leaves) -> list[Child]:
         inner = self._inner_state(state)
         masters = params.holding(params.match(state.master, "the state's master"))
         return [Child("", self.inner, inner, masters)]
 
-    def step(self, grads: Arrays, state: Any, params: Leaves, call: Call) -> tuple[Arrays, Any]:
+    def step(
+        self, grads: Arrays, state: MasterState, params: Leaves, call: Call
+    ) -> tuple[Arrays, MasterState]:
         (child,) = self.children(state, params)
-        return _round(state, params, *self.inner.step(grads, child.state, child.params, call))
+        masters, inner = self.inner.step(grads, child.state, child.params, call)
+        return _round(state, params, masters, inner)
 
-    def flush(self, state: Any, params: Leaves, extra: Mapping[str, Any]) -> tuple[Arrays, Any]:
+    def flush(
+        self, state: MasterState, params: Leaves, extra: Mapping[str, Any]
+    ) -> tuple[Arrays, MasterState]:
         (child,) = self.children(state, params)
-        return _round(state, params, *self.inner.flush(child.state, child.params, extra))
+        masters, inner = self.inner.flush(child.state, child.params, extra)
+        return _round(state, params, masters, inner)
 
     def __repr__(self) -> str:
         return f"master_weights({self.inner!r})"
 
 
-def _round(state: MasterState, params: Leaves, masters: Arrays, inner: Any) -> tuple[Arrays, Any]:
-    # The barrier makes a float32 weight an array of its own, which can have its own sharding.
-    moved = {
-        name: in_place_of(
-            jax.lax.optimization_barrier(master).astype(dtype_of(params[name])), params[name]
-        )
-        for name, master in masters.items()
-    }
+def _round(
+    state: MasterState, params: Leaves, masters: Arrays, inner: optax.OptState
+) -> tuple[Arrays, MasterState]:
+    """The new masters in the parameters' dtypes, and the state that keeps them."""
+    moved = {}
+    for name, master in masters.items():
+        # The barrier makes a float32 weight an array of its own, which can have its own sharding.
+        weight = jax.lax.optimization_barrier(master).astype(dtype_of(params[name]))
+        moved[name] = in_place_of(weight, params[name])
     return moved, MasterState(flatten(state.master).merge(masters), inner)
 
 

@@ -1,7 +1,5 @@
 """Skipping calls whose gradients hold a NaN or an infinity."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import optax
 
@@ -26,7 +24,9 @@ class _SkipNonfinite(Wrapper):
     def init(self, params: Leaves) -> SkipState:
         return SkipState(jnp.zeros((), bool), counter(), self.inner.init(params))
 
-    def step(self, grads: Arrays, state: Any, params: Leaves, call: Call) -> tuple[Arrays, Any]:
+    def step(
+        self, grads: Arrays, state: SkipState, params: Leaves, call: Call
+    ) -> tuple[Arrays, SkipState]:
         _, finite = norm_and_finite(grads, call.active)
         moved, inner = step_if_finite(
             self.inner, grads, state.inner, params, call, finite, self.advance_schedule
