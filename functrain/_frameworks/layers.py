@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 import jax
 import numpy as np
 
-from functrain._base.types import PyTree
+from functrain._base.types import PyTree, Shape
 from functrain._trees.leaves import flatten, is_box, is_instance, path_name
 
 Kind: TypeAlias = Literal["linear", "conv", "conv_transpose", "embedding", "layer_norm", "norm"]
@@ -22,6 +22,7 @@ _CLASS_KINDS: tuple[tuple[Kind, tuple[str, ...]], ...] = (
     ("norm", ("BatchNorm", "GroupNorm", "InstanceNorm", "RMSNorm")),
 )
 LINEN_CONV_TRANSPOSE = re.compile(r"(^|\.)ConvTranspose_\d+$")
+_ATTENTION = ("query", "key", "value", "out")
 _OTHER_NORM_NAME = re.compile(r"(batch|group|instance|rms)_?norm|^bn_?\d*$", re.IGNORECASE)
 
 
@@ -48,9 +49,80 @@ def layer_kinds(tree: PyTree) -> dict[str, Kind]:
     return {layer: kind for layer, kind in kinds.items() if kind}
 
 
+def is_known_layer(module: Any) -> bool:
+    return _kind_of_module(module) is not None
+
+
 def is_kernel(name: str) -> bool:
     """Whether the leaf is in flax's layout, `(*window, inputs, outputs)`."""
     return name.rpartition(".")[2] == "kernel"
+
+
+def input_axes(layer: str, leaves: Mapping[str, Any], module: Any, stacked: int = 0) -> int | None:
+    """For a Linear with an axis for the heads, how many axes of its kernel are inputs.
+
+    It is `None` for any other layer. The first `stacked` axes of each leaf do not count.
+    """
+    if is_instance(module, "flax.nnx", "LinearGeneral"):
+        return len(module.in_features) + len(module.batch_axis)
+    kernel, bias = (_shape_of(layer, field, leaves)[stacked:] for field in ("kernel", "bias"))
+    if len(kernel) < 3 or _kind_of_module(module) is not None:
+        return None
+    parent, _, child = layer.rpartition(".")
+    if child in _ATTENTION and _is_flax_attention(parent, leaves, stacked):
+        return 2 if child == "out" else 1
+    inputs = len(kernel) - len(bias)
+    if len(bias) > 1 and inputs > 0 and kernel[inputs:] == bias and not _is_stack(kernel, bias):
+        return inputs
+    return None
+
+
+def stacked_axes(layer: str, leaves: Mapping[str, Any], module: Any) -> int:
+    """How many leading axes of the layer's leaves count layers, as far as that can be told.
+
+    A module knows the axes of one layer. Without it, only a bias gives a stack away.
+    """
+    weight = _shape_of(layer, "kernel", leaves) or _shape_of(layer, "weight", leaves)
+    kind = _kind_of_module(module)
+    if is_instance(module, "flax.nnx", "LinearGeneral"):
+        own_axes = len(module.batch_axis) + len(module.in_features) + len(module.out_features)
+    elif kind == "linear":
+        own_axes = 2
+    elif kind in ("conv", "conv_transpose"):
+        own_axes = 2 + np.size(module.kernel_size)
+    else:
+        return _stacked_axes_by_names(layer, leaves)
+    return max(len(weight) - own_axes, 0)
+
+
+def _stacked_axes_by_names(layer: str, leaves: Mapping[str, Any]) -> int:
+    kernel, bias = (_shape_of(layer, field, leaves) for field in ("kernel", "bias"))
+    parent, _, child = layer.rpartition(".")
+    if child in _ATTENTION and len(kernel) >= 3:
+        stacked = len(kernel) - 3
+        if _is_flax_attention(parent, leaves, stacked):
+            return stacked
+    return len(bias) - 1 if _is_stack(kernel, bias) else 0
+
+
+def _is_stack(kernel: Shape, bias: Shape) -> bool:
+    return 1 < len(bias) < len(kernel) and bias == (*kernel[: len(bias) - 1], kernel[-1])
+
+
+def _is_flax_attention(name: str, leaves: Mapping[str, Any], stacked: int) -> bool:
+    """Three kernels of `(features, heads, size)`, and `out` of `(heads, size, features)`."""
+    prefix = f"{name}." if name else ""
+    kernels = [_shape_of(prefix + child, "kernel", leaves)[stacked:] for child in _ATTENTION]
+    if any(len(kernel) != 3 for kernel in kernels):
+        return False
+    query, _, value, out = kernels
+    out_bias = _shape_of(f"{prefix}out", "bias", leaves)[stacked:]
+    return out[:2] == (query[1], value[2]) and len(out_bias) < 2
+
+
+def _shape_of(layer: str, field: str, leaves: Mapping[str, Any]) -> Shape:
+    """The empty shape if the layer has no such leaf."""
+    return np.shape(leaves.get(f"{layer}.{field}" if layer else field))
 
 
 def _nodes(node: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:

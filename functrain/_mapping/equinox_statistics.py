@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
+import numpy as np
+
 from functrain._mapping.layouts import SAME, Layout
 from functrain._trees.leaves import Leaves, is_instance
 
@@ -14,6 +17,8 @@ class Statistics(NamedTuple):
     """For each leaf that holds a statistic, the name that it would have on its layer."""
     settled: dict[str, Any]
     """Leaves that torch lacks, and the values that say that the statistics are ready for use."""
+    flags: dict[str, str]
+    """For each leaf that holds a statistic, the settled leaf that goes with it."""
 
 
 def is_model_with_state(tree: Any) -> bool:
@@ -23,7 +28,7 @@ def is_model_with_state(tree: Any) -> bool:
 def find_statistics(tree: Any, leaves: Leaves, modules: Mapping[str, Any]) -> Statistics:
     """Statistics lie in the `State` of a `(model, state)` pair, or else in the layer's indices."""
     markers = list(tree[1].tree_flatten()[1]) if is_model_with_state(tree) else []
-    found = Statistics({}, {})
+    found = Statistics({}, {}, {})
     for layer, module in modules.items():
         if not is_instance(module, "equinox.nn", "BatchNorm"):
             continue
@@ -39,11 +44,19 @@ def find_statistics(tree: Any, leaves: Leaves, modules: Mapping[str, Any]) -> St
         )
         if flag not in leaves:
             continue
-        layout = _debiased(module.momentum, int(leaves[flag])) if debiased else SAME
-        found.settled[flag] = _LONG_AGO if debiased else False
+        layout = _debiased(module.momentum, _count(leaves[flag])) if debiased else SAME
+        found.settled[flag] = np.full(np.shape(leaves[flag]), _LONG_AGO if debiased else False)
+        found.flags[f"{pair}.0"] = found.flags[f"{pair}.1"] = flag
         found.renamed[f"{pair}.0"] = f"{prefix}running_mean", layout
         found.renamed[f"{pair}.1"] = f"{prefix}running_var", layout
     return found
+
+
+def _count(counter: Any) -> int:
+    """Stacked layers have all been called equally often. A template has not been called."""
+    if isinstance(counter, jax.ShapeDtypeStruct | jax.core.Tracer):
+        return 0
+    return int(np.max(np.asarray(counter)))
 
 
 def _debiased(momentum: float, count: int) -> Layout:

@@ -1,12 +1,13 @@
 """How a weight's axes lie in PyTorch and here."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from functrain._base.types import HostArray
+from functrain._base.types import HostArray, Shape
 from functrain._frameworks.layers import LINEN_CONV_TRANSPOSE
 from functrain._trees.leaves import is_instance
 
@@ -23,11 +24,11 @@ class Layout(NamedTuple):
     to_torch: Callable[[Any], Any]
 
 
-def torch_shape(layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
+def torch_shape(layout: Layout, shape: Shape) -> Shape:
     return tuple(layout.to_torch(np.broadcast_to(np.float32(0), shape)).shape)
 
 
-def our_shape(layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
+def our_shape(layout: Layout, shape: Shape) -> Shape:
     return tuple(layout.from_torch(np.broadcast_to(np.float32(0), shape)).shape)
 
 
@@ -48,16 +49,29 @@ NAMED = {
     ),
     "conv1d": SAME,  # GPT-2's Conv1D is a Linear that is stored as flax stores one
 }
+# These two depend on the leaf's shape, so `with_heads` makes them.
+LAYOUT_NAMES = (*NAMED, "split_heads", "merge_heads")
 
 
-def default_layout(name: str, shape: tuple[int, ...], module: Any) -> Layout:
+# Layouts that are made for a shape are cached, so that leaves which are alike compare as equal.
+@functools.cache
+def with_heads(shape: Shape, input_axes: int, *, transposed: bool = True) -> Layout:
+    """For a Linear's kernel whose inputs, the first `input_axes`, or outputs are several axes."""
+    matrix = math.prod(shape[:input_axes]), math.prod(shape[input_axes:])
+    if transposed:
+        return Layout(lambda w: w.T.reshape(shape), lambda w: w.reshape(matrix).T)
+    return Layout(lambda w: w.reshape(shape), lambda w: w.reshape(matrix))
+
+
+@functools.cache
+def flattened(shape: Shape) -> Layout:
+    """For a bias that has more axes than torch's one."""
+    return Layout(lambda w: w.reshape(shape), lambda w: w.reshape(-1))
+
+
+def default_layout(name: str, shape: Shape, module: Any) -> Layout:
     """The layout that the type of the leaf's module calls for, or else the leaf's name."""
     layer, _, field = name.rpartition(".")
-    if is_instance(module, "flax.nnx", "LinearGeneral") and field in ("kernel", "bias"):
-        outputs = math.prod(module.out_features)
-        if field == "bias":
-            return _reshaped(shape)
-        return Layout(lambda w: w.T.reshape(shape), lambda w: w.reshape(-1, outputs).T)
     if field == "kernel" and len(shape) > 2:
         if is_instance(module, "flax.nnx", "ConvTranspose"):
             return NAMED["conv" if module.transpose_kernel else "conv_transpose"]
@@ -66,16 +80,27 @@ def default_layout(name: str, shape: tuple[int, ...], module: Any) -> Layout:
         return NAMED["linear"]
     transposed = is_instance(module, "equinox.nn", "ConvTranspose")
     if field == "bias" and (transposed or is_instance(module, "equinox.nn", "Conv")):
-        return _reshaped(shape)
+        return flattened(shape)
     if field == "weight" and transposed:
         return _equinox_conv_transpose(module.groups)
     return SAME
 
 
-def _reshaped(shape: tuple[int, ...]) -> Layout:
-    return Layout(lambda w: w.reshape(shape), lambda w: w.reshape(-1))
+def output_axis(name: str, shape: Shape, module: Any) -> int:
+    """The axis along which torch counts the output features of the leaf's tensor."""
+    layer, _, field = name.rpartition(".")
+    if len(shape) < 2 or field == "bias":
+        return 0
+    is_embedding = field == "embedding" or is_instance(module, "equinox.nn", "Embedding")
+    is_transposed = (
+        is_instance(module, "flax.nnx", "ConvTranspose")
+        or is_instance(module, "equinox.nn", "ConvTranspose")
+        or LINEN_CONV_TRANSPOSE.search(layer)
+    )
+    return 1 if is_embedding or is_transposed else 0
 
 
+@functools.cache
 def _equinox_conv_transpose(groups: int) -> Layout:
     def swap_channels(weight: HostArray) -> HostArray:
         first, second, *window = weight.shape

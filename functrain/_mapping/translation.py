@@ -1,107 +1,166 @@
-"""For each of our leaves, its names in PyTorch and its layout."""
+"""For each of our leaves, its tensors in PyTorch, and the way between the two."""
 
 import math
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from functrain._base.types import HostArray, PyTree
-from functrain._frameworks.layers import modules
-from functrain._mapping.entries import Entry, NameMapping, ParsedMapping
-from functrain._mapping.equinox_statistics import find_statistics, is_model_with_state
-from functrain._mapping.layouts import SAME, Layout, default_layout, torch_shape
-from functrain._trees.leaves import Leaves, flatten, is_array, is_instance, refuse, shown
+from functrain._base.types import HostArray, PyTree, Shape
+from functrain._mapping.entries import NameMapping, ParsedMapping
+from functrain._mapping.link import Link
+from functrain._mapping.linking import Linker
+from functrain._trees.leaves import refuse, shown
 from functrain._trees.ties import check_ties
-
-_COLLECTIONS = {"params", "batch_stats", "buffers"}
-_WEIGHTS = {"kernel", "embedding", "scale"}
-_UNCHANGED = Entry("", "", None)
-
-
-class Link(NamedTuple):
-    names: tuple[str, ...]
-    """torch's names for the leaf: more than one if it is tied."""
-    layout: Layout
 
 
 class Translation:
-    """Worked out from our side alone, so that it is the same in both directions."""
+    """Worked out from our side, so that it is the same in both directions.
+
+    Only the sizes of joined parts, and head axes that nothing else gives away, come from torch's
+    side, through `learn`. A tensor goes by the first of its names, since a tied one has several.
+    """
 
     def __init__(
-        self, tree: PyTree, mapping: NameMapping | None, ties: Mapping[str, str] | None = None
+        self,
+        tree: PyTree,
+        mapping: NameMapping | None,
+        ties: Mapping[str, str] | None = None,
+        *,
+        is_whole_model: bool = True,
     ) -> None:
         self.mapping = ParsedMapping(mapping)
-        self._modules, self._paired = modules(tree), is_model_with_state(tree)
-        self.leaves = _weights(flatten(tree))
-        self._roots = _collection_roots(self.leaves)
-        self._used: set[Entry] = set()
-        self._statistics = find_statistics(tree, self.leaves, self._modules)
-        self.settled = self._statistics.settled
-        self.links = {name: self._link(name) for name in self.leaves if name not in self.settled}
+        self.linker = Linker(tree, self.mapping)
+        self.leaves = self.linker.leaves
+        self.settled = self.linker.statistics.settled
+        self.links = self._links()
+        """Each leaf's link. The leaves that a tensor is split over share one."""
         self._refuse_shared_names()
-        self._tie(ties or {})
-        self._owners = {torch: ours for ours, link in self.links.items() for torch in link.names}
-        for entry in self.mapping.entries:
-            if entry.layout is not None and entry not in self._used:
-                # No other check would notice: a square matrix fits in either layout.
-                warnings.warn(f"mapping: {entry.ours!r} gives a layout to no leaf", stacklevel=3)
+        self.ties = self._checked_ties(ties)
+        self._tie()
+        self._places = self._find_places()
+        doubts = self.linker.overruled_entries()
+        if is_whole_model:
+            doubts += self.linker.idle_entries()
+        for doubt in doubts:
+            warnings.warn(doubt, stacklevel=3)
 
     def unwrapped(self, torch_name: str) -> str:
         """The name without what DistributedDataParallel and `torch.compile` put into it."""
         parts = [part for part in torch_name.split(".") if part != "_orig_mod"]
-        while ".".join(parts) not in self._owners and "module" in parts[:-1]:
+        while ".".join(parts) not in self._places and "module" in parts[:-1]:
             parts.remove("module")
         return ".".join(parts)
 
-    def ordered(self, order: Iterable[str], required: Iterable[str]) -> list[str]:
-        """Our names for torch's `order`, which must cover the `required` leaves."""
-        order = [self.unwrapped(name) for name in order]
-        ours = [self._owners[name] for name in order if name in self._owners]
-        listed = set(ours)
-        refuse(
-            "order does not fit the parameters",
-            [f"only in order: {name!r}" for name in order if name not in self._owners]
-            + [self.only_ours(name) for name in required if name not in listed]
-            + [
-                f"{shown(n)} is named twice"
-                for n in listed
-                if len(ours) > len(listed) and ours.count(n) > 1
-            ],
-        )
-        return ours
-
-    def torch_order(self, order: Iterable[str], required: Iterable[str]) -> list[str]:
-        """`order`, checked, with each tensor under the first of its names."""
-        return [self.links[name].names[0] for name in self.ordered(order, required)]
-
-    def tensors_of(self, name: str) -> list[str]:
-        """The tensors of torch's that our leaf holds values of, each by the first of its names."""
-        return [self.links[name].names[0]]
-
-    def leaves_of(self, torch_name: str) -> list[str]:
-        """Our leaves that hold the values of torch's tensor."""
-        return [self._owners[torch_name]]
+    def is_known(self, torch_name: str) -> bool:
+        return torch_name in self._places
 
     def first_name(self, torch_name: str) -> str | None:
         """The first of the names of the tensor that torch calls this, if it is one of ours."""
-        owner = self._owners.get(self.unwrapped(torch_name))
-        return None if owner is None else self.links[owner].names[0]
+        name = self.unwrapped(torch_name)
+        if name not in self._places:
+            return None
+        leaf, index = self._places[name]
+        return self.links[leaf].tensors[index][0]
 
-    def tensor_shape(self, torch_name: str) -> tuple[int, ...]:
-        return self.torch_shape(self._owners[torch_name])
+    def tensors_of(self, name: str) -> list[str]:
+        """The tensors that our leaf holds values of, layer after layer."""
+        return self.links[name].first_names
 
-    def is_known(self, torch_name: str) -> bool:
-        return torch_name in self._owners
+    def leaves_of(self, torch_name: str) -> list[str]:
+        """Our leaves that hold the values of torch's tensor."""
+        leaves = self.links[self._places[torch_name][0]].leaves
+        aliases = [alias for alias, source in self.ties.items() if source in leaves]
+        return [*leaves, *filter(self.links.__contains__, aliases)]
+
+    def links_of(self, names: Iterable[str]) -> list[Link]:
+        """The links of these leaves, each once."""
+        return list(dict.fromkeys(self.links[name] for name in names))
+
+    def tensor_shape(self, torch_name: str) -> Shape:
+        leaf, index = self._places[torch_name]
+        packing = self.links[leaf].checked_packing()
+        return packing.part_shapes()[index % packing.parts]
+
+    def torch_shape(self, name: str) -> Shape:
+        """For a link that is one to one, the shape of the leaf's tensor."""
+        return self.links[name].packing.joined_shape()
 
     def only_ours(self, name: str) -> str:
-        return f"only here: {shown(name)}, which torch would call {self.links[name].names[0]!r}"
+        return f"only here: {shown(name)}, which torch would call {self.links[name].torch_shown}"
 
-    def torch_shape(self, name: str) -> tuple[int, ...]:
-        return torch_shape(self.links[name].layout, np.shape(self.leaves[name]))
+    def learn(self, shapes: Mapping[str, Shape]) -> None:
+        """Take what our side leaves open from the shapes of tensors, under any of their names."""
+        for link in self.links_of(self.links):
+            if not (link.packing.lacks_sizes or link.may_have_heads):
+                continue
+            for layer in link.packing.by_layer(link.tensors):
+                found = [_first_found(names, shapes) for names in layer]
+                if None not in found:
+                    self.links.update(dict.fromkeys(link.leaves, link.fitted_to(found)))
+                    break
+
+    def to_torch(self, values: Mapping[str, Any]) -> dict[str, HostArray]:
+        """Arrays for some of our leaves, as the tensors that they make up, on the host."""
+        tensors: dict[str, HostArray] = {}
+        for link in self.links_of(self.without_aliases(values)):
+            check_complete(link.torch_shown, link.leaves, values)
+            arrays = [np.asarray(values[name]) for name in link.leaves]
+            converted = map(np.asarray, link.checked_packing().to_torch(arrays))
+            tensors.update(zip(link.first_names, converted, strict=True))
+        return tensors
+
+    def from_torch(self, tensors: Mapping[str, Any]) -> dict[str, HostArray]:
+        """Arrays for some of torch's tensors, under any of their names, as our leaves."""
+        by_first_name = {}
+        for name, tensor in tensors.items():
+            first_name = self.first_name(name)
+            if first_name is None:
+                raise ValueError(f"only in torch: {name!r}")
+            by_first_name[first_name] = np.asarray(tensor)
+        self.learn({name: tensor.shape for name, tensor in by_first_name.items()})
+        values: dict[str, HostArray] = {}
+        for link in self.links_of(self.links):
+            if by_first_name.keys().isdisjoint(link.first_names):
+                continue
+            check_complete(link.ours_shown, link.first_names, by_first_name)
+            arrays = [by_first_name[name] for name in link.first_names]
+            problems = link.shape_problems(link.first_names, [array.shape for array in arrays])
+            refuse("the tensors do not fit", problems)
+            values.update(zip(link.leaves, link.checked_packing().from_torch(arrays), strict=True))
+        return values
+
+    def without_aliases(self, names: Iterable[str]) -> list[str]:
+        """Of tied leaves that are both among `names`, only the source."""
+        present = dict.fromkeys(names)
+        return [name for name in present if self.ties.get(name) not in present]
+
+    def torch_order(self, order: Iterable[str], required: Iterable[str]) -> list[str]:
+        """The tensors of `order`, which must cover the `required` leaves."""
+        problems, tensors = [], []
+        for name in order:
+            first_name = self.first_name(name)
+            if first_name is None:
+                problems.append(f"only in order: {self.unwrapped(name)!r}")
+            else:
+                tensors.append(first_name)
+        counts = Counter(tensors)
+        for name in required:
+            absent = [tensor for tensor in self.tensors_of(name) if tensor not in counts]
+            if absent == self.tensors_of(name):
+                problems.append(self.only_ours(name))
+            elif absent:
+                problems.append(f"{shown(name)} also holds {absent}, which order lacks")
+        problems += [f"{name!r} is named twice" for name, count in counts.items() if count > 1]
+        refuse("order does not fit the parameters", problems)
+        return tensors
+
+    def ordered(self, order: Iterable[str], required: Iterable[str]) -> list[str]:
+        """For each tensor of `order`, the first of our leaves that holds it."""
+        return [self._places[name][0] for name in self.torch_order(order, required)]
 
     def split(self, vector: HostArray, names: Sequence[str], what: str) -> dict[str, HostArray]:
         """A flat vector cut into torch's tensors `names`."""
@@ -112,76 +171,69 @@ class Translation:
         pieces = zip(names, shapes, ends, ends[1:], strict=False)
         return {name: vector[start:end].reshape(shape) for name, shape, start, end in pieces}
 
-    def _link(self, name: str) -> Link:
-        shape = np.shape(self.leaves[name]) if name in self.leaves else ()
-        layout = default_layout(name, shape, self._modules.get(name.rpartition(".")[0]))
-        name, layout = self._statistics.renamed.get(name, (name, layout))
-        root = "0." if self._paired else next(r for r in self._roots if name.startswith(r))
-        short, field = name.removeprefix(root), self._torch_field(name)
-        names = []
-        for entry, branch, rest in self.mapping.best(name, short) or [(_UNCHANGED, "", short)]:
-            # An entry for a branch renames the way to the leaf; its last part follows the defaults.
-            below = [rest.rpartition(".")[0], field] if rest else []
-            names.append(".".join(part for part in (branch, *below) if part))
-            if entry.layout and (not rest or len(shape) > 1):
-                layout = entry.layout
-            self._used.add(entry)
-        return Link(tuple(names), layout if shape else SAME)
-
-    def _torch_field(self, name: str) -> str:
-        field = name.rpartition(".")[2]
-        layer = name.removesuffix(field)
-        if field in ("mean", "var") and all(f"{layer}{s}" in self.leaves for s in ("mean", "var")):
-            return f"running_{field}"
-        return "weight" if field in _WEIGHTS else field
+    def _links(self) -> dict[str, Link]:
+        names = [name for name in self.leaves if name not in self.settled]
+        links: dict[str, Link] = {}
+        for name in names:
+            if name not in links:
+                link = self.linker.link(name)
+                links.update(dict.fromkeys(link.leaves, link))
+        return {name: links[name] for name in names}
 
     def _refuse_shared_names(self) -> None:
-        owners: dict[str, str] = {}
-        refuse(
-            "leaves would share a name in torch; tell them apart in mapping",
-            [
-                f"{owners[torch]!r} and {ours!r} would both be {torch!r}"
-                for ours, link in self.links.items()
-                for torch in link.names
-                if owners.setdefault(torch, ours) != ours
-            ],
-        )
+        owners: dict[str, Link] = {}
+        problems = []
+        for link in self.links_of(self.links):
+            for names in link.tensors:
+                for name in names:
+                    owner = owners.setdefault(name, link)
+                    if owner is not link:
+                        both = f"{owner.ours_shown} and {link.ours_shown}"
+                        problems.append(f"{both} would both be {name!r}")
+        refuse("leaves would share a name in torch; tell them apart in mapping", problems)
 
-    def _tie(self, ties: Mapping[str, str]) -> None:
-        check_ties(self.leaves, ties)
-        for source in dict.fromkeys(ties.values()):
-            members = [source, *(alias for alias in ties if ties[alias] == source)]
-            names = tuple(dict.fromkeys(n for member in members for n in self._link(member).names))
-            for member in filter(self.links.__contains__, members):
-                self.links[member] = self.links[member]._replace(names=names)
+    def _checked_ties(self, ties: Mapping[str, str] | None) -> dict[str, str]:
+        """The given ties, and those that a resolved mapping has for the leaves of this tree."""
+        check_ties(self.leaves, ties or {})
+        roots = dict.fromkeys(map(self.linker.root, self.links))
+        known = {}
+        for alias, source in self.mapping.ties.items():
+            for root in roots:
+                if root + source in self.links:
+                    known[root + alias] = root + source
+        return known | dict(ties or {})
+
+    def _tie(self) -> None:
+        for source in dict.fromkeys(self.ties.values()):
+            aliases = [alias for alias in self.ties if self.ties[alias] == source]
+            patterns = list(self.links[source].patterns)
+            for alias in aliases:
+                patterns += self.linker.patterns(alias)
+            if len({(len(parts), parts[0].count("#")) for parts in patterns}) > 1:
+                raise ValueError(
+                    f"ties: {source!r} and {aliases} are stacked or joined in different ways, as "
+                    f"{[' + '.join(parts) for parts in patterns]}"
+                )
+            for link in self.links_of(filter(self.links.__contains__, [source, *aliases])):
+                tied = replace(link, patterns=tuple(dict.fromkeys(patterns)))
+                self.links.update(dict.fromkeys(link.leaves, tied))
+
+    def _find_places(self) -> dict[str, tuple[str, int]]:
+        """For each of torch's names, a leaf, and the number of the tensor in that leaf's link."""
+        places = {}
+        for link in self.links_of(self.without_aliases(self.links)):
+            for index, names in enumerate(link.tensors):
+                for name in names:
+                    places[name] = link.leaves[0], index
+        return places
 
 
-def _weights(leaves: Leaves) -> Leaves:
-    """The leaves that a `state_dict` would hold: no settings, functions or random streams."""
-    floating = leaves.floating()
-    nodes = dict(zip(leaves.source.names, leaves.source.nodes, strict=True))
-    return leaves.only(
-        name
-        for name, leaf in leaves.items()
-        if (
-            name in floating
-            or (is_array(leaf) and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
-        )
-        and not is_instance(nodes[name], "flax.nnx", "RngState")
-    )
+def check_complete(whole: str, pieces: Sequence[str], given: Mapping[str, Any]) -> None:
+    absent = [name for name in pieces if name not in given]
+    if absent:
+        present = next(name for name in pieces if name in given)
+        raise ValueError(f"{whole} is made of {present!r} and also of {absent}, which are left out")
 
 
-def _collection_roots(names: Iterable[str], root: str = "") -> list[str]:
-    """The prefixes, such as `params.`, of a tree that has nothing but collections at its top."""
-    names = list(names)
-    heads = {name.partition(".")[0] if "." in name else "" for name in names}
-    if not heads or not heads <= _COLLECTIONS:
-        return [root]
-    return [
-        found
-        for head in heads
-        for found in _collection_roots(
-            (name.partition(".")[2] for name in names if name.startswith(f"{head}.")),
-            f"{root}{head}.",
-        )
-    ] + [root]
+def _first_found(names: Sequence[str], shapes: Mapping[str, Shape]) -> Any:
+    return next((tuple(shapes[name]) for name in names if name in shapes), None)

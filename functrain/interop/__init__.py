@@ -8,16 +8,16 @@ from functrain._mapping.layouts import Layout
 from functrain._torch_files.loading import load
 from functrain._torch_files.placeholder import Placeholder
 from functrain._torch_files.saving import save
+from functrain.interop._averages import export_ema, import_ema
 from functrain.interop._export_optimizer import export_optimizer_state, export_scheduler_state
 from functrain.interop._import_optimizer import import_optimizer_state
 from functrain.interop._loss_scale import export_loss_scale, import_loss_scale
 from functrain.interop._tensors import to_torch
 from functrain.interop._weights import (
-    export_ema,
     export_flat,
     export_weights,
-    import_ema,
     import_flat,
+    import_partial,
     import_weights,
     resolve_mapping,
 )
@@ -35,6 +35,7 @@ __all__ = [
     "import_flat",
     "import_loss_scale",
     "import_optimizer_state",
+    "import_partial",
     "import_weights",
     "load",
     "resolve_mapping",

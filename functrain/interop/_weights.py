@@ -1,19 +1,22 @@
-"""Weights and their averages, in both directions."""
+"""Weights, in both directions."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from functrain._base.types import HostArray, PyTree
 from functrain._frameworks.tensors import on_host
 from functrain._mapping.entries import NameMapping
 from functrain._mapping.layouts import Layout
+from functrain._mapping.resolved import ResolvedLayout, ResolvedMapping
 from functrain._mapping.translation import Translation
 from functrain._numerics.arithmetic import dtype_of, working_dtype
 from functrain._numerics.placement import copied_like
-from functrain._trees.leaves import refuse, shown
+from functrain._trees.leaves import refuse
+from functrain.checkpoint import LeftOut
+from functrain.interop._matching import Matching, match, tensor_shapes
 from functrain.interop._tensors import owned
 
 
@@ -26,38 +29,78 @@ def import_weights(
 ) -> PyTree:
     """`like` with the values of a torch `state_dict`: the counterpart of `load_state_dict`.
 
-    Each leaf keeps its dtype and sharding. Names and layouts follow from module types, leaf names
-    and `mapping`, never from shapes. With `ties`, the `{alias: source}` map of `tree.tie`, the
-    file may hold any of a tied weight's names. Anything unmatched is an error.
+    Anything unmatched is an error, which suggests entries for `mapping`. To load only what fits,
+    use `import_partial`.
+
+    Args:
+        state_dict: torch's tensors, or numpy arrays, by name.
+        like: The tree to fill. Each leaf keeps its dtype and sharding, and may be a
+            `jax.ShapeDtypeStruct`.
+        mapping: From torch's names to ours, where the defaults do not fit. It can rename, give
+            layouts, stack layers with `#`, and join or split tensors with `+`.
+        ties: The `{alias: source}` map of `tree.tie`. The file may hold any of a tie's names.
 
     >>> like = {"fc": {"kernel": jnp.zeros((2, 1))}}
     >>> import_weights({"module.fc.weight": np.array([[1.0, 2.0]])}, like)["fc"]["kernel"].tolist()
     [[1.0], [2.0]]
     """
-    if not isinstance(state_dict, Mapping):
-        raise TypeError(f"state_dict must be a dict of tensors, got {type(state_dict).__name__}")
+    return import_strictly(state_dict, Translation(like, mapping, ties))
+
+
+def import_strictly(
+    state_dict: Mapping[str, Any], translation: Translation, *, needs_every_leaf: bool = True
+) -> PyTree:
+    matching = match(state_dict, translation, obey_none=False)
+    if not needs_every_leaf:
+        matching.missing.clear()
+    _refuse_leftovers(matching, translation)
+    if matching.overruled:
+        name, key = next(iter(matching.overruled.items()))
+        warnings.warn(
+            f"mapping[{key!r}] is None, but {name!r} has a leaf here, and so it was loaded. "
+            "interop.import_partial leaves such tensors out.",
+            stacklevel=3,
+        )
+    return _filled(translation, _converted(matching))
+
+
+def import_partial(
+    state_dict: Mapping[str, Any],
+    like: PyTree,
+    mapping: NameMapping | None = None,
+    *,
+    ties: Mapping[str, str] | None = None,
+) -> tuple[PyTree, LeftOut]:
+    """Import the tensors that fit `like`, keep its own for the rest, and say what was left out.
+
+    It is for a file of adapters, or a model with a new head. A leaf is loaded whole or not at
+    all, also if it is a stack. The report has our names for `missing` and `mismatched` leaves,
+    and torch's for `unused` tensors.
+
+    Args:
+        state_dict: torch's tensors, or numpy arrays, by name.
+        like: The tree to fill, with the values to keep.
+        mapping: As for `import_weights`. Here `None` also leaves out tensors that would fit.
+        ties: As for `import_weights`.
+
+    >>> saved = {"body.bias": np.ones(2), "head.bias": np.ones(10)}
+    >>> like = {"body": {"bias": jnp.zeros(2)}, "head": {"bias": jnp.zeros(3)}}
+    >>> params, left_out = import_partial(saved, like)
+    >>> params["body"]["bias"].tolist(), list(left_out.mismatched)
+    ([1.0, 1.0], ['head.bias'])
+    """
     translation = Translation(like, mapping, ties)
-    found, problems = {}, []
-    for written, value in state_dict.items():
-        name = translation.unwrapped(str(written))
-        if name in found:
-            problems.append(f"torch has {name!r} twice, under different wrappers")
-        elif translation.is_known(name):
-            found[name] = on_host(value)
-        elif not (translation.mapping.ignores(name) or name.endswith("num_batches_tracked")):
-            hint = ", a dict: is that the state_dict?" if isinstance(value, Mapping) else ""
-            problems.append(f"only in torch: {written!r}{hint}")
-    values, missing = {}, []
-    for name, link in translation.links.items():
-        copies = {torch: found[torch] for torch in link.names if torch in found}
-        if not copies:
-            missing.append(translation.only_ours(name))
-        elif problem := _misfit(translation, name, copies):
-            problems.append(problem)
-        else:
-            values[name] = link.layout.from_torch(next(iter(copies.values())))
-    refuse("the state_dict does not fit; see interop's mapping", _interleaved(problems, missing))
-    return _filled(translation, values | translation.settled)
+    matching = match(state_dict, translation, obey_none=True)
+    refuse("the state_dict has these twice, under different wrappers", matching.repeated)
+    left_out = LeftOut({}, {}, {})
+    for link in matching.missing:
+        for name in link.leaves:
+            left_out.missing[name] = _described(translation.leaves[name])
+    for name, value in matching.unused.items():
+        left_out.unused[name] = _described(value)
+    for link, problems in matching.mismatched.items():
+        left_out.mismatched.update(dict.fromkeys(link.leaves, problems[0]))
+    return _filled(translation, _converted(matching)), left_out
 
 
 def export_weights(
@@ -65,123 +108,165 @@ def export_weights(
 ) -> dict[str, HostArray]:
     """A `state_dict` of numpy arrays: the inverse of `import_weights`.
 
+    Args:
+        params: The weights, and any buffers.
+        mapping: As for `import_weights`. If it joins several of torch's tensors into one leaf,
+            `resolve_mapping` must have told it their sizes.
+        ties: As for `import_weights`. The result has each of a tie's names.
+
     >>> export_weights({"fc": {"kernel": jnp.zeros((2, 1))}})["fc.weight"].shape
     (1, 2)
     """
     translation = Translation(params, mapping, ties)
     state_dict: dict[str, HostArray] = {}
-    for name, link in translation.links.items():
-        if name not in (ties or {}):
-            state_dict |= dict.fromkeys(link.names, owned(_in_torch_layout(translation, name)))
+    for link in translation.links_of(translation.without_aliases(translation.links)):
+        tensors = translation.to_torch(_on_host(translation, link.leaves))
+        for names in link.tensors:
+            state_dict |= dict.fromkeys(names, owned(tensors[names[0]]))
     return state_dict
-
-
-def import_ema(
-    state_dict: Mapping[str, Any],
-    like: PyTree,
-    mapping: NameMapping | None = None,
-    *,
-    ties: Mapping[str, str] | None = None,
-) -> PyTree:
-    """`import_weights` for an average: a copy of the model, or torch's `AveragedModel`.
-
-    >>> import_ema({"n_averaged": 3, "module.bias": np.ones(1)}, {"bias": jnp.zeros(1)})
-    {'bias': Array([1.], dtype=float32)}
-    """
-    return import_weights(state_dict, like, {"n_averaged": None, **(mapping or {})}, ties=ties)
-
-
-def export_ema(
-    average: PyTree,
-    mapping: NameMapping | None = None,
-    *,
-    ties: Mapping[str, str] | None = None,
-    n_averaged: int | None = None,
-) -> dict[str, HostArray]:
-    """`export_weights` for an average. With `n_averaged`, it is an `AveragedModel`'s `state_dict`.
-
-    >>> list(export_ema({"bias": jnp.zeros(1)}, n_averaged=3))
-    ['n_averaged', 'module.bias']
-    """
-    weights = export_weights(average, mapping, ties=ties)
-    if n_averaged is None:
-        return weights
-    wrapped = {f"module.{name}": value for name, value in weights.items()}
-    return {"n_averaged": np.array(n_averaged, np.int64), **wrapped}
 
 
 def import_flat(
     vector: Any, like: PyTree, order: Sequence[str], mapping: NameMapping | None = None
 ) -> PyTree:
-    """`like` with the values of AniGen's flat master, which holds torch's parameters `order`.
+    """`like` with the values of AniGen's flat master.
 
-    Unlike `precision.unflatten`, it translates names and layouts. Leaves not in `order` stay.
+    Unlike `precision.unflatten`, it translates names and layouts.
+
+    Args:
+        vector: The flat master.
+        like: The tree to fill. Leaves that are not in `order` stay.
+        order: torch's names for the parameters that the vector holds, in its order.
+        mapping: As for `export_weights`, since a flat vector tells no sizes.
 
     >>> import_flat(np.arange(4.0), {"kernel": jnp.zeros((2, 2))}, ["weight"])["kernel"].tolist()
     [[0.0, 2.0], [1.0, 3.0]]
     """
     translation = Translation(like, mapping)
-    pieces = translation.split(on_host(vector), translation.torch_order(order, ()), "vector")
-    values = {}
-    for name, piece in zip(translation.ordered(order, ()), pieces.values(), strict=True):
-        values[name] = translation.links[name].layout.from_torch(piece)
-    return _filled(translation, values)
+    tensors = translation.split(on_host(vector), translation.torch_order(order, ()), "vector")
+    return _filled(translation, translation.from_torch(tensors))
 
 
 def export_flat(
     params: PyTree, order: Sequence[str], mapping: NameMapping | None = None
 ) -> HostArray:
-    """AniGen's flat master for torch's parameters `order`: the inverse of `import_flat`.
+    """AniGen's flat master: the inverse of `import_flat`.
+
+    Args:
+        params: The weights.
+        order: torch's names for the parameters that the vector is to hold, in its order.
+        mapping: As for `export_weights`.
 
     >>> export_flat({"kernel": jnp.array([[0.0, 2.0], [1.0, 3.0]])}, ["weight"]).tolist()
     [0.0, 1.0, 2.0, 3.0]
     """
     translation = Translation(params, mapping)
-    pieces = (_in_torch_layout(translation, name) for name in translation.ordered(order, ()))
+    names = translation.torch_order(order, ())
+    leaves = {leaf for name in names for leaf in translation.leaves_of(name)}
+    tensors = translation.to_torch(_on_host(translation, leaves))
+    pieces = [tensors[name] for name in names]
     return np.concatenate([piece.astype(working_dtype(piece)).ravel() for piece in pieces])
 
 
 def resolve_mapping(
-    like: PyTree, mapping: NameMapping | None = None
+    like: PyTree,
+    mapping: NameMapping | None = None,
+    *,
+    state_dict: Mapping[str, Any] | None = None,
+    ties: Mapping[str, str] | None = None,
 ) -> dict[str, tuple[str, Layout]]:
-    """The mapping that `like` ends up with, leaf by leaf.
+    """The mapping that `like` ends up with, leaf by leaf, to use in place of `mapping`.
 
-    Take it from a module to use on trees that have lost the module's types, such as `nnx.State`.
+    It remembers the types of the modules in `like`, for trees that have lost them, such as an
+    `nnx.State`. It also serves a part of `like`, and keeps the effect of `None` entries and ties.
+
+    Args:
+        like: The model, or a tree with its shapes.
+        mapping: As for `import_weights`.
+        state_dict: torch's weights, of which only the shapes are read. They tell the sizes of the
+            parts that `+` joins, which an export, Muon and Adafactor cannot know otherwise.
+        ties: As for `import_weights`.
 
     >>> {torch: ours for torch, (ours, _) in resolve_mapping({"fc": {"scale": 1.0}}).items()}
     {'fc.weight': 'fc.scale'}
+    >>> like, saved = {"kv": jnp.arange(3.0)}, {"k": np.zeros(1), "v": np.zeros(2)}
+    >>> export_weights(like, resolve_mapping(like, {"k + v": "kv"}, state_dict=saved))["v"]
+    array([1., 2.], dtype=float32)
     """
-    links = Translation(like, mapping).links
-    return {torch: (ours, link.layout) for ours, link in links.items() for torch in link.names}
+    translation = Translation(like, mapping, ties)
+    if state_dict is not None:
+        shapes = tensor_shapes(state_dict, translation)
+        translation.learn(shapes)
+        _refuse_unfitting_parts(translation, shapes)
+    resolved, linker = ResolvedMapping(), translation.linker
+    resolved.given = None if mapping is None else _copied(mapping)
+    resolved.ties = {
+        alias.removeprefix(linker.root(alias)): source.removeprefix(linker.root(source))
+        for alias, source in translation.ties.items()
+    }
+    for link in translation.links_of(translation.links):
+        layout = ResolvedLayout.of(link, linker.root(link.leaves[0]))
+        for parts in linker.patterns(link.leaves[0]):
+            resolved[" + ".join(parts)] = " + ".join(link.leaves), layout
+    return resolved
 
 
-def _in_torch_layout(translation: Translation, name: str) -> HostArray:
-    leaf = translation.leaves[name]
-    values = np.asarray(leaf, getattr(leaf, "dtype", dtype_of(leaf)))
-    return np.asarray(translation.links[name].layout.to_torch(values))
+def _copied(mapping: NameMapping) -> NameMapping:
+    return mapping.copy() if isinstance(mapping, ResolvedMapping) else dict(mapping)
+
+
+def _refuse_unfitting_parts(translation: Translation, shapes: Mapping[str, Any]) -> None:
+    problems = []
+    for link in translation.links_of(translation.links):
+        names = link.first_names
+        if link.packing.lacks_sizes and all(name in shapes for name in names):
+            problems += link.shape_problems(names, [shapes[name] for name in names])
+    refuse("the state_dict does not fit the mapping", problems)
+
+
+def _refuse_leftovers(matching: Matching, translation: Translation) -> None:
+    problems = [f"torch has {name!r} twice, under different wrappers" for name in matching.repeated]
+    for name, value in matching.unused.items():
+        hint = ", a dict: is that the state_dict?" if isinstance(value, Mapping) else ""
+        problems.append(f"only in torch: {name!r}{hint}")
+    for lines in matching.mismatched.values():
+        problems += lines
+    missing = [translation.only_ours(name) for link in matching.missing for name in link.leaves]
+    try:
+        refuse("the state_dict does not fit", _interleaved(problems, missing))
+    except ValueError as error:
+        advice = ["To load only what fits, as for adapters or a new head: interop.import_partial."]
+        raise ValueError("\n".join([str(error), *advice])) from None
+
+
+def _converted(matching: Matching) -> dict[str, HostArray]:
+    values: dict[str, HostArray] = {}
+    for link, tensors in matching.fitting.items():
+        values.update(zip(link.leaves, link.packing.from_torch(tensors), strict=True))
+    return values
+
+
+def _on_host(translation: Translation, names: Iterable[str]) -> dict[str, HostArray]:
+    leaves = {name: translation.leaves[name] for name in names}
+    return {
+        n: np.asarray(leaf, getattr(leaf, "dtype", dtype_of(leaf))) for n, leaf in leaves.items()
+    }
 
 
 def _filled(translation: Translation, values: Mapping[str, Any]) -> PyTree:
-    leaves = translation.leaves
-    return leaves.merge({name: copied_like(value, leaves[name]) for name, value in values.items()})
+    """The tree with these values. Statistics among them are marked as ready for use."""
+    leaves, flags = translation.leaves, translation.linker.statistics.flags
+    settled = {flags[name]: translation.settled[flags[name]] for name in values if name in flags}
+    placed = {
+        name: copied_like(value, leaves[name]) for name, value in {**values, **settled}.items()
+    }
+    return leaves.merge(placed)
 
 
-def _misfit(translation: Translation, name: str, copies: Mapping[str, HostArray]) -> str | None:
-    (first, value), *others = copies.items()
-    for other, copy in others:
-        if not np.array_equal(value, copy, equal_nan=True):
-            return f"{first!r} and {other!r} are tied, but their values differ"
-    if value.shape != (expected := translation.torch_shape(name)):
-        return f"{first!r}: expected shape {expected} for {shown(name)}, found {value.shape}"
-    dtype = dtype_of(translation.leaves[name])
-    if jnp.issubdtype(dtype, jnp.floating) and jnp.issubdtype(value.dtype, jnp.floating):
-        if jnp.finfo(dtype).maxexp >= jnp.finfo(value.dtype).maxexp:
-            return None
-        with np.errstate(over="ignore"):
-            fits = np.array_equal(np.isfinite(value.astype(dtype)), np.isfinite(value))
-    else:
-        fits = value.dtype.kind in "biuf" and np.array_equal(value.astype(dtype), value)
-    return None if fits else f"{first!r}: its {value.dtype} values do not fit in {dtype}"
+def _described(value: Any) -> str:
+    if not hasattr(value, "shape"):
+        return type(value).__name__
+    return f"{str(value.dtype).removeprefix('torch.')}[{','.join(map(str, value.shape))}]"
 
 
 def _interleaved(first: list[str], second: list[str]) -> list[str]:

@@ -1,0 +1,62 @@
+"""Where a state keeps the slots of one layer that are not shaped like their tensors.
+
+Adafactor's row and column averages are such slots. If the layer is one leaf and one tensor, the
+slot takes the leaf's layout where it can. Otherwise it keeps torch's: the slots of several parts
+are joined if they have a row for each output, and else stacked, and each leaf has a copy.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from functrain._base.types import Shape
+from functrain._mapping.layouts import SAME, Layout, our_shape, torch_shape
+from functrain._mapping.packing import Packing, concatenated, cut, with_length
+
+
+def slot_from_torch(packing: Packing, slots: Sequence[Any]) -> Any:
+    """The slots of one layer's tensors, as one array."""
+    if packing.parts == 1:
+        return _layout(packing, np.ndim(slots[0])).from_torch(slots[0])
+    if all(map(functools.partial(_has_rows, packing), slots, packing.sizes or ())):
+        return concatenated(slots, packing.axis)
+    return jnp.stack(slots) if isinstance(slots[0], jax.Array) else np.stack(slots)
+
+
+def slot_to_torch(packing: Packing, slot: Any) -> list[Any]:
+    """The inverse of `slot_from_torch`."""
+    if packing.parts == 1:
+        return [_layout(packing, np.ndim(slot)).to_torch(slot)]
+    sizes = packing.sizes or ()
+    if _has_rows(packing, slot, sum(sizes)):
+        return cut(slot, sizes, packing.axis)
+    return list(slot)
+
+
+def _has_rows(packing: Packing, slot: Any, outputs: int) -> bool:
+    return np.ndim(slot) == len(packing.joined_shape()) and slot.shape[packing.axis] == outputs
+
+
+def _layout(packing: Packing, rank: int) -> Layout:
+    (shape, *others), layout = packing.shapes, packing.layouts[0]
+    follows_leaf = not others and rank == len(shape) and _moves_whole_axes(layout, shape)
+    return layout if follows_leaf else SAME
+
+
+@functools.lru_cache(maxsize=1024)
+def _moves_whole_axes(layout: Layout, shape: Shape) -> bool:
+    """Whether the layout also serves an array in which an axis has been averaged away."""
+    theirs = torch_shape(layout, shape)
+    for axis in range(len(theirs)):
+        reduced = with_length(theirs, axis, 1)
+        try:
+            ours = our_shape(layout, reduced)
+        except (ValueError, IndexError):  # it reshapes or indexes by the weight's own sizes
+            return False
+        if sorted(ours) != sorted(reduced):
+            return False
+    return len(theirs) == len(shape)

@@ -1,0 +1,110 @@
+"""Which tensors of a `state_dict` fill which leaves, and what is left over on each side."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from functrain._base.types import HostArray, Shape
+from functrain._frameworks.tensors import on_host
+from functrain._mapping.link import Link
+from functrain._mapping.translation import Translation
+from functrain._numerics.arithmetic import dtype_of
+
+
+@dataclass
+class Matching:
+    fitting: dict[Link, list[HostArray]] = field(default_factory=dict)
+    """The tensors of each link that the file can fill."""
+    missing: list[Link] = field(default_factory=list)
+    mismatched: dict[Link, list[str]] = field(default_factory=dict)
+    unused: dict[str, Any] = field(default_factory=dict)
+    """The entries of the file that no leaf takes, under the names that they have there."""
+    repeated: list[str] = field(default_factory=list)
+    """The names that the file has twice, under different wrappers."""
+    overruled: dict[str, str] = field(default_factory=dict)
+    """The tensors that a leaf takes although the mapping says `None`, with that entry's key."""
+
+
+def match(state_dict: Mapping[str, Any], translation: Translation, *, obey_none: bool) -> Matching:
+    """With `obey_none`, a `None` in the mapping also drops the tensors that a leaf would take."""
+    check_state_dict(state_dict)
+    matching = Matching()
+    found: dict[str, HostArray] = {}
+    for written, value in state_dict.items():
+        name = translation.unwrapped(str(written))
+        ignoring = translation.mapping.ignoring(name)
+        if name in found:
+            matching.repeated.append(name)
+        elif translation.is_known(name):
+            # An entry that covers every name can only mean those that no leaf takes.
+            keys = [key for key in ignoring if key.strip("*.")]
+            if keys:
+                matching.overruled[name] = keys[0]
+            if not (keys and obey_none):
+                found[name] = on_host(value)
+        elif not (ignoring or name.endswith("num_batches_tracked")):
+            matching.unused[written] = value
+    translation.learn({name: tensor.shape for name, tensor in found.items()})
+    for link in translation.links_of(translation.links):
+        _match_link(link, found, translation, matching)
+    return matching
+
+
+def check_state_dict(state_dict: object) -> None:
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(f"state_dict must be a dict of tensors, got {type(state_dict).__name__}")
+
+
+def tensor_shapes(state_dict: Mapping[str, Any], translation: Translation) -> dict[str, Shape]:
+    """The shape of each entry that has one, under its name without wrappers."""
+    check_state_dict(state_dict)
+    shapes = {}
+    for written, value in state_dict.items():
+        if hasattr(value, "shape"):
+            shapes[translation.unwrapped(str(written))] = tuple(value.shape)
+    return shapes
+
+
+def _match_link(
+    link: Link, found: Mapping[str, HostArray], translation: Translation, matching: Matching
+) -> None:
+    names, absent, problems = [], [], []
+    for all_names in link.tensors:
+        held = [name for name in all_names if name in found]
+        if not held:
+            absent.append(all_names[0])
+            continue
+        names.append(held[0])
+        for other in held[1:]:
+            if not np.array_equal(found[held[0]], found[other], equal_nan=True):
+                problems.append(f"{held[0]!r} and {other!r} are tied, but their values differ")
+    if not names:
+        matching.missing.append(link)
+        return
+    if absent:
+        more = f" and {len(absent) - 1} more" if len(absent) > 1 else ""
+        problems.append(
+            f"{link.ours_shown} is made of {link.torch_shown}, but torch lacks {absent[0]!r}{more}"
+        )
+    tensors = [found[name] for name in names]
+    problems = problems or link.shape_problems(names, [tensor.shape for tensor in tensors])
+    for dtype in {dtype_of(translation.leaves[leaf]) for leaf in link.leaves}:
+        for name in names:
+            if not problems and not _values_fit(found[name], dtype):
+                problems.append(f"{name!r}: its {found[name].dtype} values do not fit in {dtype}")
+    if problems:
+        matching.mismatched[link] = problems
+    else:
+        matching.fitting[link] = tensors
+
+
+def _values_fit(values: HostArray, dtype: Any) -> bool:
+    if not (jnp.issubdtype(dtype, jnp.floating) and jnp.issubdtype(values.dtype, jnp.floating)):
+        return values.dtype.kind in "biuf" and np.array_equal(values.astype(dtype), values)
+    if jnp.finfo(dtype).maxexp >= jnp.finfo(values.dtype).maxexp:
+        return True
+    with np.errstate(over="ignore"):
+        return np.array_equal(np.isfinite(values.astype(dtype)), np.isfinite(values))
