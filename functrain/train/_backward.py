@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain import tree
+from functrain import precision
 from functrain._base import checks
-from functrain._base.types import Arrays, Flag, PyTree, Scalar
-from functrain._numerics.arithmetic import replace_if, select, widen
+from functrain._base.types import Arrays, Flag, PyTree, Scalar, Selector
+from functrain._numerics.arithmetic import replace_if, select, widen, working_dtype
 from functrain._numerics.placement import filled_like
 from functrain._trees.leaves import Leaves, flatten, is_array
 from functrain._xla.tracing import scan
@@ -27,6 +27,8 @@ class Backward(NamedTuple):
     aux: PyTree
     has_data: Flag
     """False if every weight was 0."""
+    weight: Scalar = 1.0
+    """The sum of the microbatches' weights, or 1 without `microbatch_weight`."""
 
 
 @dataclass(frozen=True)
@@ -40,35 +42,50 @@ class Objective:
     has_buffers: bool
     has_aux: bool
     weigh: Callable[[PyTree], Any] | None
+    autocast: bool
+    keep_float32: Selector | None
+    divisor: int
+    """Of the loss in the backward pass. A PyTorch script that accumulates divides by the window's
+    length there, which decides at what scale float16 overflows."""
 
     def backward(self, state: TrainerState, trained: Leaves, batch: PyTree) -> Backward:
         checks.function("loss_fn", self.loss_fn)  # not before: apply_gradients needs none
-        model = state.params if self.dtype is None else tree.cast(state.params, self.dtype)
-        leaves = flatten(model).only(trained)
-        key = jax.random.fold_in(state.key, state.step) if self.has_key else None
+        leaves = flatten(self._model_params(state.params)).only(trained)
+        key = _key_of_call(state) if self.has_key else None
         if self.microbatches > 1:
-            return self._accumulated(state, leaves, Microbatches(batch, self.microbatches), key)
+            return self._many_passes(state, leaves, Microbatches(batch, self.microbatches), key)
         if self.weigh is None:
-            return self._one_pass(state, leaves, batch, key, 1.0, True)
-        return self._one_pass(state, leaves, batch, key, 1.0, weight_of(self.weigh, batch) != 0)
+            return self._one_pass(state, leaves, batch, key, share=1.0, has_data=True)
+        weight = weight_of(self.weigh, batch)
+        result = self._one_pass(state, leaves, batch, key, share=1.0, has_data=weight != 0)
+        return result._replace(weight=weight)
 
-    def _accumulated(
-        self, state: TrainerState, leaves: Leaves, batches: Microbatches, key: Any
+    def _model_params(self, masters: PyTree) -> PyTree:
+        """The weights as the loss gets them."""
+        if self.dtype is None or self.autocast:
+            return masters
+        floating = flatten(masters).floating()
+        dtypes = dict.fromkeys(floating, self.dtype)
+        if self.keep_float32 is not None:
+            for name, leaf in floating.select(self.keep_float32, "keep_float32").items():
+                dtypes[name] = working_dtype(leaf)
+        return floating.merge(
+            {name: jnp.asarray(leaf).astype(dtypes[name]) for name, leaf in floating.items()}
+        )
+
+    def _many_passes(
+        self, state: TrainerState, leaves: Leaves, batches: Microbatches, key: jax.Array | None
     ) -> Backward:
-        shares, weigh = None, self.weigh
-        if weigh is not None:
-            _, weights = scan(
-                lambda _, row: (None, weight_of(weigh, batches.assemble(row))),
-                None,
-                batches.stacked,
-            )
-            shares = shares_of(weights)
+        weights = None if self.weigh is None else batches.weights(self.weigh)
+        shares = None if weights is None else shares_of(weights)
 
-        def add(carry: tuple[Arrays, PyTree], row: Any) -> tuple[Any, Any]:
-            (sums, buffers), (pieces, share, own_key) = carry, row
-            share, has_data = (
-                (1 / self.microbatches, True) if share is None else (share, share != 0)
-            )
+        def add_microbatch(carry: tuple[Arrays, PyTree], row: PyTree) -> tuple[PyTree, PyTree]:
+            sums, buffers = carry
+            pieces, share, own_key = row
+            if share is None:
+                share, has_data = 1 / self.microbatches, True
+            else:
+                has_data = share != 0
             batch = batches.assemble(pieces)
             one = self._one_pass(
                 state._replace(buffers=buffers), leaves, batch, own_key, share, has_data
@@ -77,23 +94,38 @@ class Objective:
             return (sums, one.buffers), (one.loss, one.aux)
 
         keys = None if key is None else jax.random.split(key, self.microbatches)
-        start = {name: filled_like(leaf) for name, leaf in leaves.items()}, state.buffers
-        (grads, buffers), (losses, aux) = scan(add, start, (batches.stacked, shares, keys))
-        return Backward(losses.sum(), grads, buffers, aux, shares is None or jnp.any(shares != 0))
+        zeros = {name: filled_like(leaf) for name, leaf in leaves.items()}
+        (grads, buffers), (losses, aux) = scan(
+            add_microbatch, (zeros, state.buffers), (batches.stacked, shares, keys)
+        )
+        if weights is None or shares is None:
+            return Backward(losses.sum(), grads, buffers, aux, has_data=True)
+        return Backward(losses.sum(), grads, buffers, aux, jnp.any(shares != 0), weights.sum())
 
     def _one_pass(
         self,
         state: TrainerState,
         leaves: Leaves,
         batch: PyTree,
-        key: Any,
+        key: jax.Array | None,
         share: Scalar,
         has_data: Flag,
     ) -> Backward:
-        def scaled_loss(values: Arrays) -> tuple[jax.Array, Any]:
-            loss, buffers, aux = self._call(leaves.merge(values), batch, key, state.buffers)
+        def forward(values: Arrays) -> tuple[jax.Array, PyTree, PyTree]:
+            return self._call(leaves.merge(values), batch, key, state.buffers)
+
+        run = forward
+        if self.autocast and self.dtype is not None:
+            run = precision.autocast(forward, self.dtype)
+
+        def scaled_loss(values: Arrays) -> tuple[jax.Array, PyTree]:
+            loss, buffers, aux = run(values)
+            if self.autocast:  # which may hand back any result in half precision
+                loss, buffers = widen(loss), conformed(buffers, state.buffers)
             loss = loss * jnp.asarray(share, loss.dtype)
-            scaled = loss if state.loss_scale is None else state.loss_scale.scale(loss)
+            scaled = loss if self.divisor == 1 else loss / self.divisor
+            if state.loss_scale is not None:
+                scaled = state.loss_scale.scale(scaled)
             return scaled, (loss, buffers, aux)
 
         grads, (loss, buffers, aux) = jax.grad(scaled_loss, has_aux=True)(dict(leaves))
@@ -107,14 +139,18 @@ class Objective:
         )
 
     def _call(
-        self, params: PyTree, batch: PyTree, key: Any, buffers: PyTree
+        self, params: PyTree, batch: PyTree, key: jax.Array | None, buffers: PyTree
     ) -> tuple[jax.Array, PyTree, PyTree]:
-        keywords = {"key": key} if self.has_key else {}
+        keywords, names = {}, ["loss"]
+        if self.has_key:
+            keywords["key"] = key
         if self.has_buffers:
             # New containers, since nnx layers write into the boxes that they are given.
             keywords["buffers"] = jax.tree.map(lambda leaf: leaf, buffers)
+            names.append("buffers")
+        if self.has_aux:
+            names.append("aux")
         result = self.loss_fn(params, batch, **keywords)
-        names = ["loss"] + ["buffers"] * self.has_buffers + ["aux"] * self.has_aux
         values = result if isinstance(result, tuple) and len(names) > 1 else (result,)
         if len(values) != len(names) or not _is_scalar_loss(values[0]):
             raise TypeError(
@@ -131,12 +167,17 @@ def conformed(new: PyTree, buffers: PyTree) -> PyTree:
     """The values of `new` in the structure and dtypes of `buffers`."""
     leaves = flatten(buffers)
     values = leaves.match(new, "the new buffers")
-    numeric = (
-        name
-        for name, leaf in leaves.items()
-        if is_array(leaf) and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    )
-    return leaves.build(values | {n: jnp.asarray(values[n], leaves[n].dtype) for n in numeric})
+    for name, leaf in leaves.items():
+        if is_array(leaf) and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            values[name] = jnp.asarray(values[name], leaf.dtype)
+    return leaves.build(values)
+
+
+def _key_of_call(state: TrainerState) -> jax.Array:
+    key = jax.random.fold_in(state.key, state.step)
+    if state.window is None:
+        return key
+    return jax.random.fold_in(key, state.window.calls)
 
 
 def _is_scalar_loss(value: Any) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from functrain._base.types import PyTree
 from functrain._numerics.arithmetic import widest_float
 from functrain._trees.leaves import path_name, refuse, shown
+from functrain._xla.tracing import scan
 
 
 class Microbatches:
@@ -19,29 +20,39 @@ class Microbatches:
         pairs, self._treedef = jax.tree_util.tree_flatten_with_path(batch)
         self._leaves = [leaf for _, leaf in pairs]
         sizes = {path_name(path): np.shape(leaf)[0] for path, leaf in pairs if np.ndim(leaf)}
-        if not sizes:
-            raise ValueError(f"the batch has no array to divide into microbatches={count}")
-        first, size = next(iter(sizes.items()))
-        refuse(
-            f"the batch does not divide into microbatches={count}",
-            [
-                f"{shown(name)} has {rows} rows"
-                + ("" if rows == size else f", but {shown(first)} has {size}")
-                for name, rows in sizes.items()
-                if rows != size or rows % count or not rows
-            ],
-        )
+        _check_sizes(sizes, count)
         self.stacked = [_stack(leaf, count) if np.ndim(leaf) else None for leaf in self._leaves]
 
-    def assemble(self, pieces: list[Any]) -> PyTree:
+    def assemble(self, pieces: list[jax.Array | None]) -> PyTree:
         """One microbatch, from one row of `stacked`."""
         pairs = zip(self._leaves, pieces, strict=True)
         leaves = [whole if piece is None else piece for whole, piece in pairs]
         return jax.tree.unflatten(self._treedef, leaves)
 
+    def weights(self, weigh: Callable[[PyTree], Any]) -> jax.Array:
+        def weigh_row(_: None, row: PyTree) -> tuple[None, jax.Array]:
+            return None, weight_of(weigh, self.assemble(row))
+
+        weights: jax.Array = scan(weigh_row, None, self.stacked)[1]
+        return weights
+
+
+def _check_sizes(sizes: dict[str, int], count: int) -> None:
+    if not sizes:
+        raise ValueError(f"the batch has no array to divide into microbatches={count}")
+    first, size = next(iter(sizes.items()))
+    problems = []
+    for name, rows in sizes.items():
+        if rows != size:
+            problems.append(f"{shown(name)} has {rows} rows, but {shown(first)} has {size}")
+        elif rows == 0 or rows % count:
+            problems.append(f"{shown(name)} has {rows} rows")
+    refuse(f"the batch does not divide into microbatches={count}", problems)
+
 
 def _stack(leaf: Any, count: int) -> jax.Array:
-    shape, sharding = (count, leaf.shape[0] // count, *leaf.shape[1:]), jax.typeof(leaf).sharding
+    shape = (count, leaf.shape[0] // count, *leaf.shape[1:])
+    sharding = jax.typeof(leaf).sharding
     if not sharding.mesh.explicit_axes:
         return jnp.reshape(leaf, shape)
     # Each microbatch is split as the batch was.

@@ -1,17 +1,18 @@
 """The trainer's public face."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import DTypeLike
 
-from functrain import optim
+from functrain import optim, precision
 from functrain._base import checks
 from functrain._base.types import Arrays, PyTree, Scalar, ScalarOrSchedule, Selector
-from functrain._numerics.arithmetic import both
+from functrain._numerics.arithmetic import COUNT_LIMIT, both
 from functrain._numerics.norms import check_max_norm
 from functrain._numerics.placement import beside, copy, counter, widened_copy
 from functrain._stages.optimizer import Optimizer, as_optimizer, as_stage, trained_leaves
@@ -19,9 +20,10 @@ from functrain._trees.leaves import Leaves, flatten
 from functrain._trees.selectors import check_selector
 from functrain.gradients import PercentileClip
 from functrain.precision import LossScale, StaticScale
+from functrain.train._accumulation import Accumulator, Contribution
 from functrain.train._backward import Objective, conformed
 from functrain.train._state import TrainerState
-from functrain.train._update import Updater
+from functrain.train._update import Metrics, Updater
 
 
 class Trainer:
@@ -34,9 +36,14 @@ class Trainer:
         loss_scale: LossScale | None,
         clip: PercentileClip | None,
         frozen: Selector | None,
+        accumulate: int | None,
     ) -> None:
         self._objective, self._updater = objective, updater
         self._loss_scale, self._clip, self._frozen = loss_scale, clip, frozen
+        self._accumulate = accumulate
+        self._accumulator = None
+        if accumulate is not None and accumulate > 1:
+            self._accumulator = Accumulator(updater, accumulate)
         self._optimizer = as_optimizer(updater.stage)  # made once, so that `jit` knows it again
 
     @property
@@ -47,20 +54,21 @@ class Trainer:
     def init(
         self, params: PyTree, *, key: jax.Array | None = None, buffers: PyTree = None
     ) -> TrainerState:
-        """The state before the first step. It shares no buffer with the arguments."""
-        objective = self._objective
-        for name, value, wanted in (
-            ("key", key, objective.has_key),
-            ("buffers", buffers, objective.has_buffers),
-        ):
-            if wanted and value is None:
-                raise ValueError(f"init needs {name}=..., since the trainer has has_{name}=True")
-            if value is not None and not wanted:
-                raise ValueError(f"init got {name}, but the trainer has has_{name}=False")
+        """The state before the first step. It shares no buffer with the arguments.
+
+        Args:
+            params: The model's weights, in any floating dtype.
+            key: The run's random key, if the trainer has `has_key=True`.
+            buffers: The first buffers, if it has `has_buffers=True`.
+        """
+        _check_given("key", key, self._objective.has_key)
+        _check_given("buffers", buffers, self._objective.has_buffers)
         if key is not None:
             checks.key(key)
         if self._frozen is not None:
             flatten(params).select(self._frozen, "frozen")  # a bad glob, by its argument's name
+        if self._objective.keep_float32 is not None:
+            flatten(params).select(self._objective.keep_float32, "keep_float32")
         frozen = flatten(params).without(self._trained(params))
         masters = widened_copy(params, keep_dtype=frozen)
         trained = self._trained(masters)
@@ -77,29 +85,40 @@ class Trainer:
             key=copy(key),
             clip=jax.tree.map(copy, self._clip),
         )
+        if self._accumulator is not None:
+            state = state._replace(window=self._accumulator.empty_window(trained, state.opt_state))
         placed: TrainerState = beside(state, trained.values())
         return placed
 
     def step(
         self, state: TrainerState, batch: PyTree, **extra: Any
-    ) -> tuple[TrainerState, dict[str, Any]]:
+    ) -> tuple[TrainerState, Metrics]:
         """One training step. The metrics are those of `apply_gradients`, `loss`, and any `aux`.
 
-        Keywords go to the optimizer, such as the `rows` of `sparse_adam`.
+        Args:
+            state: From `init`, or from the step before.
+            batch: The second argument of the loss.
+            **extra: Keywords for the optimizer, such as the `rows` of `sparse_adam`.
         """
-        return self._step_and_gradients(state, batch, **extra)[:2]
+        state, metrics, _ = self._step_and_gradients(state, batch, **extra)
+        return state, metrics
 
     def _step_and_gradients(
         self, state: TrainerState, batch: PyTree, active: PyTree = True, **extra: Any
-    ) -> tuple[TrainerState, dict[str, Any], Arrays]:
-        trained = self._trained(_checked(state).params)
-        back = self._objective.backward(state, trained, batch)
-        active = jax.tree.map(lambda flag: both(flag, back.has_data), active)
-        state, metrics = self._updater.apply(
-            state, trained, back.grads, back.buffers, active, extra
+    ) -> tuple[TrainerState, Metrics, Arrays]:
+        """`step`, and the gradients, still scaled. Under `accumulate`, the window's mean so far."""
+        self._check_state(state)
+        trained = self._trained(state.params)
+        backward = self._objective.backward(state, trained, batch)
+        active = jax.tree.map(lambda flag: both(flag, backward.has_data), active)
+        contribution = Contribution(backward.grads, backward.weight, self._objective.divisor)
+        state, metrics, grads = self._apply(
+            state, trained, contribution, backward.buffers, active, extra
         )
-        aux = {"aux": back.aux} if self._objective.has_aux else {}
-        return state, {"loss": back.loss, **metrics, **aux}, back.grads
+        metrics = {"loss": backward.loss, **metrics}
+        if self._objective.has_aux:
+            metrics["aux"] = backward.aux
+        return state, metrics, grads
 
     def apply_gradients(
         self,
@@ -109,22 +128,69 @@ class Trainer:
         buffers: PyTree = None,
         active: PyTree = True,
         **extra: Any,
-    ) -> tuple[TrainerState, dict[str, Any]]:
-        """The part of a step after the backward pass, for gradients as they come: still scaled.
+    ) -> tuple[TrainerState, Metrics]:
+        """The part of a step after the backward pass.
 
-        `buffers` are the new buffers, if they changed; the other keywords are the optimizer's.
         The metrics are `grad_norm` (unscaled, before clipping), `loss_scale` and `lr` (those just
-        used; `lr` is a dict for groups and absent for plain optax), and `skipped`.
+        used; `lr` is a dict for groups and absent for plain optax), and `skipped`. With
+        `accumulate`, `updated` tells whether this call closed a window.
+
+        Args:
+            state: From `init`, or from the step before.
+            grads: The gradients as they come: still scaled, and not divided by `accumulate`.
+                A leaf whose gradient is `None` is left alone.
+            buffers: The new buffers, if they changed.
+            active: Which gradients count: a bool, traced or not, or a tree of them.
+            **extra: Keywords for the optimizer.
         """
-        trained = self._trained(_checked(state).params)
-        given = trained.match(grads, "grads", none_ok=True)
+        self._check_state(state)
+        trained = self._trained(state.params)
+        given = Contribution(trained.match(grads, "grads", none_ok=True))
         buffers = state.buffers if buffers is None else conformed(buffers, state.buffers)
-        return self._updater.apply(state, trained, given, buffers, active, extra)
+        state, metrics, _ = self._apply(state, trained, given, buffers, active, extra)
+        return state, metrics
 
     def flush(self, state: TrainerState, **extra: Any) -> TrainerState:
-        """Apply what `optim.accumulate` still holds. The averages and `step` do not move."""
-        params, opt_state = self.optimizer.flush(_checked(state).opt_state, state.params, **extra)
+        """Close a last, short window. An empty window changes nothing.
+
+        The window of `accumulate=k` makes a whole update from the mean of its calls. What
+        `optim.accumulate` holds only moves the weights: the averages and `step` stay.
+
+        Args:
+            state: The state after the last call.
+            **extra: Keywords for the optimizer.
+        """
+        self._check_state(state)
+        if self._accumulator is not None:
+            state = self._accumulator.flush(state, self._trained(state.params), extra)
+        params, opt_state = self.optimizer.flush(state.opt_state, state.params, **extra)
         return state._replace(params=params, opt_state=opt_state)
+
+    def _apply(
+        self,
+        state: TrainerState,
+        trained: Leaves,
+        contribution: Contribution,
+        buffers: PyTree,
+        active: PyTree,
+        extra: Mapping[str, Any],
+    ) -> tuple[TrainerState, Metrics, Arrays]:
+        if self._accumulator is not None:
+            return self._accumulator.apply(state, trained, contribution, buffers, active, extra)
+        grads = contribution.grads
+        state, metrics = self._updater.apply(state, trained, grads, buffers, active, extra)
+        if self._accumulate == 1:  # so that one loop serves every length of window
+            metrics["updated"] = jnp.ones((), bool)
+        return state, metrics, grads
+
+    def _check_state(self, state: TrainerState) -> None:
+        if not isinstance(state, TrainerState):
+            raise TypeError(f"state must come from trainer.init, got a {type(state).__name__}")
+        if state.window is not None and self._accumulator is None:
+            raise ValueError(
+                "the state has a window of gradients, but this trainer does not accumulate. Flush "
+                "it with the trainer that made it, and go on with state._replace(window=None)"
+            )
 
     def _trained(self, params: PyTree) -> Leaves:
         return trained_leaves(self._updater.stage, params)
@@ -145,6 +211,9 @@ def make_trainer(
     has_aux: bool = False,
     microbatch_weight: Callable[[PyTree], Any] | None = None,
     advance_on_skip: bool = True,
+    autocast: bool = False,
+    keep_float32: Selector | None = None,
+    accumulate: int | None = None,
 ) -> Trainer:
     """A training step in the order of a PyTorch loop.
 
@@ -155,8 +224,8 @@ def make_trainer(
         loss_fn: `loss_fn(params, batch) -> loss`. With all three `has_` options it is
             `loss_fn(params, batch, key=..., buffers=...) -> (loss, buffers, aux)`.
         optimizer: One of `optim`, or a plain optax transformation.
-        dtype: What the float32 masters are cast to for the forward pass. The batch and the
-            buffers are not cast.
+        dtype: The precision of the forward pass. Without `autocast`, the float32 masters are cast
+            to it, and the batch and the buffers are not.
         loss_scale: One of `precision`'s scales, or a number for a static one.
         max_grad_norm: The 2-norm to clip to, or a `gradients.PercentileClip`.
         microbatches: Into how many consecutive slices the batch is cut. Their gradients are
@@ -171,6 +240,10 @@ def make_trainer(
         microbatch_weight: A function from a microbatch to its weight in the mean, such as its
             number of tokens. Weight 0 leaves it out; if all are 0, no weight moves.
         advance_on_skip: Whether schedules and averages advance on a skipped step, as in PyTorch.
+        autocast: Run the loss under `precision.autocast` in `dtype`, and cast no weights.
+        keep_float32: Selects the weights that stay float32 when the others are cast to `dtype`.
+        accumulate: How many calls make one update, from their mean gradient. The unscaling, the
+            clip, the schedule, the averages, the scale and `state.step` go by updates.
 
     >>> from functrain import optim
     >>> trainer = make_trainer(lambda params, x: (params["w"] * x).mean(), optim.sgd(0.25))
@@ -181,14 +254,22 @@ def make_trainer(
     """
     if microbatch_weight is not None:
         checks.function("microbatch_weight", microbatch_weight)
+    if accumulate is not None:
+        accumulate = checks.integer("accumulate", accumulate, at_least=1)
+        checks.number("accumulate", accumulate, at_most=COUNT_LIMIT)
+    if keep_float32 is not None:
+        keep_float32 = check_selector("keep_float32", keep_float32)
     objective = Objective(
         loss_fn,
-        None if dtype is None else checks.floating_dtype("dtype", dtype),
-        checks.integer("microbatches", microbatches, at_least=1),
-        has_key,
-        has_buffers,
-        has_aux,
-        microbatch_weight,
+        dtype=_check_precision(dtype, autocast, keep_float32),
+        microbatches=checks.integer("microbatches", microbatches, at_least=1),
+        has_key=has_key,
+        has_buffers=has_buffers,
+        has_aux=has_aux,
+        weigh=microbatch_weight,
+        autocast=autocast,
+        keep_float32=keep_float32,
+        divisor=accumulate or 1,
     )
     stage = as_stage(optimizer, "optimizer")
     if frozen is not None:
@@ -202,20 +283,49 @@ def make_trainer(
     elif max_grad_norm is not None:
         max_norm = check_max_norm("max_grad_norm", max_grad_norm)
     updater = Updater(stage, max_norm, _check_decay(ema_decay), advance_on_skip)
-    return Trainer(objective, updater, loss_scale, clip, frozen)
+    return Trainer(objective, updater, loss_scale, clip, frozen, accumulate)
 
 
-def _check_decay(decay: Any) -> Any:
-    if isinstance(decay, list | tuple):
-        return tuple(
-            checks.number_or_schedule("ema_decay", d, at_least=0, at_most=1) for d in decay
+def _check_precision(
+    dtype: DTypeLike | None, autocast: bool, keep_float32: Selector | None
+) -> np.dtype[Any] | None:
+    if not isinstance(autocast, bool):
+        raise TypeError(
+            f"autocast must be True or False, with the dtype in dtype; got {autocast!r}"
         )
+    if autocast and keep_float32 is not None:
+        raise ValueError(
+            "give autocast or keep_float32, not both: under autocast every weight stays float32. "
+            "To keep a part of the model in float32, wrap it in precision.no_autocast."
+        )
+    if dtype is None:
+        if autocast or keep_float32 is not None:
+            option = "autocast" if autocast else "keep_float32"
+            raise ValueError(f"{option} needs a dtype, such as dtype=jnp.bfloat16")
+        return None
+    if autocast:
+        precision.autocast(jnp.matmul, dtype)  # refuses a dtype now, not at the first step
+    return checks.floating_dtype("dtype", dtype)
+
+
+def _check_decay(
+    decay: ScalarOrSchedule | Sequence[ScalarOrSchedule] | None,
+) -> ScalarOrSchedule | tuple[ScalarOrSchedule, ...] | None:
+    def check(one: object) -> ScalarOrSchedule:
+        checked: ScalarOrSchedule = checks.number_or_schedule(
+            "ema_decay", one, at_least=0, at_most=1
+        )
+        return checked
+
     if decay is None:
         return None
-    return checks.number_or_schedule("ema_decay", decay, at_least=0, at_most=1)
+    if isinstance(decay, list | tuple):
+        return tuple(check(one) for one in decay)
+    return check(decay)
 
 
-def _checked(state: TrainerState) -> TrainerState:
-    if not isinstance(state, TrainerState):
-        raise TypeError(f"state must come from trainer.init, got a {type(state).__name__}")
-    return state
+def _check_given(name: str, value: PyTree, wanted: bool) -> None:
+    if wanted and value is None:
+        raise ValueError(f"init needs {name}=..., since the trainer has has_{name}=True")
+    if value is not None and not wanted:
+        raise ValueError(f"init got {name}, but the trainer has has_{name}=False")

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from functrain import ema, gradients
@@ -12,9 +13,18 @@ from functrain._numerics import norms
 from functrain._numerics.arithmetic import any_of, increment, replace_if
 from functrain._stages.optimizer import next_lr, open_call
 from functrain._stages.skipping import step_if_finite
-from functrain._stages.stage import Stage
+from functrain._stages.stage import Call, Stage
 from functrain._trees.leaves import Leaves, flatten
 from functrain.train._state import TrainerState
+
+Metrics = dict[str, Any]
+
+
+class GradientCheck(NamedTuple):
+    """What one pass over the unscaled gradients finds."""
+
+    norm: jax.Array
+    finite: jax.Array
 
 
 @dataclass(frozen=True)
@@ -34,20 +44,28 @@ class Updater:
         buffers: PyTree,
         active: PyTree,
         extra: Mapping[str, Any],
-    ) -> tuple[TrainerState, dict[str, Any]]:
-        scale, clip = state.loss_scale, state.clip
+    ) -> tuple[TrainerState, Metrics]:
+        """One whole update from the gradients of one call."""
         grads, call = open_call(self.stage, grads, state.opt_state, trained, active, extra)
+        check = check_gradients(state, grads, call)
+        updated = self.step_weights(state, trained, grads, call, check)
+        updated = with_buffers(updated, buffers, check)
+        metrics = self.metrics(state, check)
+        return self.finish(updated, grads, call, check), metrics
 
-        def unscaled(grads: Arrays) -> Arrays:
-            return grads if scale is None else scale.unscale(grads)
+    def step_weights(
+        self, state: TrainerState, trained: Leaves, grads: Arrays, call: Call, check: GradientCheck
+    ) -> TrainerState:
+        """The optimizer's step on the unscaled, clipped gradients, unless one is not finite."""
+        max_norm = self.max_norm if state.clip is None else state.clip.threshold
+        factor = None if max_norm is None else norms.clip_factor(check.norm, max_norm)
 
         # The norm and the update each unscale for themselves, so the result is never stored.
-        norm, finite = norms.norm_and_finite(unscaled(grads), call.active)
-        max_norm = self.max_norm if clip is None else clip.threshold
-        factor = None if max_norm is None else norms.clip_factor(norm, max_norm)
-
-        def prepared(grads: Arrays) -> Arrays:
-            return unscaled(grads) if factor is None else norms.scaled(unscaled(grads), factor)
+        def unscale_and_clip(grads: Arrays) -> Arrays:
+            grads = _unscaled(state, grads)
+            if factor is None:
+                return grads
+            return norms.scaled(grads, factor)
 
         moved, opt_state = step_if_finite(
             self.stage,
@@ -55,39 +73,42 @@ class Updater:
             state.opt_state,
             trained,
             call,
-            finite,
+            check.finite,
             self.advance_on_skip,
-            prepared,
+            unscale_and_clip,
         )
-        params = trained.merge(moved)
-        if flatten(buffers):
-            # As in PyTorch, a skipped step's statistics count, but one NaN would stay for good.
-            buffers = replace_if(finite | gradients.all_finite(buffers), buffers, state.buffers)
+        return state._replace(params=trained.merge(moved), opt_state=opt_state)
 
-        metrics = {
-            "grad_norm": norm,
-            "loss_scale": jnp.ones((), jnp.float32) if scale is None else scale.value,
-            "skipped": ~finite,
-        }
-        if (lr := next_lr(self.stage, state.opt_state)) is not None:
-            metrics["lr"] = lr
+    def finish(
+        self, state: TrainerState, grads: Arrays, call: Call, check: GradientCheck
+    ) -> TrainerState:
+        """What follows the optimizer's step: the threshold, averages, scale and counts move."""
+        clip, scale = state.clip, state.loss_scale
         if clip is not None:
             # A step without a gradient has the norm 0, which would pull the threshold to 0.
             had_gradient = any_of([call.active[name] for name in grads])
-            clip = replace_if(had_gradient, clip.update(norm), clip)
-        averaging: Flag = self.advance_on_skip or finite
-        next_state = state._replace(
-            params=params,
-            opt_state=opt_state,
-            ema=self._averaged(state, state.ema, params, averaging),
-            loss_scale=None if scale is None else scale.update(finite),
+            clip = replace_if(had_gradient, clip.update(check.norm), clip)
+        averaging: Flag = self.advance_on_skip or check.finite
+        return state._replace(
+            ema=self._next_average(state, state.ema, state.params, averaging),
+            loss_scale=None if scale is None else scale.update(check.finite),
             step=increment(state.step),
-            skipped_steps=increment(state.skipped_steps, ~finite),
-            buffers=buffers,
-            ema_buffers=self._averaged(state, state.ema_buffers, buffers, averaging),
+            skipped_steps=increment(state.skipped_steps, ~check.finite),
+            ema_buffers=self._next_average(state, state.ema_buffers, state.buffers, averaging),
             clip=clip,
         )
-        return next_state, metrics
+
+    def metrics(self, before: TrainerState, check: GradientCheck) -> Metrics:
+        scale = before.loss_scale
+        metrics = {
+            "grad_norm": check.norm,
+            "loss_scale": jnp.ones((), jnp.float32) if scale is None else scale.value,
+            "skipped": ~check.finite,
+        }
+        lr = next_lr(self.stage, before.opt_state)
+        if lr is not None:
+            metrics["lr"] = lr
+        return metrics
 
     def first_average(self, values: PyTree) -> PyTree:
         if self.ema_decay is None or values is None:
@@ -96,8 +117,8 @@ class Updater:
             return tuple(ema.init(values) for _ in self.ema_decay)
         return ema.init(values)
 
-    def _averaged(
-        self, state: TrainerState, average: PyTree, values: PyTree, going: Flag
+    def _next_average(
+        self, state: TrainerState, average: PyTree, values: PyTree, averaging: Flag
     ) -> PyTree:
         if self.ema_decay is None or values is None:
             return average
@@ -105,8 +126,28 @@ class Updater:
 
         def blend(one: PyTree, decay: ScalarOrSchedule) -> PyTree:
             blended = ema.update(one, values, decay, step=updates)
-            return replace_if(going, blended, one)
+            return replace_if(averaging, blended, one)
 
         if isinstance(self.ema_decay, tuple):
-            return tuple(blend(*pair) for pair in zip(average, self.ema_decay, strict=True))
+            pairs = zip(average, self.ema_decay, strict=True)
+            return tuple(blend(one, decay) for one, decay in pairs)
         return blend(average, self.ema_decay)
+
+
+def check_gradients(state: TrainerState, grads: Arrays, call: Call) -> GradientCheck:
+    return GradientCheck(*norms.norm_and_finite(_unscaled(state, grads), call.active))
+
+
+def with_buffers(state: TrainerState, buffers: PyTree, check: GradientCheck) -> TrainerState:
+    if flatten(buffers):
+        # As in PyTorch, a skipped step's statistics count, but one NaN would stay for good.
+        usable = check.finite | gradients.all_finite(buffers)
+        buffers = replace_if(usable, buffers, state.buffers)
+    return state._replace(buffers=buffers)
+
+
+def _unscaled(state: TrainerState, grads: Arrays) -> Arrays:
+    if state.loss_scale is None:
+        return grads
+    unscaled: Arrays = state.loss_scale.unscale(grads)
+    return unscaled

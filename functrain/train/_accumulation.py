@@ -1,0 +1,167 @@
+"""`accumulate=k`: gathering the gradients of k calls, and one update from their mean."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from functrain._base.types import Arrays, PyTree, Scalar
+from functrain._numerics.arithmetic import both, replace_if, stack_flags, widest_float
+from functrain._numerics.placement import counter, filled_like
+from functrain._stages.optimizer import open_call, trained_leaves
+from functrain._stages.plain_optax import PlainOptax
+from functrain._stages.rows import touched_rows
+from functrain._stages.stage import Call, parts, vector_order
+from functrain._trees.leaves import Leaves, flatten, is_array
+from functrain._xla.sharding import in_place_of
+from functrain._xla.tracing import apply_if
+from functrain.train._state import TrainerState, Window
+from functrain.train._update import GradientCheck, Metrics, Updater, check_gradients, with_buffers
+
+
+class Contribution(NamedTuple):
+    """What one call adds to the window."""
+
+    grads: Arrays
+    weight: Scalar = 1.0
+    divisor: int = 1
+    """What the loss was divided by before the backward pass."""
+
+
+@dataclass(frozen=True)
+class Accumulator:
+    """Stands before an `Updater`, and calls on it once in `length` calls."""
+
+    updater: Updater
+    length: int
+
+    def empty_window(self, trained: Leaves, opt_state: Any) -> Window:
+        rows = {}
+        for part in parts(self.updater.stage, opt_state, trained):
+            if part.stage.takes_rows:
+                for name, param in part.params.items():
+                    rows[name] = jnp.zeros(np.shape(param)[:1], bool)
+        return Window(
+            calls=counter(),
+            weight=jnp.zeros((), widest_float()),
+            grad_sum=trained.build({name: filled_like(leaf) for name, leaf in trained.items()}),
+            has_grad=jnp.zeros(len(trained), bool),
+            rows=rows or None,
+        )
+
+    def apply(
+        self,
+        state: TrainerState,
+        trained: Leaves,
+        contribution: Contribution,
+        buffers: PyTree,
+        active: PyTree,
+        extra: Mapping[str, Any],
+    ) -> tuple[TrainerState, Metrics, Arrays]:
+        """The next state, the metrics, and the window's mean gradient so far, still scaled."""
+        stage = self.updater.stage
+        grads, call = open_call(stage, contribution.grads, state.opt_state, trained, active, extra)
+        self._refuse_hidden_rows(state, trained, call)
+        window = _with_call(_window_of(state), trained, contribution._replace(grads=grads), call)
+
+        mean = _mean_gradients(window, trained)
+        check = check_gradients(state, mean, _as_one_call(window, trained, extra))
+        due = window.calls >= self.length
+        metrics = self.updater.metrics(state, check)
+        metrics |= {"updated": due, "skipped": due & ~check.finite}
+
+        state = with_buffers(state._replace(window=window), buffers, check)
+        return self._close_if(due, state, check, extra), metrics, mean
+
+    def flush(self, state: TrainerState, trained: Leaves, extra: Mapping[str, Any]) -> TrainerState:
+        window = _window_of(state)
+        mean = _mean_gradients(window, trained)
+        check = check_gradients(state, mean, _as_one_call(window, trained, extra))
+        return self._close_if(window.calls > 0, state, check, extra)
+
+    def _close_if(
+        self, due: jax.Array, state: TrainerState, check: GradientCheck, extra: Mapping[str, Any]
+    ) -> TrainerState:
+        # A model may have leaves that are no arrays, which cannot pass through a conditional.
+        leaves, structure = jax.tree.flatten(state)
+        arrays = {i: leaf for i, leaf in enumerate(leaves) if is_array(leaf)}
+
+        def with_arrays(arrays: dict[int, Any]) -> TrainerState:
+            merged = [arrays.get(index, leaf) for index, leaf in enumerate(leaves)]
+            rebuilt: TrainerState = jax.tree.unflatten(structure, merged)
+            return rebuilt
+
+        def close(arrays: dict[int, Any]) -> dict[int, Any]:
+            closed = jax.tree.leaves(self._close(with_arrays(arrays), check, extra))
+            return {index: closed[index] for index in arrays}
+
+        after = apply_if(due, close, arrays)
+        return with_arrays(jax.tree.map(in_place_of, after, arrays))
+
+    def _close(
+        self, state: TrainerState, check: GradientCheck, extra: Mapping[str, Any]
+    ) -> TrainerState:
+        window, trained = _window_of(state), trained_leaves(self.updater.stage, state.params)
+        # The mean is taken again here, so that the one for the norm is never stored.
+        grads, call = _mean_gradients(window, trained), _as_one_call(window, trained, extra)
+        state = self.updater.step_weights(state, trained, grads, call, check)
+        state = self.updater.finish(state, grads, call, check)
+        # Fresh zeros: multiplying by 0 would keep a NaN for good.
+        return state._replace(window=jax.tree.map(jnp.zeros_like, window))
+
+    def _refuse_hidden_rows(self, state: TrainerState, trained: Leaves, call: Call) -> None:
+        if not call.rows:
+            return
+        for part in parts(self.updater.stage, state.opt_state, trained):
+            if isinstance(part.stage, PlainOptax) and part.params.only(call.rows):
+                raise ValueError(
+                    "accumulate cannot gather rows for a rule that is inside an optax "
+                    "transformation. Give the trainer that rule itself, or use optim.groups."
+                )
+
+
+def _window_of(state: TrainerState) -> Window:
+    if state.window is None:
+        raise ValueError(
+            "the state has no window, since it comes from a trainer without accumulate. Give it "
+            "an empty one: state._replace(window=trainer.init(...).window)"
+        )
+    return state.window
+
+
+def _with_call(window: Window, trained: Leaves, contribution: Contribution, call: Call) -> Window:
+    grads = contribution.grads
+    sums = trained.match(window.grad_sum, "the state's window")
+    for name, grad in grads.items():
+        total = sums[name]
+        factor = jnp.asarray(contribution.weight * contribution.divisor, total.dtype)
+        added = total + jnp.asarray(grad, total.dtype) * factor
+        sums[name] = replace_if(call.active[name], added, total)
+
+    rows = dict(window.rows or {})
+    for name in rows.keys() & grads.keys():
+        touched = touched_rows(call.rows, name, grads[name])
+        rows[name] = rows[name] | both(call.active[name], touched)
+
+    has_grad = [name in grads and call.active[name] for name in vector_order(trained)]
+    return Window(
+        calls=window.calls + 1,
+        weight=window.weight + jnp.asarray(contribution.weight, window.weight.dtype),
+        grad_sum=flatten(window.grad_sum).merge(sums),
+        has_grad=window.has_grad | stack_flags(has_grad),
+        rows=rows or None,
+    )
+
+
+def _mean_gradients(window: Window, trained: Leaves) -> Arrays:
+    weight = jnp.where(window.weight == 0, 1, window.weight)
+    sums = trained.match(window.grad_sum, "the state's window")
+    return {name: total / weight.astype(total.dtype) for name, total in sums.items()}
+
+
+def _as_one_call(window: Window, trained: Leaves, extra: Mapping[str, Any]) -> Call:
+    active = {name: window.has_grad[index] for index, name in enumerate(vector_order(trained))}
+    return Call(active, extra=extra, rows=window.rows or {})
