@@ -2,14 +2,28 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 WORKERS ?= 2
+QUICK ?= not slow
 
-.PHONY: test test-slow demo lint format
+# Most of a test's time is compiling, so workers and targets share what they have compiled.
+JAX_CACHE := $(CURDIR)/out/test-cache
+WITH_CACHE := JAX_COMPILATION_CACHE_DIR="$(JAX_CACHE)" JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0
+PYTEST := $(WITH_CACHE) $(BIN)/pytest -n $(WORKERS) --dist worksteal
 
-test: lint
-	$(BIN)/pytest -n $(WORKERS) --dist worksteal -m "not slow"
+.PHONY: test test-slow empty-cache install demo lint format
 
-test-slow: $(VENV)/.installed-dev
-	GENERATED_TESTS=deep $(BIN)/pytest -n $(WORKERS) --dist worksteal -m "slow or hypothesis"
+# XLA reads its flags once, so the tests that need its usual machine code have a run of their own.
+test: lint empty-cache
+	$(PYTEST) -m "($(QUICK)) and optimized"
+	$(PYTEST) -m "$(QUICK)" --unoptimized
+
+test-slow: install empty-cache
+	GENERATED_TESTS=deep $(PYTEST) -m "(slow or hypothesis) and optimized"
+	GENERATED_TESTS=deep $(PYTEST) -m "slow or hypothesis" --unoptimized
+
+empty-cache:
+	rm -rf "$(JAX_CACHE)"
+
+install: $(VENV)/.installed-dev
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/digits.py

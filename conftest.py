@@ -1,5 +1,6 @@
 """Settings that the tests and the examples in docstrings share, and the choice of platform."""
 
+import gc
 import os
 import sys
 import types
@@ -23,15 +24,54 @@ ROOT = Path(__file__).parent
 # The long sweeps, which `make test-slow` runs so that `make test` stays under ten minutes.
 SLOW = {
     "test_correct_ports",
+    "test_extremes",
     "test_hosts",
     "test_mistakes",
     "test_notebooks",
     "test_optim_db",
     "test_rules_in_wrappers",
 }
+# Sweeps of which `make test` runs the cases with these values, and `make test-slow` the others.
+SOME_OPTIMIZERS = ("name", {"adamw", "muon", "sparse_adam", "every wrapper", "plain optax"})
+FLOAT64 = ("dtype", {"float64"})  # its bounds are the tighter ones
+FIRST_PAGES = {ROOT / "README.md", ROOT / "docs" / "getting-started.md"}
+PARTLY_SLOW = {
+    "test_bundles::test_matches_torch": FLOAT64,
+    "test_design_rules::test_scan_and_vmap_over_a_traced_rate": SOME_OPTIMIZERS,
+    "test_design_rules::test_state_follows_its_parameter_and_is_compiled_once": SOME_OPTIMIZERS,
+    "test_design_rules::test_update_makes_the_same_step": SOME_OPTIMIZERS,
+    "test_docs::test_page_runs_and_prints_what_it_shows": ("page", FIRST_PAGES),
+    "test_edges::test_a_loop_without_jit_stops_compiling": SOME_OPTIMIZERS,
+    "test_generated::test_rule": SOME_OPTIMIZERS,
+    "test_parity::test_options": FLOAT64,
+    "test_wrapper_parity::test_wrappers": FLOAT64,
+}
+# These always get XLA's usual machine code, as do the files in SLOW, doctests, and the tests
+# with the `device` fixture.
+OPTIMIZED = {
+    # They read compiled programs.
+    "test_compiled_update",
+    "test_platforms",
+    # Their subject is the last digits, or the digits that the manual shows.
+    "test_cases",
+    "test_docs",
+    "test_generated",
+    "test_released",
+    # They run for longer than they compile.
+    "test_long_runs",
+    "test_real_data",
+}
+# Small programs compile in under a third of the time. XLA's passes are the same, but not the last
+# bit of a result.
+UNOPTIMIZED_FLAGS = "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"
 
 
 def pytest_addoption(parser):
+    parser.addoption(
+        "--unoptimized",
+        action="store_true",
+        help="compile quickly to slow machine code, and leave out the tests marked `optimized`",
+    )
     parser.addoption("--platform", choices=PLATFORMS, help="where parity tests run (default: cpu)")
     parser.addoption(
         "--report",
@@ -52,6 +92,8 @@ def pytest_configure(config):
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # on tiny tensors, torch's threads only spin
     # Splitting a tiny program among threads costs more than it saves. The numbers stay the same.
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
+    if config.getoption("unoptimized"):
+        os.environ["XLA_FLAGS"] += f" {UNOPTIMIZED_FLAGS}"
     # Child processes stay off the accelerator, and find a checkout that is not installed.
     os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
@@ -68,14 +110,42 @@ def pytest_configure(config):
             config.pluginmanager.register(Recorder(device, folder or ROOT / "out" / "reports"))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make millions of objects that never die. Keep the garbage collector off them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def is_slow(item):
+    test = f"{item.path.stem}::{item.name.partition('[')[0]}"
+    if test in PARTLY_SLOW:
+        parameter, quick_values = PARTLY_SLOW[test]
+        return item.callspec.params[parameter] not in quick_values
+    return item.path.stem in SLOW
+
+
 @pytest.hookimpl(tryfirst=True)  # before -m selects
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.path.stem in SLOW:
+        if is_slow(item):
             item.add_marker("slow")
         if "device" in getattr(item, "fixturenames", ()):
             item.add_marker("on_platform")
+            item.add_marker("optimized")
             item.user_properties.append(("comparisons", []))
+        if item.path.stem in OPTIMIZED | SLOW or isinstance(item, pytest.DoctestItem):
+            item.add_marker("optimized")
+        if item.path.stem in ("test_docs", "test_hosts"):
+            item.add_marker("every_version")
+    if config.getoption("unoptimized"):
+        left_out = [item for item in items if item.get_closest_marker("optimized")]
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if not item.get_closest_marker("optimized")]
 
 
 @pytest.fixture(autouse=True, scope="session")

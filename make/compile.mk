@@ -20,6 +20,6 @@ $(COMPILERS:%=compiler-%): compiler-%: .venv-%/.compiler
 
 $(COMPILERS:%=.venv-%/.compiler): .venv-%/.compiler: pyproject.toml constraints.txt constraints-compilers.txt
 	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/python -m pip install --constraint constraints.txt \
+	.venv-$*/bin/python -m pip install --no-compile --constraint constraints.txt \
 		--constraint constraints-compilers.txt --editable . pytest $(COMPILER_PACKAGES_$*)
 	touch $@

@@ -3,13 +3,18 @@ NEWEST := .venv-py312
 LOWEST := .venv-lowest
 LOWEST_EXTRAS ?= parity
 
-.PHONY: test-py312 test-lowest
+.PHONY: test-py312 install-py312 test-lowest
 
-test-py312: $(NEWEST)/.installed
-	$(NEWEST)/bin/pytest -n $(WORKERS) $(TESTS)
+# The long sweeps repeat the quick tests' calls with other values, so they say nothing new about a
+# version. The manual and the runs on several processes do.
+test-py312: install-py312 empty-cache
+	$(WITH_CACHE) $(NEWEST)/bin/pytest -n $(WORKERS) --dist worksteal \
+		-m "not slow or every_version" $(TESTS)
 
-test-lowest: $(LOWEST)/.installed
-	$(LOWEST)/bin/pytest -n $(WORKERS) $(TESTS)
+install-py312: $(NEWEST)/.installed
+
+test-lowest: $(LOWEST)/.installed empty-cache
+	$(WITH_CACHE) $(LOWEST)/bin/pytest -n $(WORKERS) --dist worksteal $(TESTS)
 
 # pyenv has a python3.12 on the path even where it refuses to run, hence the trial.
 $(NEWEST)/bin/python:

@@ -16,7 +16,11 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          # The last is `python3`. `make test-py312` finds the other, and so needs no micromamba.
+          python-version: |
+            3.12
+            3.11
           cache: pip
-      - run: make test
-      - run: make test-slow
+      # `make compile-check` cuts the compilers off the network, in a user namespace.
+      - run: sudo sysctl --write kernel.apparmor_restrict_unprivileged_userns=0
+      - run: .ci/run

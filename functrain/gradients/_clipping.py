@@ -85,10 +85,8 @@ def clip_grad_value(grads: PyTree, clip_value: Scalar) -> PyTree:
     """
     limit = norms.check_max_norm("clip_value", clip_value)
     leaves = flatten(grads).floating()
-    clipped = {}
-    for name, grad in leaves.items():
-        bound = jnp.asarray(limit, dtype_of(grad))
-        clipped[name] = jnp.clip(grad, -bound, bound)
+    bounds = {name: jnp.asarray(limit, dtype_of(grad)) for name, grad in leaves.items()}
+    clipped = {name: jnp.clip(leaves[name], -bound, bound) for name, bound in bounds.items()}
     return leaves.merge(clipped)
 
 

@@ -155,5 +155,5 @@ def test_trunc_normal_can_be_differentiated_by_its_deviation(bounds):
     def spread(std):
         return init.trunc_normal(0.0, std, *bounds)(jax.random.key(0), (1000,)).std()
 
-    slope = (spread(0.101) - spread(0.099)) / 0.002
-    assert jax.grad(spread)(0.1) == pytest.approx(slope, rel=0.05)
+    slope = float(spread(0.101) - spread(0.099)) / 0.002
+    assert float(jax.grad(spread)(0.1)) == pytest.approx(slope, rel=0.05)

@@ -70,9 +70,10 @@ Device.find = classmethod(lambda cls, _: cls("tpu", jax.devices("cpu")[0], "cpu"
 @pytest.fixture
 def checkout(tmp_path):
     """The harness and a few tests, to run in another process."""
-    (tmp_path / "parity_tests" / "reference").mkdir(parents=True)
-    modules = ("__init__", "bounds", "conftest", "harness", "pages", "reference/__init__", "report")
-    for name in ("conftest.py", "pyproject.toml", *(f"parity_tests/{m}.py" for m in modules)):
+    for folder in ("helpers", "reference", "tools"):
+        shutil.copytree(ROOT / "parity_tests" / folder, tmp_path / "parity_tests" / folder)
+    settings = ("conftest.py", "pyproject.toml", "parity_tests/conftest.py")
+    for name in (*settings, "parity_tests/__init__.py"):
         shutil.copy(ROOT / name, tmp_path / name)
     (tmp_path / "parity_tests" / "test_sample.py").write_text(SAMPLE)
     (tmp_path / "parity_tests" / "reference" / "sample.py").write_text(REWRITE)
