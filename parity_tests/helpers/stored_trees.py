@@ -1,18 +1,13 @@
 """Trees to save, and a comparison that tells apart all that a checkpoint must keep."""
 
 from collections import OrderedDict
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from functrain import precision
-
-
-class Pair(NamedTuple):
-    first: Any
-    second: Any
+from parity_tests.checkpoint.trees import Pair
 
 
 def version_1():
