@@ -1,14 +1,14 @@
 """Which kind of layer a leaf belongs to: by its module's type, or else by names."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Literal, TypeAlias
 
 import jax
 import numpy as np
 
 from functrain._base.types import PyTree, Shape
-from functrain._trees.leaves import flatten, is_box, is_instance, path_name
+from functrain._trees.leaves import is_box, is_instance, path_name
 
 Kind: TypeAlias = Literal["linear", "conv", "conv_transpose", "embedding", "layer_norm", "norm"]
 
@@ -35,18 +35,21 @@ def modules(tree: PyTree) -> dict[str, Any]:
     }
 
 
-def layer_kinds(tree: PyTree) -> dict[str, Kind]:
-    """The kind of each layer that can be told, by the name of the layer."""
-    fields: dict[str, dict[str, Any]] = {}
-    for name, leaf in flatten(tree).items():
-        layer, _, field = name.rpartition(".")
-        fields.setdefault(layer, {})[field] = leaf
-    typed = modules(tree)
-    kinds = {
-        layer: _kind_of_module(typed[layer]) if layer in typed else _kind_of_names(layer, leaves)
-        for layer, leaves in fields.items()
-    }
-    return {layer: kind for layer, kind in kinds.items() if kind}
+def layer_kind(layer: str, fields: Collection[str], rank: int, module: Any) -> Kind | None:
+    """By the type of the layer's module, or else by its fields and the rank of torch's weight."""
+    if module is not None:
+        return _kind_of_module(module)
+    if "embedding" in fields:
+        return "embedding"
+    if rank == 0:
+        return None
+    if "scale" not in fields and rank == 2:
+        return "linear"
+    if "scale" not in fields and rank > 2:
+        return "conv_transpose" if LINEN_CONV_TRANSPOSE.search(layer) else "conv"
+    has_statistics = "mean" in fields or "running_mean" in fields
+    is_other_norm = has_statistics or _OTHER_NORM_NAME.search(layer.rpartition(".")[2])
+    return "norm" if is_other_norm else "layer_norm"
 
 
 def is_known_layer(module: Any) -> bool:
@@ -140,18 +143,3 @@ def _kind_of_module(module: Any) -> Kind | None:
         if any(is_instance(module, p, c) for p in ("flax.nnx", "equinox.nn") for c in classes):
             return kind
     return None
-
-
-def _kind_of_names(layer: str, leaves: Mapping[str, Any]) -> Kind | None:
-    if "embedding" in leaves:
-        return "embedding"
-    weight = next((leaves[key] for key in ("kernel", "weight", "scale") if key in leaves), None)
-    if weight is None or np.ndim(weight) == 0:
-        return None
-    if "scale" not in leaves and np.ndim(weight) > 1:
-        if np.ndim(weight) == 2:
-            return "linear"
-        return "conv_transpose" if LINEN_CONV_TRANSPOSE.search(layer) else "conv"
-    has_statistics = "mean" in leaves or "running_mean" in leaves
-    is_other_norm = has_statistics or _OTHER_NORM_NAME.search(layer.rpartition(".")[2])
-    return "norm" if is_other_norm else "layer_norm"

@@ -25,7 +25,7 @@ _WEIGHTS = {"kernel", "embedding", "scale"}
 _UNCHANGED = MappingEntry(("",), ("",), None)
 
 
-class _Choice(NamedTuple):
+class Choice(NamedTuple):
     """A leaf's layout, with the fields of `Packing` and `Link` that follow from it."""
 
     layout: Layout
@@ -44,20 +44,29 @@ class Linker:
         self._used: set[MappingEntry] = set()
         self._overruled: dict[MappingEntry, MappingEntry] = {}
 
-    def link(self, name: str) -> Link:
+    def link(self, name: str, *, find_stack: bool = False) -> Link:
+        """With `find_stack`, a stack that the mapping does not name counts too, if it shows."""
         fits = self._best_fits(name)
         entry = fits[0].entry
+        depth = entry.stack_depth
+        if find_stack:
+            layer = name.rpartition(".")[0]
+            depth = max(depth, layers.stacked_axes(layer, self.leaves, self.modules.get(layer)))
         leaves = fits[0].leaves if len(entry.ours) > 1 else (name,)
         self._check_members(name, leaves, entry)
         whole_shapes = [np.shape(self.leaves[leaf]) for leaf in leaves]
-        stack = whole_shapes[0][: entry.stack_depth]
-        shapes = tuple(shape[entry.stack_depth :] for shape in whole_shapes)
+        stack = whole_shapes[0][:depth]
+        shapes = tuple(shape[depth:] for shape in whole_shapes)
         patterns = self.patterns(name)
-        if isinstance(entry.layout, ResolvedLayout) and name not in self.statistics.renamed:
+        is_as_resolved = depth == entry.stack_depth and name not in self.statistics.renamed
+        if isinstance(entry.layout, ResolvedLayout) and is_as_resolved:
             known = entry.layout.link
             packing = replace(known.packing, stack=stack, shapes=shapes)
             return replace(known, leaves=leaves, patterns=patterns, packing=packing)
-        choices = [self._choice(*pair, fits) for pair in zip(leaves, shapes, strict=True)]
+        choices = [
+            self.choice(leaf, depth, _given_layout(fits, shape))
+            for leaf, shape in zip(leaves, shapes, strict=True)
+        ]
         chosen = tuple(choice.layout for choice in choices)
         packing = Packing(stack, shapes, chosen, choices[0].axis, len(entry.torch))
         may_have_heads = all(choice.may_have_heads for choice in choices)
@@ -80,7 +89,7 @@ class Linker:
         return next(root for root in self._roots if name.startswith(root))
 
     def torch_field(self, name: str) -> str:
-        name = self._on_its_layer(name)
+        name = self.on_its_layer(name)
         field = name.rpartition(".")[2]
         layer = name.removesuffix(field)
         if field in ("mean", "var") and all(f"{layer}{s}" in self.leaves for s in ("mean", "var")):
@@ -104,7 +113,7 @@ class Linker:
             if entry not in self._used
         ]
 
-    def _on_its_layer(self, name: str) -> str:
+    def on_its_layer(self, name: str) -> str:
         return self.statistics.renamed.get(name, (name,))[0]
 
     def _best_fits(self, name: str) -> list[Fit]:
@@ -112,7 +121,7 @@ class Linker:
         fits = self._mapping.fits(name, self.root(name))
         is_resolved = fits and isinstance(fits[0].entry.layout, ResolvedLayout)
         if name in self.statistics.renamed and not is_resolved:
-            name = self._on_its_layer(name)
+            name = self.on_its_layer(name)
             fits = self._mapping.fits(name, self.root(name))
         if not fits:
             return [Fit(_UNCHANGED, "", ("",), (name,), name.removeprefix(self.root(name)))]
@@ -150,21 +159,20 @@ class Linker:
                 continue
             raise ValueError(f"mapping: {entry} joins {name!r} with {other!r}, but {problem}")
 
-    def _choice(self, name: str, shape: Shape, fits: Sequence[Fit]) -> _Choice:
-        """`shape` is that of one layer."""
+    def choice(self, name: str, depth: int, given: Layout | str | None) -> Choice:
+        """The layout for a leaf with `depth` stacked axes, if the mapping has `given` for it."""
+        shape = np.shape(self.leaves[name])[depth:]
         if not shape:
-            return _Choice(SAME)
-        given = None
-        for fit in fits:
-            if fit.entry.layout and (not fit.rest or len(shape) > 1):
-                given = fit.entry.layout
+            return Choice(SAME)
         if name in self.statistics.renamed:
-            return _Choice(self.statistics.renamed[name][1])
+            return Choice(self.statistics.renamed[name][1])
+        if isinstance(given, ResolvedLayout):  # it was resolved without the stack that is here
+            given = None
         if isinstance(given, Layout):
-            return _Choice(given)
+            return Choice(given)
 
         layer, _, field = name.rpartition(".")
-        module, depth = self.modules.get(layer), fits[0].entry.stack_depth
+        module = self.modules.get(layer)
         if given in ("split_heads", "merge_heads"):
             return _linear(field, shape, 1 if given == "split_heads" else len(shape) - 1, given)
         may_be_linear = field in ("kernel", "bias") and given in (None, "linear", "conv1d")
@@ -180,9 +188,9 @@ class Linker:
         if given is not None:
             if given in ("conv1d", "conv_transpose") and len(shape) > 1 and field != "bias":
                 axis = 1
-            return _Choice(NAMED[given], axis, may_have_heads)
+            return Choice(NAMED[given], axis, may_have_heads)
         doubt = self._stack_doubt(name) if unmapped_stack and field == "kernel" else ""
-        return _Choice(layouts.default_layout(name, shape, module), axis, may_have_heads, doubt)
+        return Choice(layouts.default_layout(name, shape, module), axis, may_have_heads, doubt)
 
     def _stack_doubt(self, name: str) -> str:
         branch = name.removeprefix(self.root(name)).rpartition(".")[0].partition(".")[0]
@@ -193,12 +201,21 @@ class Linker:
         )
 
 
-def _linear(field: str, shape: Shape, input_axes: int, given: str | None) -> _Choice:
+def _given_layout(fits: Sequence[Fit], shape: Shape) -> Layout | str | None:
+    """The layout of an entry for a branch is meant for its matrices, and not for its vectors."""
+    given = None
+    for fit in fits:
+        if fit.entry.layout and (not fit.rest or len(shape) > 1):
+            given = fit.entry.layout
+    return given
+
+
+def _linear(field: str, shape: Shape, input_axes: int, given: str | None) -> Choice:
     if field == "bias":
-        return _Choice(layouts.flattened(shape))
+        return Choice(layouts.flattened(shape))
     if given == "conv1d":
-        return _Choice(layouts.with_heads(shape, input_axes, transposed=False), axis=1)
-    return _Choice(layouts.with_heads(shape, input_axes))
+        return Choice(layouts.with_heads(shape, input_axes, transposed=False), axis=1)
+    return Choice(layouts.with_heads(shape, input_axes))
 
 
 def _form(fit: Fit) -> tuple[int, int, tuple[str, ...]]:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from functrain._base.types import Shape
-from functrain._mapping.layouts import Layout, torch_shape
+from functrain._mapping.layouts import NAMED, Layout, torch_shape
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,14 @@ class Packing:
     @property
     def is_one_to_one(self) -> bool:
         return not self.stack and self.parts == 1 and len(self.shapes) == 1
+
+    @property
+    def only_moves_axes(self) -> bool:
+        return self.is_one_to_one and self.layouts[0] in (
+            NAMED["same"],
+            NAMED["linear"],
+            NAMED["conv"],
+        )
 
     @property
     def lacks_sizes(self) -> bool:

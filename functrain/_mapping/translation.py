@@ -29,9 +29,8 @@ class Translation:
         tree: PyTree,
         mapping: NameMapping | None,
         ties: Mapping[str, str] | None = None,
-        *,
-        is_whole_model: bool = True,
     ) -> None:
+        self.tree, self.given = tree, mapping
         self.mapping = ParsedMapping(mapping)
         self.linker = Linker(tree, self.mapping)
         self.leaves = self.linker.leaves
@@ -42,10 +41,7 @@ class Translation:
         self.ties = self._checked_ties(ties)
         self._tie()
         self._places = self._find_places()
-        doubts = self.linker.overruled_entries()
-        if is_whole_model:
-            doubts += self.linker.idle_entries()
-        for doubt in doubts:
+        for doubt in self.linker.overruled_entries() + self.linker.idle_entries():
             warnings.warn(doubt, stacklevel=3)
 
     def unwrapped(self, torch_name: str) -> str:

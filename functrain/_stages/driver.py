@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._base.types import Arrays, DType, Flag, Scalar, Schedule, Selector
-from functrain._mapping.layouts import Layout
+from functrain._base.types import Arrays, DType, Flag, Scalar, Schedule, Selector, Shape
+from functrain._mapping.packing import Packing
 from functrain._numerics.arithmetic import (
+    any_of,
     both,
     dtype_of,
     increment,
@@ -22,10 +23,12 @@ from functrain._numerics.arithmetic import (
     working_dtype,
 )
 from functrain._numerics.placement import counter, filled_like
+from functrain._stages.applying import Held, apply_rule
+from functrain._stages.hidden_tensors import warn_of_hidden_tensors
 from functrain._stages.rows import touched_rows
-from functrain._stages.rule import Options, Rule, Updated
+from functrain._stages.rule import Options, Rule
 from functrain._stages.stage import Call, Stage, check_state_type, vector_order
-from functrain._stages.tensor_view import apply_rule, layout_for, slot_shapes
+from functrain._stages.tensor_view import View, slot_shapes, views_of
 from functrain._trees.leaves import Leaves, flatten, refuse, shown, unbox
 from functrain._xla.per_leaf import PerLeaf
 from functrain._xla.sharding import in_place_of, varying_axes
@@ -45,7 +48,8 @@ class Driver(Stage):
 
     def init(self, params: Leaves) -> Any:
         self.undecayed(params)  # a bad glob fails here, before the first step
-        shapes = {name: slot_shapes(self.rule, name, np.shape(p)) for name, p in params.items()}
+        shapes = self._slot_shapes(params, views_of(self.rule, params))
+        warn_of_hidden_tensors(self.rule, params)
         trees = dict.fromkeys(self.rule.slots)
         for field, slot in self.rule.slots.items():
             if slot is None:
@@ -61,24 +65,40 @@ class Driver(Stage):
         return self.rule.state_type(count=counter(), step=counter((len(params),)), **trees)
 
     def step(self, grads: Arrays, state: Any, params: Leaves, call: Call) -> tuple[Arrays, Any]:
-        slot_trees = self.slot_trees(state, params)
-        update_leaf = _LeafUpdates(self.rule, self.options_at(state.count), state)
-        undecayed, gates = self.undecayed(params), _gates(grads, params, call)
+        views = views_of(self.rule, params)
+        slot_trees = self._slot_trees(state, params, views)
+        updates = _Updates(self.rule, self.options_at(state.count), state)
+        undecayed, own_gates = self.undecayed(params), _gates(grads, params, call)
+        gates = {name: _gate_of_view(views[name], own_gates) for name in own_gates}
         moved: Arrays = {}
         written: dict[str, Arrays] = {field: {} for field in slot_trees}
         for index, (name, gate) in enumerate(gates.items()):
-            param = params[name]
-            if gate is False or np.size(param) == 0:
+            view = views[name]
+            if gate is False or name != view.leaves[0] or np.size(params[name]) == 0:
                 continue
-            self._check_whole(name, param)
+            old = Held([], [])
+            for leaf in view.leaves:
+                self._check_whole(leaf, params[leaf])
+                old.params.append(params[leaf])
+                old.slots.append({f: tree[leaf] for f, tree in slot_trees.items() if leaf in tree})
             if self.takes_rows:
                 rows = touched_rows(call.rows, name, grads[name])
-                gate = both(gate, jnp.expand_dims(rows, range(1, np.ndim(param))))
-            slots = {field: tree[name] for field, tree in slot_trees.items() if name in tree}
-            new = update_leaf(name, index, param, grads[name], slots, name not in undecayed, gate)
-            moved[name], new_slots = jax.tree.map(in_place_of, new, (param, slots))
-            for field, value in new_slots.items():
-                written[field][name] = value
+                gate = both(gate, jnp.expand_dims(rows, range(1, np.ndim(params[name]))))
+            update = updates.function_for(
+                working_dtype(params[name]), self._decays(view, undecayed), view.packing
+            )
+            new = update(
+                old,
+                _grads_of_view(view, grads, params, own_gates),
+                PerLeaf.position(index),
+                None if gate is True else gate,
+            )
+            for leaf, param, slots, old_slots in zip(view.leaves, *new, old.slots, strict=True):
+                if len(view.leaves) > 1:
+                    param = select(own_gates[leaf], param, params[leaf])
+                moved[leaf] = in_place_of(param, params[leaf])
+                for field in sorted(slots):
+                    written[field][leaf] = in_place_of(slots[field], old_slots[field])
         return moved, state._replace(
             count=increment(state.count, negate(call.pauses_schedules)),
             step=increment(state.step, stack_flags(list(gates.values()))),
@@ -106,11 +126,24 @@ class Driver(Stage):
 
     def slot_trees(self, state: Any, params: Leaves) -> dict[str, Leaves]:
         """Each slot's arrays by leaf name, checked against what `init` would make."""
+        return self._slot_trees(state, params, views_of(self.rule, params))
+
+    def _slot_shapes(
+        self, params: Leaves, views: Mapping[str, View]
+    ) -> dict[str, dict[str, Shape]]:
+        return {
+            name: slot_shapes(self.rule, views[name], name, np.shape(param))
+            for name, param in params.items()
+        }
+
+    def _slot_trees(
+        self, state: Any, params: Leaves, views: Mapping[str, View]
+    ) -> dict[str, Leaves]:
         check_state_type(state, self.rule.state_type)
         trees = {field: flatten(getattr(state, field)) for field in self.rule.slots}
         expected, found = {}, {}
-        for name, param in params.items():
-            for field, shape in slot_shapes(self.rule, name, np.shape(param)).items():
+        for name, shapes in self._slot_shapes(params, views).items():
+            for field, shape in shapes.items():
                 expected[field, name] = shape
         for field, tree in trees.items():
             for name, array in tree.items():
@@ -134,6 +167,15 @@ class Driver(Stage):
                 f"{varying_axes(param)}. Step outside the shard_map."
             )
 
+    def _decays(self, view: View, undecayed: Leaves) -> bool:
+        selected = [name for name in view.leaves if name in undecayed]
+        if selected and len(selected) < len(view.leaves):
+            raise ValueError(
+                f"{list(view.leaves)} are one tensor to {self.rule.name}, "
+                f"but no_decay selects only {selected}"
+            )
+        return not selected
+
     def __repr__(self) -> str:
         options = dict(self.rule.options)
         if self.no_decay:
@@ -141,8 +183,8 @@ class Driver(Stage):
         return f"{self.rule.name}({', '.join(f'{k}={v!r}' for k, v in options.items())})"
 
 
-class _LeafUpdates:
-    """One step's update of a leaf. Leaves that are alike share one traced function."""
+class _Updates:
+    """One step's update of a view. Views that are alike share one traced function."""
 
     def __init__(self, rule: Rule, options: dict[str, Any], state: Any) -> None:
         self._rule, self._options, self._count = rule, options, state.count
@@ -150,23 +192,11 @@ class _LeafUpdates:
         self._factors: Mapping[str, Scalar] = {}
         if rule.precompute is not None:
             self._factors = rule.precompute(Options(**options), self._steps.astype(widest_float()))
-        self._function_for = functools.cache(self._new_function)
+        self.function_for = functools.cache(self._new_function)
 
-    def __call__(
-        self,
-        name: str,
-        index: int,
-        param: jax.Array,
-        grad: jax.Array,
-        slots: Arrays,
-        decays: bool,
-        gate: Flag,
-    ) -> Updated:
-        layout = layout_for(self._rule, name, np.shape(param))
-        update = self._function_for(working_dtype(param), decays, layout)
-        return update(param, grad, slots, PerLeaf.position(index), None if gate is True else gate)
-
-    def _new_function(self, dtype: DType, decays: bool, layout: Layout) -> Callable[..., Updated]:
+    def _new_function(
+        self, dtype: DType, decays: bool, packing: Packing | None
+    ) -> Callable[..., Held]:
         options = {**self._options, **self._factors}
         if not decays:
             options["weight_decay"] = 0.0
@@ -174,20 +204,20 @@ class _LeafUpdates:
         vectors = {key: options[key] for key, value in self._factors.items() if np.ndim(value)}
         per_leaf = PerLeaf((vectors, self._steps), self._count)
 
-        def update(param: Any, grad: Any, slots: Arrays, position: Any, gate: Any) -> Updated:
+        def update(old: Held, grads: list[jax.Array], position: Any, gate: Any) -> Held:
             factors, step = per_leaf.at(position)
-            new_param, new_slots = apply_rule(
+            new = apply_rule(
                 self._rule,
-                layout,
-                widen(param),
-                jnp.asarray(grad, dtype),
-                jax.tree.map(jnp.asarray, slots),
+                packing,
+                Held(list(map(widen, old.params)), jax.tree.map(jnp.asarray, old.slots)),
+                [jnp.asarray(grad, dtype) for grad in grads],
                 Options(**{**options, **factors}),
                 step,
             )
-            new = new_param.astype(dtype_of(param)), new_slots
+            pairs = zip(new.params, old.params, strict=True)
+            new = Held([param.astype(dtype_of(before)) for param, before in pairs], new.slots)
             if gate is not None:
-                new = jax.tree.map(functools.partial(select, gate), new, (param, slots))
+                new = jax.tree.map(functools.partial(select, gate), new, old)
             return new
 
         return once_per_shape(update)
@@ -202,6 +232,26 @@ def _gates(grads: Arrays, params: Leaves, call: Call) -> dict[str, Flag]:
     for name in grads:
         gates[name] = gate_of[id(call.active[name])]
     return gates
+
+
+def _gate_of_view(view: View, gates: Mapping[str, Flag]) -> Flag:
+    """A tensor that is split over several leaves takes a step if any of them has a gradient."""
+    if len(view.leaves) == 1:
+        return gates[view.leaves[0]]
+    return any_of([gates[name] for name in view.leaves])
+
+
+def _grads_of_view(
+    view: View, grads: Arrays, params: Leaves, gates: Mapping[str, Flag]
+) -> list[jax.Array]:
+    """A leaf that takes no part in its tensor's step has a gradient of zero there."""
+    if len(view.leaves) == 1:
+        return [grads[view.leaves[0]]]
+    counted = []
+    for name in view.leaves:
+        grad = grads.get(name, params[name])
+        counted.append(select(gates[name], grad, jnp.zeros_like(grad)))
+    return counted
 
 
 def _value_at(option: Any, count: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 
 from functrain._base.types import Arrays, Scalar, Shape
+from functrain._mapping.entries import ParsedMapping
 
 Options = SimpleNamespace
 """A rule's options as attributes, with each schedule replaced by its value for this update."""
@@ -50,3 +51,9 @@ class Rule:
     precompute: Precompute | None
     whole_tensor: bool
     sparse_rows: bool
+    mapping: ParsedMapping | None = None
+
+    @property
+    def reads_axes(self) -> bool:
+        """Whether the rule looks at a tensor's shape, as one that takes only its norm does not."""
+        return any(slot is not None and callable(slot.shape) for slot in self.slots.values())

@@ -1,71 +1,95 @@
-"""A leaf as its rule sees it: as it lies, or, for a rule on whole tensors, with torch's axes."""
+"""Leaves as their rule sees them: as they lie, or, for a rule on whole tensors, as torch's."""
 
-import jax
-import jax.numpy as jnp
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 
-from functrain._base.types import Arrays, Shape
+from functrain._base.types import Shape
 from functrain._frameworks.layers import is_kernel
-from functrain._mapping.layouts import NAMED, SAME, Layout, our_shape, torch_shape
-from functrain._stages.rule import Options, Rule, Updated
+from functrain._mapping.layouts import NAMED, SAME
+from functrain._mapping.linking import Linker
+from functrain._mapping.packing import Packing
+from functrain._mapping.slot_packing import slot_from_torch, slot_to_torch
+from functrain._stages.rule import Rule, Slot
+from functrain._trees.leaves import Leaves, shown
 
 
-def layout_for(rule: Rule, name: str, shape: Shape) -> Layout:
-    if rule.whole_tensor and is_kernel(name) and len(shape) > 1:
-        return NAMED["conv"]  # which for a matrix is a Linear's
-    return SAME
+class View(NamedTuple):
+    """Leaves that are updated together: just one, unless a tensor is split over several."""
+
+    leaves: tuple[str, ...]
+    packing: Packing | None
+    """`None` if the rule takes the leaf as it lies."""
 
 
-def slot_shapes(rule: Rule, name: str, shape: Shape) -> dict[str, Shape]:
+def views_of(rule: Rule, params: Leaves) -> dict[str, View]:
+    """Each leaf's view."""
+    if not rule.whole_tensor:
+        return {name: View((name,), None) for name in params}
+    if rule.mapping is None or not params:
+        return {name: _view_by_name(name, np.shape(param)) for name, param in params.items()}
+    linker = Linker(params.merge({}), rule.mapping)
+    views: dict[str, View] = {}
+    for name in params:
+        if name in views:
+            continue
+        link = linker.link(name)
+        elsewhere = [leaf for leaf in link.leaves if leaf not in params]
+        if elsewhere:
+            raise ValueError(
+                f"{rule.name} updates {link.torch_shown} as a whole, so it needs {elsewhere} "
+                f"as well as {shown(name)}. Put them in one group, and freeze all or none."
+            )
+        views |= dict.fromkeys(link.leaves, View(link.leaves, link.checked_packing()))
+    return views
+
+
+def slot_shapes(rule: Rule, view: View, name: str, shape: Shape) -> dict[str, Shape]:
     """The slots that the leaf has, each with the shape in which the state holds it."""
-    layout = layout_for(rule, name, shape)
     shapes = {}
     for field, slot in rule.slots.items():
-        seen = None if slot is None else slot._shape_for(name, torch_shape(layout, shape))
-        if seen is not None:
-            shapes[field] = our_shape(layout, seen) if len(seen) == len(shape) else tuple(seen)
+        if slot is None:
+            continue
+        if view.packing is None:
+            held = slot._shape_for(name, shape)
+        else:
+            held = _held_shape(field, slot, view.leaves[0], view.packing, shape)
+        if held is not None:
+            shapes[field] = tuple(held)
     return shapes
 
 
-def apply_rule(
-    rule: Rule,
-    layout: Layout,
-    param: jax.Array,
-    grad: jax.Array,
-    slots: Arrays,
-    options: Options,
-    step: jax.Array,
-) -> Updated:
-    def to_torch(array: jax.Array) -> jax.Array:
-        return layout.to_torch(array) if array.ndim == param.ndim else array
-
-    def from_torch(array: jax.Array) -> jax.Array:
-        return layout.from_torch(array) if array.ndim == param.ndim else array
-
-    seen_param, seen_grad, seen_slots = jax.tree.map(to_torch, (param, grad, slots))
-    result = rule.update(seen_param, seen_grad, dict(seen_slots), options, step)
-    updated: Updated = jax.tree.map(from_torch, _conformed(rule, result, seen_param, seen_slots))
-    return updated
+def _view_by_name(name: str, shape: Shape) -> View:
+    is_transposed = is_kernel(name) and len(shape) > 1
+    layout = NAMED["conv"] if is_transposed else SAME  # for a matrix, "conv" is a Linear's layout
+    return View((name,), Packing((), (shape,), (layout,)))
 
 
-def _conformed(rule: Rule, result: Updated, param: jax.Array, slots: Arrays) -> Updated:
-    """The rule's result in the dtypes that it was given, since a state's dtypes never change."""
-    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-        raise TypeError(f"the rule {rule.name} must return the new weight and a dict of its slots")
-    new_param, new_slots = result
-    if new_slots.keys() != slots.keys():
+def _held_shape(field: str, slot: Slot, name: str, packing: Packing, shape: Shape) -> Shape | None:
+    tensors = packing.part_shapes()
+    found = [slot._shape_for(name, tensor) for tensor in tensors]
+    wanted = [tuple(one) for one in found if one is not None]
+    if not wanted:
+        return None
+    if wanted == tensors:
+        return shape
+    held = _packed_shape(packing, wanted) if len(wanted) == len(tensors) else None
+    # A slot that had the leaf's shape would be taken for one with a value for each weight.
+    if held is None or (held,) == packing.shapes:
         raise ValueError(
-            f"the rule {rule.name} was given the slots {sorted(slots)}, "
-            f"but returned {sorted(new_slots)}"
+            f"{field} of {shown(name)} cannot be kept in one array: for tensors of the shapes "
+            f"{tensors}, it has the shapes {found}"
         )
+    return (*packing.stack, *held)
 
-    def like(old: jax.Array, new: jax.Array, what: str) -> jax.Array:
-        if np.shape(new) != old.shape:
-            raise ValueError(
-                f"the rule {rule.name} was given {what} of shape {old.shape}, "
-                f"but returned shape {np.shape(new)}"
-            )
-        return jnp.asarray(new, old.dtype)
 
-    conformed = {field: like(old, new_slots[field], repr(field)) for field, old in slots.items()}
-    return like(param, new_param, "a weight"), conformed
+def _packed_shape(packing: Packing, shapes: Sequence[Shape]) -> Shape | None:
+    """The shape of one layer's slots as one array, if they can be taken apart again."""
+    try:
+        packed = slot_from_torch(packing, [np.broadcast_to(False, shape) for shape in shapes])
+    except ValueError:  # they can be neither joined nor stacked
+        return None
+    if [np.shape(slot) for slot in slot_to_torch(packing, packed)] != list(shapes):
+        return None
+    return np.shape(packed)

@@ -3,25 +3,28 @@
 import math
 import zlib
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 
 from functrain._base import checks
 from functrain._base.types import PyTree, Selector
-from functrain._frameworks.layers import Kind, layer_kinds, modules
+from functrain._mapping.entries import NameMapping
 from functrain._numerics.arithmetic import dtype_of
 from functrain._numerics.placement import placed_like
-from functrain._trees.leaves import flatten, is_instance
+from functrain._trees.leaves import flatten
 from functrain.init._drawing import Initializer
-from functrain.init._initializers import constant, default_bias, normal
-
-_WEIGHTS = ("kernel", "weight", "embedding", "scale")
+from functrain.init._initializers import constant, default_bias, normal, uniform
+from functrain.init._roles import Role, Roles
 
 
 def init_weights(
-    params: PyTree, key: jax.Array, *, std: float = 0.02, selector: Selector = "*"
+    params: PyTree,
+    key: jax.Array,
+    *,
+    std: float = 0.02,
+    selector: Selector = "*",
+    mapping: NameMapping | None = None,
 ) -> PyTree:
     """DPR's `init_weights`: BERT's initial values for the selected leaves.
 
@@ -35,6 +38,8 @@ def init_weights(
         key: A JAX random key.
         std: The standard deviation of the weights that are drawn.
         selector: The leaves to set: a pattern of names, a list of them, or a predicate.
+        mapping: As for `interop.import_weights`. With it, a layer is known by torch's tensors,
+            also where leaves are stacked, joined or split. Entries for other leaves are ignored.
 
     >>> layer = {"kernel": jnp.ones((64, 64)), "bias": jnp.ones(64)}
     >>> layer = init_weights(layer, jax.random.key(0))
@@ -43,70 +48,64 @@ def init_weights(
     """
     drawn = normal(std=std)
 
-    def choose(layer: str, kind: Kind, field: str) -> Initializer | None:
-        if field == "bias":
-            return constant(0) if kind in ("linear", "layer_norm") else None
-        return {"linear": drawn, "embedding": drawn, "layer_norm": constant(1)}.get(kind)
+    def choose(role: Role) -> Initializer | None:
+        if role.is_bias:
+            return constant(0) if role.kind in ("linear", "layer_norm") else None
+        return {"linear": drawn, "embedding": drawn, "layer_norm": constant(1)}.get(role.kind)
 
-    return _redrawn(params, key, selector, choose)
+    return _redrawn(params, key, selector, mapping, choose)
 
 
-def reset_parameters(params: PyTree, key: jax.Array, *, selector: Selector = "*") -> PyTree:
+def reset_parameters(
+    params: PyTree, key: jax.Array, *, selector: Selector = "*", mapping: NameMapping | None = None
+) -> PyTree:
     """PyTorch's default values for the selected leaves, like each layer's `reset_parameters()`.
 
     Weights and biases of Linear and Conv layers are uniform within `1 / sqrt(fan_in)`, an
     Embedding is standard normal, and norms get weight 1 and bias 0. Layers are known as in
-    `init_weights`, so in a plain dict a `weight` with two axes counts as a Linear's.
+    `init_weights`, so in a plain dict a `weight` with two axes counts as a Linear's. Leaves
+    that `mapping` pairs with those of `nn.MultiheadAttention` get that class's own defaults.
 
     Args:
         params: The model, or its parameters.
         key: A JAX random key.
         selector: The leaves to set: a pattern of names, a list of them, or a predicate.
+        mapping: As for `interop.import_weights`. With it, a layer is known by torch's tensors,
+            also where leaves are stacked, joined or split. Entries for other leaves are ignored.
 
     >>> layer = {"kernel": jnp.ones((256, 64)), "bias": jnp.ones(64)}
     >>> round(float(reset_parameters(layer, jax.random.key(0))["kernel"].std()), 3)
     0.036
     """
-    leaves, typed = flatten(params), modules(params)
-
-    def choose(layer: str, kind: Kind, field: str) -> Initializer:
-        if kind == "embedding":
-            return normal()
-        if kind in ("layer_norm", "norm"):
-            return constant(0 if field == "bias" else 1)
-        prefix = f"{layer}." if layer else ""
-        weight = "kernel" if f"{prefix}kernel" in leaves else "weight"
-        fan_in = _fan_in(kind, weight, np.shape(leaves[prefix + weight]), typed.get(layer))
-        return default_bias(max(fan_in, 1))  # the weight has the same distribution
-
-    return _redrawn(params, key, selector, choose)
+    return _redrawn(params, key, selector, mapping, _default)
 
 
-def _fan_in(kind: Kind, field: str, shape: tuple[int, ...], module: Any) -> int:
-    """As torch counts it, which for a transposed convolution is by its outputs."""
-    if is_instance(module, "flax.nnx", "LinearGeneral"):
-        return int(math.prod(module.in_features))
-    transposed = kind == "conv_transpose" and not getattr(module, "transpose_kernel", False)
-    if field == "kernel":
-        return math.prod(shape[:-2]) * shape[-1 if transposed else -2]
-    groups: int = getattr(module, "groups", 1)
-    return math.prod(shape[2:]) * (shape[0] // groups if transposed else shape[1])
+def _default(role: Role) -> Initializer:
+    if role.kind == "embedding":
+        return normal()
+    if role.kind in ("layer_norm", "norm"):
+        return constant(0 if role.is_bias else 1)
+    if role.in_multihead_attention and role.is_bias:
+        return constant(0)
+    if role.is_attention_input:
+        bound = math.sqrt(6 / sum(role.weight.checked_packing().part_shapes()[0]))  # Xavier's
+        return uniform(-bound, bound)
+    return default_bias(max(role.fan_in(), 1))  # the weight has the same distribution
 
 
 def _redrawn(
     params: PyTree,
     key: jax.Array,
     selector: Selector,
-    choose: Callable[[str, Kind, str], Initializer | None],
+    mapping: NameMapping | None,
+    choose: Callable[[Role], Initializer | None],
 ) -> PyTree:
     checks.key(key)
-    leaves, kinds = flatten(params).select(selector).floating(), layer_kinds(params)
+    leaves, roles = flatten(params).select(selector).floating(), Roles(params, mapping)
     values = {}
     for name, leaf in leaves.items():
-        layer, _, field = name.rpartition(".")
-        if layer not in kinds or field not in (*_WEIGHTS, "bias"):
-            continue
-        draw = choose(layer, kinds[layer], field)
+        role = roles.of(name)
+        draw = None if role is None else choose(role)
         if draw is not None:
             leaf_key = jax.random.fold_in(key, zlib.crc32(name.encode()))
             values[name] = placed_like(draw(leaf_key, np.shape(leaf), dtype_of(leaf)), leaf)

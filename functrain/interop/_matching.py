@@ -20,6 +20,8 @@ class Matching:
     """The tensors of each link that the file can fill."""
     missing: list[Link] = field(default_factory=list)
     mismatched: dict[Link, list[str]] = field(default_factory=dict)
+    misfit_shapes: dict[str, Shape] = field(default_factory=dict)
+    """The tensors that the mismatched links found."""
     unused: dict[str, Any] = field(default_factory=dict)
     """The entries of the file that no leaf takes, under the names that they have there."""
     repeated: list[str] = field(default_factory=list)
@@ -97,6 +99,7 @@ def _match_link(
                 problems.append(f"{name!r}: its {found[name].dtype} values do not fit in {dtype}")
     if problems:
         matching.mismatched[link] = problems
+        matching.misfit_shapes |= {name: found[name].shape for name in names}
     else:
         matching.fitting[link] = tensors
 

@@ -11,6 +11,7 @@ from functrain._frameworks.tensors import on_host
 from functrain._mapping.entries import NameMapping
 from functrain._mapping.layouts import Layout
 from functrain._mapping.resolved import ResolvedLayout, ResolvedMapping
+from functrain._mapping.suggestions import suggest_entries
 from functrain._mapping.translation import Translation
 from functrain._numerics.arithmetic import dtype_of, working_dtype
 from functrain._numerics.placement import copied_like
@@ -235,8 +236,27 @@ def _refuse_leftovers(matching: Matching, translation: Translation) -> None:
     try:
         refuse("the state_dict does not fit", _interleaved(problems, missing))
     except ValueError as error:
-        advice = ["To load only what fits, as for adapters or a new head: interop.import_partial."]
+        advice = _suggestion(matching, translation)
+        advice.append("interop.import_partial loads only what fits, as for adapters or a new head.")
         raise ValueError("\n".join([str(error), *advice])) from None
+
+
+def _suggestion(matching: Matching, translation: Translation) -> list[str]:
+    unsettled = [*matching.missing, *matching.mismatched]
+    tensors = tensor_shapes(matching.unused, translation) | matching.misfit_shapes
+    entries = suggest_entries(translation, unsettled, tensors)
+    if not entries:
+        return []
+    lines = [
+        "These entries for mapping would fit, in place of any that name the same leaves. They "
+        "follow from shapes and similar names, so check them:",
+        "  {",
+        *(f"    {torch!r}: {ours!r}," for torch, ours in entries.items()),
+        "  }",
+    ]
+    if any(isinstance(ours, tuple) for ours in entries.values()):
+        lines.append("A square matrix fits in any layout, so others of its kind may need one too.")
+    return lines
 
 
 def _converted(matching: Matching) -> dict[str, HostArray]:

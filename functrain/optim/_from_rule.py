@@ -7,6 +7,7 @@ from typing import Any
 
 from functrain._base import checks
 from functrain._base.types import Selector
+from functrain._mapping.entries import NameMapping, ParsedMapping
 from functrain._stages.driver import Driver
 from functrain._stages.optimizer import Optimizer, as_optimizer
 from functrain._stages.rule import Precompute, Rule, Slot, Update
@@ -24,6 +25,7 @@ def from_rule(
     no_decay: Selector | None = None,
     precompute: Precompute | None = None,
     whole_tensor: bool = False,
+    mapping: NameMapping | None = None,
     sparse_rows: bool = False,
     state_name: str | None = None,
     **options: Any,
@@ -47,6 +49,9 @@ def from_rule(
             which is faster. `update` finds its own leaf's values among the options.
         whole_tensor: Whether an element's update depends on the others, as through a norm. The
             rule then sees a flax `kernel` with torch's order of axes, and never a part of a leaf.
+        mapping: With `whole_tensor`, the model's mapping, as for `interop.export_weights`. The
+            rule then sees each of torch's tensors by itself, also where leaves are stacked, joined
+            or split, or have an axis for the heads.
         sparse_rows: Keep the result only in the rows that the gradient touches; see `sparse_adam`.
         state_name: The name of the state's class, which checkpoints hold. It follows from `name`.
         **options: The hyperparameters. Each function among them, also in a tuple, is a schedule.
@@ -66,11 +71,14 @@ def from_rule(
         checks.function("precompute", precompute)
     if no_decay is not None and "weight_decay" not in options:
         raise ValueError(f"no_decay needs an option called weight_decay, and {name} has none")
+    if mapping is not None and (sparse_rows or not whole_tensor):
+        raise ValueError("mapping is for a rule with whole_tensor=True and without sparse_rows")
+    parsed = None if mapping is None else ParsedMapping(mapping)
     slot_table = _checked_slots(slots)
     state_type = own_named_tuple(state_name or _class_name(name), (*_COUNTERS, *slot_table))
     options = _checked_options(name, options)
     rule = Rule(
-        name, update, slot_table, options, state_type, precompute, whole_tensor, sparse_rows
+        name, update, slot_table, options, state_type, precompute, whole_tensor, sparse_rows, parsed
     )
     undecayed = () if no_decay is None else check_selector("no_decay", no_decay)
     return as_optimizer(Driver(rule, undecayed))

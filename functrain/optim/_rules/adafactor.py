@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from functrain._base import checks
 from functrain._base.types import Arrays, Scalar, ScalarOrSchedule, Selector, Shape
+from functrain._mapping.entries import NameMapping
 from functrain._numerics.arithmetic import lerp
 from functrain._stages.optimizer import Optimizer
 from functrain._stages.rule import Options, Slot, Updated
@@ -81,6 +82,7 @@ def adafactor(
     weight_decay: ScalarOrSchedule = 0.0,
     maximize: bool = False,
     no_decay: Selector | None = None,
+    mapping: NameMapping | None = None,
 ) -> Optimizer:
     """`torch.optim.Adafactor`: `p -= max(eps[1], rms(p)) * min(lr, 1 / sqrt(t)) * u`.
 
@@ -97,6 +99,9 @@ def adafactor(
         weight_decay: `p` first shrinks by `lr` times this. It may be a schedule.
         maximize: Go up along the gradient.
         no_decay: Selects the leaves that do not decay.
+        mapping: The model's mapping, as for `interop.export_weights`. With it, each of torch's
+            tensors takes its own step, also where leaves are stacked, joined or split, or have an
+            axis for the heads. Entries for other leaves are ignored.
 
     >>> opt = adafactor(0.01, weight_decay=0.1)
     """
@@ -110,6 +115,7 @@ def adafactor(
         no_decay=no_decay,
         precompute=_precompute,
         whole_tensor=True,
+        mapping=mapping,
         lr=lr,
         beta2_decay=checks.number("beta2_decay", beta2_decay, at_most=0),
         d=checks.number("d", d, at_least=1, finite=False),

@@ -9,6 +9,7 @@ import numpy as np
 
 from functrain._base import checks
 from functrain._base.types import Arrays, Scalar, ScalarOrSchedule, Selector, Shape
+from functrain._mapping.entries import NameMapping
 from functrain._numerics.arithmetic import lerp
 from functrain._stages.optimizer import Optimizer
 from functrain._stages.rule import Options, Slot, Updated
@@ -25,7 +26,9 @@ def _matrix(name: str, shape: Shape) -> Shape:
     if len(shape) != 2:
         raise ValueError(
             f"muon takes matrices only, but {shown(name)} has shape {shape}. "
-            "Give the other leaves to another optimizer with optim.groups."
+            "Give the other leaves to another optimizer with optim.groups. If this one is a "
+            "stack of matrices or has an axis for the heads, give muon the model's mapping=, "
+            "or {} if it needs none."
         )
     return shape
 
@@ -85,6 +88,7 @@ def muon(
     ns_steps: int = 5,
     adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None,
     no_decay: Selector | None = None,
+    mapping: NameMapping | None = None,
 ) -> Optimizer:
     """`torch.optim.Muon`: `p = p * (1 - lr * weight_decay) - lr * gain * orthogonalise(m)`.
 
@@ -102,6 +106,9 @@ def muon(
         adjust_lr_fn: `gain` is `sqrt(max(1, outputs / inputs))`, or with `"match_rms_adamw"`, `0.2
             * sqrt(max(outputs, inputs))`.
         no_decay: Selects the leaves that do not decay.
+        mapping: The model's mapping, as for `interop.export_weights`. With it, each of torch's
+            tensors takes its own step, also where leaves are stacked, joined or split, or have an
+            axis for the heads. Entries for other leaves are ignored.
 
     >>> from functrain import optim
     >>> matrices = (lambda name, leaf: leaf.ndim == 2, muon(0.02))
@@ -117,6 +124,7 @@ def muon(
         {"momentum_buffer": Slot(shape=_matrix)},
         no_decay=no_decay,
         whole_tensor=True,
+        mapping=mapping,
         lr=lr,
         weight_decay=weight_decay,
         momentum=check_momentum(momentum),

@@ -1,0 +1,70 @@
+"""Whether a rule sees the same tensors as the mapping by which its state is handed over."""
+
+import warnings
+
+import numpy as np
+
+from functrain._mapping.link import Link
+from functrain._mapping.packing import Packing
+from functrain._mapping.translation import Translation
+from functrain._stages.driver import Driver
+from functrain._stages.rule import Rule
+from functrain._stages.stage import Part
+from functrain._stages.tensor_view import View, slot_shapes, views_of
+from functrain._trees.leaves import Leaves, refuse, shown
+
+
+def check_rule_sees_tensors(part: Part, translation: Translation) -> None:
+    """Refuse to hand a state over if the part's rule takes its steps on other tensors.
+
+    On import, call it after `states_from_torch`, from which `translation` learns the file's sizes.
+    """
+    if not isinstance(part.stage, Driver):
+        return
+    rule = part.stage.rule
+    views = views_of(rule, part.params)
+    problems, transposed = [], []
+    for name, view in views.items():
+        link = translation.links[name]
+        if view.packing is None:
+            problems += _unshared_slots(rule, view, link, part.params)
+        elif not _groups_alike(view.leaves, view.packing, link):
+            problems.append(f"{shown(name)} holds {link.torch_shown}")
+        elif rule.reads_axes and _matrix_axes(view.packing) != _matrix_axes(link.packing):
+            transposed.append(name)
+    remedy = f"Give {rule.name} the same mapping="
+    summary = f"{rule.name} would not update the tensors that torch does. {remedy}"
+    refuse(summary, problems)
+    if transposed:
+        warnings.warn(
+            f"{rule.name} sees {shown(transposed[0])} with other axes than torch's "
+            f"{translation.torch_shape(transposed[0])}, so its steps differ. {remedy}.",
+            stacklevel=3,
+        )
+
+
+def _groups_alike(leaves: tuple[str, ...], packing: Packing, link: Link) -> bool:
+    """Whether the same elements form each tensor. Sizes count only if `link` knows them."""
+    theirs = link.packing
+    if (leaves, packing.stack, packing.parts) != (link.leaves, theirs.stack, theirs.parts):
+        return False
+    return theirs.lacks_sizes or packing.sizes == theirs.sizes
+
+
+def _matrix_axes(packing: Packing) -> tuple[int, ...]:
+    """The last two axes of the joined tensor, unless it is a vector."""
+    shape = packing.joined_shape()
+    return shape[-2:] if sum(size > 1 for size in shape) > 1 else ()
+
+
+def _unshared_slots(rule: Rule, view: View, link: Link, params: Leaves) -> list[str]:
+    """A slot of a leaf can go to several tensors only if it is a scalar or shaped like the leaf."""
+    if link.packing.is_one_to_one:
+        return []
+    (name,) = view.leaves
+    shape = np.shape(params[name])
+    return [
+        f"{field} has shape {held} for all of {link.torch_shown}, which needs whole_tensor=True"
+        for field, held in slot_shapes(rule, view, name, shape).items()
+        if held not in ((), shape)
+    ]
