@@ -29,6 +29,9 @@ SLOW = {
     "test_mistakes",
     "test_notebooks",
     "test_optim_db",
+    "test_planted_faults",
+    "test_platforms",
+    "test_real_data",
     "test_rules_in_wrappers",
 }
 # Sweeps of which `make test` runs the cases with these values, and `make test-slow` the others.
@@ -49,17 +52,15 @@ PARTLY_SLOW = {
 # These always get XLA's usual machine code, as do the files in SLOW, doctests, and the tests
 # with the `device` fixture.
 OPTIMIZED = {
-    # They read compiled programs.
+    # It reads compiled programs.
     "test_compiled_update",
-    "test_platforms",
     # Their subject is the last digits, or the digits that the manual shows.
     "test_cases",
     "test_docs",
     "test_generated",
     "test_released",
-    # They run for longer than they compile.
+    # It runs for longer than they compile.
     "test_long_runs",
-    "test_real_data",
 }
 # Small programs compile in under a third of the time. XLA's passes are the same, but not the last
 # bit of a result.
