@@ -59,7 +59,7 @@ OPTIMIZED = {
     "test_docs",
     "test_generated",
     "test_released",
-    # It runs for longer than they compile.
+    # They run for longer than they compile.
     "test_long_runs",
 }
 # Small programs compile in under a third of the time. XLA's passes are the same, but not the last
