@@ -125,7 +125,8 @@ def _is_flax_attention(name: str, leaves: Mapping[str, Any], stacked: int) -> bo
 
 def _shape_of(layer: str, field: str, leaves: Mapping[str, Any]) -> Shape:
     """The empty shape if the layer has no such leaf."""
-    return np.shape(leaves.get(f"{layer}.{field}" if layer else field))
+    shape: Shape = np.shape(leaves.get(f"{layer}.{field}" if layer else field, 0))
+    return shape
 
 
 def _nodes(node: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:

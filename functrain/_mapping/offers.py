@@ -47,7 +47,7 @@ def our_offers(linker: Linker, leaves: Iterable[str]) -> list[Offer]:
         short, field = _short_name(linker, name), linker.torch_field(name)
         layer = short.rpartition(".")[0] if field in _FIELDS else short
         by_layer.setdefault(layer, {})[field] = name
-    offers = []
+    offers: list[Offer] = []
     for layer, fields in by_layer.items():
         for depth in range(_MOST_STACKED_AXES + 1):
             readings = [_our_offer(linker, layer, fields, depth, layout) for layout in _LAYOUTS]
@@ -55,7 +55,7 @@ def our_offers(linker: Linker, leaves: Iterable[str]) -> list[Offer]:
             for offer in filter(None, readings):
                 distinct.setdefault((offer.signature, offer.axis), offer)
             offers += distinct.values()
-    return offers + list(_joins(offers))
+    return offers
 
 
 def torch_offers(tensors: Mapping[str, Shape]) -> list[Offer]:
@@ -71,8 +71,7 @@ def torch_offers(tensors: Mapping[str, Shape]) -> list[Offer]:
         shapes = {field: tensors[names[0]] for field, (_, names) in fields.items()}
         uses = frozenset(name for _, names in fields.values() for name in names)
         offers.append(Offer((layer,), patterns, shapes, stack, uses))
-    along_columns = [offer._replace(axis=1) for offer in offers]
-    return [*offers, *_joins(offers), *_joins(along_columns)]
+    return offers
 
 
 def _short_name(linker: Linker, name: str) -> str:
@@ -118,7 +117,7 @@ def _stacks(tensors: Mapping[str, Shape]) -> Iterator[tuple[str, Shape, list[str
             yield pattern, stack, list(names.values())
 
 
-def _joins(offers: Sequence[Offer]) -> Iterator[Offer]:
+def joins(offers: Sequence[Offer]) -> Iterator[Offer]:
     """Layers of one parent that differ in nothing but their output features, joined."""
     siblings: dict[object, list[Offer]] = {}
     for offer in offers:

@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Sequence
 
-from functrain._mapping.offers import Offer
+from functrain._mapping.offers import Offer, joins
 
 _MOST_COMPARISONS = 500_000  # so that an error is never slow to appear
 _QKV = ("q", "k", "v")
@@ -28,6 +28,19 @@ _SYNONYMS = {
 
 
 def likeliest_pairs(ours: Sequence[Offer], theirs: Sequence[Offer]) -> list[tuple[Offer, Offer]]:
+    """Layers are first paired one to one. Joins, of which there are many, are tried on the rest."""
+    pairs = _pairs(ours, theirs)
+    used_leaves = {name for our, _ in pairs for name in our.uses}
+    used_tensors = {name for _, their in pairs for name in their.uses}
+    ours = [offer for offer in ours if used_leaves.isdisjoint(offer.uses)]
+    theirs = [offer for offer in theirs if used_tensors.isdisjoint(offer.uses)]
+    if ours and theirs:
+        along_columns = [offer._replace(axis=1) for offer in theirs]
+        pairs += _pairs([*ours, *joins(ours)], [*theirs, *joins(theirs), *joins(along_columns)])
+    return sorted(pairs, key=lambda pair: _natural_order(pair[0]))
+
+
+def _pairs(ours: Sequence[Offer], theirs: Sequence[Offer]) -> list[tuple[Offer, Offer]]:
     """Pairs of equal shapes, by likeness of names, and among equals by their order."""
     by_signature: dict[object, list[Offer]] = {}
     for offer in sorted(theirs, key=_natural_order):
@@ -48,7 +61,7 @@ def likeliest_pairs(ours: Sequence[Offer], theirs: Sequence[Offer]) -> list[tupl
             used_leaves |= our.uses
             used_tensors |= their.uses
             pairs.append((_in_order_of(our, their), _in_order_of(their, our)))
-    return sorted(pairs, key=lambda pair: _natural_order(pair[0]))
+    return pairs
 
 
 def _likeness(our: Offer, their: Offer) -> float:
@@ -59,7 +72,7 @@ def _likeness(our: Offer, their: Offer) -> float:
         score += 4
     if our.layers[0].rpartition(".")[2] == their.layers[0].rpartition(".")[2]:
         score += 1
-    # Where names say nothing, a plain rename is likelier than a join.
+    # Where names say nothing, fewer parts are likelier than more.
     return score - 0.1 * (len(our.layers) + len(their.layers))
 
 

@@ -41,17 +41,22 @@ def _has_rows(packing: Packing, slot: Any, outputs: int) -> bool:
     return np.ndim(slot) == len(packing.joined_shape()) and slot.shape[packing.axis] == outputs
 
 
+def slots_follow_leaf(packing: Packing) -> bool:
+    """Whether a slot with as many axes as the one leaf takes that leaf's layout."""
+    return len(packing.shapes) == 1 and _serves_averages(packing.layouts[0], packing.shapes[0])
+
+
 def _layout(packing: Packing, rank: int) -> Layout:
-    (shape, *others), layout = packing.shapes, packing.layouts[0]
-    follows_leaf = not others and rank == len(shape) and _moves_whole_axes(layout, shape)
-    return layout if follows_leaf else SAME
+    if rank == len(packing.shapes[0]) and slots_follow_leaf(packing):
+        return packing.layouts[0]
+    return SAME
 
 
 @functools.lru_cache(maxsize=1024)
-def _moves_whole_axes(layout: Layout, shape: Shape) -> bool:
-    """Whether the layout also serves an array in which an axis has been averaged away."""
+def _serves_averages(layout: Layout, shape: Shape) -> bool:
+    """Whether the layout also serves the averages over the rows or the columns."""
     theirs = torch_shape(layout, shape)
-    for axis in range(len(theirs)):
+    for axis in range(len(theirs))[-2:]:
         reduced = with_length(theirs, axis, 1)
         try:
             ours = our_shape(layout, reduced)

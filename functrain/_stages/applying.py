@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -100,9 +100,9 @@ def _with_free_sharding(
         old: Held, grads: list[jax.Array], given: dict[int, jax.Array], step: jax.Array
     ) -> Held:
         merged = [given.get(index, value) for index, value in enumerate(values)]
-        return update(old, grads, Options(**structure.unflatten(merged)), step)
+        return update(old, grads, Options(**jax.tree.unflatten(structure, merged)), step)
 
-    param = old.params[0]
+    param: Any = old.params[0]
     mesh = jax.typeof(param).sharding.mesh
     specs = jax.tree.map(lambda array: jax.typeof(array).sharding.spec, old)
     free = jax.sharding.auto_axes(of_arrays, axes=mesh.explicit_axes, out_sharding=specs)

@@ -4,8 +4,10 @@ import warnings
 
 import numpy as np
 
+from functrain._base.types import Shape
 from functrain._mapping.link import Link
 from functrain._mapping.packing import Packing
+from functrain._mapping.slot_packing import slots_follow_leaf
 from functrain._mapping.translation import Translation
 from functrain._stages.driver import Driver
 from functrain._stages.rule import Rule
@@ -30,6 +32,8 @@ def check_rule_sees_tensors(part: Part, translation: Translation) -> None:
             problems += _unshared_slots(rule, view, link, part.params)
         elif not _groups_alike(view.leaves, view.packing, link):
             problems.append(f"{shown(name)} holds {link.torch_shown}")
+        elif _has_slots_in_other_layout(rule, view, link, np.shape(part.params[name])):
+            problems.append(f"{shown(name)} has another layout as {link.torch_shown}")
         elif rule.reads_axes and _matrix_axes(view.packing) != _matrix_axes(link.packing):
             transposed.append(name)
     remedy = f"Give {rule.name} the same mapping="
@@ -51,7 +55,17 @@ def _groups_alike(leaves: tuple[str, ...], packing: Packing, link: Link) -> bool
     return theirs.lacks_sizes or packing.sizes == theirs.sizes
 
 
-def _matrix_axes(packing: Packing) -> tuple[int, ...]:
+def _has_slots_in_other_layout(rule: Rule, view: View, link: Link, shape: Shape) -> bool:
+    """Whether the state holds rows or columns that the hand-over could not move to torch's."""
+    if view.packing is None or view.packing.layouts == link.packing.layouts:
+        return False
+    if slots_follow_leaf(view.packing) and slots_follow_leaf(link.packing):
+        return False
+    held = slot_shapes(rule, view, view.leaves[0], shape).values()
+    return any(len(slot) > len(link.packing.stack) + 1 and slot != shape for slot in held)
+
+
+def _matrix_axes(packing: Packing) -> Shape:
     """The last two axes of the joined tensor, unless it is a vector."""
     shape = packing.joined_shape()
     return shape[-2:] if sum(size > 1 for size in shape) > 1 else ()

@@ -92,4 +92,4 @@ def _packed_shape(packing: Packing, shapes: Sequence[Shape]) -> Shape | None:
         return None
     if [np.shape(slot) for slot in slot_to_torch(packing, packed)] != list(shapes):
         return None
-    return np.shape(packed)
+    return tuple(np.shape(packed))

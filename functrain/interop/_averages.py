@@ -97,6 +97,11 @@ def _order_by_shapes(shapes: Sequence[Shape], translation: Translation) -> list[
     """The only order in which the tensors can have these shapes."""
     by_shape: dict[Shape, list[str]] = {}
     for link in translation.links_of(translation.without_aliases(translation.links)):
+        if link.packing.lacks_sizes:
+            raise ValueError(
+                f"shadow_params has no names, so the parts of {link.ours_shown} cannot be found "
+                f"in it. {_ASK_FOR_ORDER}"
+            )
         for name in link.first_names:
             if name.rpartition(".")[2] not in ("running_mean", "running_var"):
                 by_shape.setdefault(translation.tensor_shape(name), []).append(name)

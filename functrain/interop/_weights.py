@@ -100,7 +100,9 @@ def import_partial(
     for name, value in matching.unused.items():
         left_out.unused[name] = _described(value)
     for link, problems in matching.mismatched.items():
-        left_out.mismatched.update(dict.fromkeys(link.leaves, problems[0]))
+        for name in link.leaves:  # the report starts each line with the name
+            problem = problems[0].removeprefix(f"{name!r}: ").replace(f" for {name!r},", ",")
+            left_out.mismatched[name] = problem
     return _filled(translation, _converted(matching)), left_out
 
 

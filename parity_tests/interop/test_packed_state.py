@@ -87,3 +87,17 @@ def test_tensors_that_share_a_leaf_must_share_its_state(change, message):
         interop.import_optimizer_state(
             theirs.state_dict(), optim.nadam(0.01), params, order(model), mapping=MAPPING
         )
+
+
+def test_diffusers_average_is_a_list_in_the_order_of_the_parameters():
+    ema_model = pytest.importorskip("diffusers.training_utils").EMAModel
+    model = torch_model(2)
+    saved = ema_model(model.parameters()).state_dict()
+    average = interop.import_ema(saved, template(2), MAPPING, order=order(model))
+    expected = interop.import_weights(model.state_dict(), template(2), MAPPING)
+    jax.tree.map(np.testing.assert_array_equal, average, expected)
+    with pytest.raises(ValueError, match=r"Pass order=.*named_parameters"):
+        interop.import_ema(saved, template(2), MAPPING)
+    head = ema_model(model.head.parameters()).state_dict()
+    average = interop.import_ema(head, template(2)["head"])
+    jax.tree.map(np.testing.assert_array_equal, average, expected["head"])

@@ -168,3 +168,10 @@ def test_a_hand_over_needs_the_rule_to_have_the_same_mapping():
             check(opt, params, with_sizes(6, 2))
     with pytest.warns(UserWarning, match=r"other axes than torch's \(4, 8\)"):
         check(optim.muon(), params, {"qk": ("qk", "conv1d")})
+
+
+def test_factored_state_does_not_cross_a_layout_that_the_rule_was_not_given():
+    params, heads = {"q": {"kernel": np.zeros((4, 2, 2), np.float32)}}, {"q": ("q", "split_heads")}
+    check(optim.adafactor(mapping=heads), params, heads)
+    with pytest.raises(ValueError, match=r"'q.kernel' has another layout"):
+        check(optim.adafactor(), params, heads)
