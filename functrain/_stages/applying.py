@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
@@ -106,11 +107,12 @@ def _with_free_sharding(
     mesh = jax.typeof(param).sharding.mesh
     specs = jax.tree.map(lambda array: jax.typeof(array).sharding.spec, old)
     free = jax.sharding.auto_axes(of_arrays, axes=mesh.explicit_axes, out_sharding=specs)
-    with (
-        jax.sharding.use_abstract_mesh(mesh)
-        if is_traced(param)
-        else jax.set_mesh(param.sharding.mesh)
-    ):
+    in_mesh: AbstractContextManager[object]
+    if is_traced((old, grads, arrays, step)):
+        in_mesh = jax.sharding.use_abstract_mesh(mesh)
+    else:
+        in_mesh = jax.set_mesh(param.sharding.mesh)
+    with in_mesh:
         new: Held = free(old, grads, arrays, step)
     return new
 
