@@ -174,7 +174,7 @@ def assert_agrees(device, dtype, name, stack, problem, compiled=False, torch_sta
 @pytest.mark.parametrize("name", TORCH)
 def test_every_option_is_generated(name):
     options = set(inspect.signature(getattr(optim, name)).parameters)
-    assert set(OPTIONS[name]) == options - {"lr", "no_decay"}
+    assert set(OPTIONS[name]) == options - {"lr", "no_decay", "mapping"}
 
 
 @pytest.mark.parametrize("name", TORCH)

@@ -56,7 +56,9 @@ def test_every_numerical_option_has_torch_s_name_and_default(name):
         parameters = inspect.signature(function).parameters
         return {key: p.default for key, p in parameters.items() if key not in left_out}
 
-    assert defaults(getattr(optim, name), {"no_decay"}) == defaults(TORCH[name], IMPLEMENTATION)
+    assert defaults(getattr(optim, name), {"no_decay", "mapping"}) == defaults(
+        TORCH[name], IMPLEMENTATION
+    )
 
 
 @pytest.mark.parametrize("name", TORCH)
