@@ -27,6 +27,7 @@ SLOW = {
     "test_extremes",
     "test_hosts",
     "test_mistakes",
+    "test_models_sweep",
     "test_notebooks",
     "test_optim_db",
     "test_planted_faults",

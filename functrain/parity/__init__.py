@@ -2,6 +2,7 @@
 
 from functrain.parity._judging.compare import compare
 from functrain.parity._judging.replay import replay
+from functrain.parity._models.compare import compare_models
 from functrain.parity._port import Port, port
 from functrain.parity._recording.jax_loop import JaxRecorder, record_jax
 from functrain.parity._recording.torch_loop import TorchRecorder, record_torch
@@ -13,6 +14,7 @@ __all__ = [
     "Report",
     "TorchRecorder",
     "compare",
+    "compare_models",
     "port",
     "record_jax",
     "record_torch",

@@ -1,0 +1,1 @@
+"""`compare_models`: the first torch module whose result a JAX model does not reproduce."""

@@ -1,0 +1,255 @@
+"""The usual mistakes of a port, as changes that can be made to one of torch's calls."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from functrain._base.extras import require
+from functrain.parity._models.torch_recording import Call
+from functrain.parity._models.torch_runs import Function, Tensor
+
+_USUAL_EPS = (1e-6, 1e-5, 1e-3, 1e-4, 1e-2, 1e-1, 1e-7, 1e-8, 1e-12, 0.0)
+_ACTIVATION_FUNCTIONS = ("gelu", "relu", "relu_", "relu6", "silu", "leaky_relu", "elu", "tanh")
+_CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
+_TRANSPOSED_CONVOLUTIONS = ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+_ATTENTION = "scaled_dot_product_attention"
+
+
+@dataclass(frozen=True)
+class Alteration:
+    """One mistake.
+
+    Attributes:
+        cause: What to tell the user if the altered call gives JAX's numbers.
+        attributes: To set on the module.
+        rewrites: By a torch function's name, what to call with it and its arguments.
+        replacement: What to compute in place of the whole module.
+    """
+
+    cause: str
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    rewrites: Mapping[str, Callable[..., Tensor]] = field(default_factory=dict)
+    replacement: Callable[[Tensor], Tensor] | None = None
+
+
+def alterations(call: Call) -> list[Alteration]:
+    """Those that apply to what `call` computes in its own code."""
+    found = subtle_alterations(call) + _activations(call, _other_activations())
+    for alteration in (*_functional_eps(), *_kernels(), *_windows(), *_attention()):
+        if call.functions.intersection(alteration.rewrites):
+            found.append(alteration)
+    if "batch_norm" in call.functions:
+        kinds = ["the running statistics", "the batch's statistics"]
+        ours, theirs = kinds if call.module.training else kinds[::-1]
+        cause = f"JAX normalizes with {ours}, and torch with {theirs}"
+        found.append(Alteration(cause, {"training": not call.module.training}))
+    return found
+
+
+def subtle_alterations(call: Call) -> list[Alteration]:
+    """The mistakes whose effect can be as small as that of rounding."""
+    found = []
+    for name, theirs in vars(call.module).items():
+        if name.rpartition("_")[2] in ("eps", "epsilon") and isinstance(theirs, float | None):
+            for eps in _USUAL_EPS:
+                if eps != theirs:
+                    shown = "its dtype's" if theirs is None else f"{theirs:g}"
+                    found.append(Alteration(f"{_eps(eps)}, and {shown} in torch", {name: eps}))
+    if "gelu" in call.functions or "gelu" in type(call.module).__name__.lower():
+        found += _activations(call, _gelus())
+    return found
+
+
+def _eps(eps: float) -> str:
+    return f"eps is {eps:g} in JAX" if eps > 1e-7 else f"eps is about {eps:g} in JAX"
+
+
+def _functional() -> Any:
+    return require("torch.nn.functional", "torch")
+
+
+def _gelus() -> dict[str, Function]:
+    gelu = _functional().gelu
+    return {
+        "GELU's tanh approximation: pass approximate=False for the exact one": functools.partial(
+            gelu, approximate="tanh"
+        ),
+        "the exact GELU: pass approximate=True for the tanh approximation": gelu,
+    }
+
+
+def _other_activations() -> dict[str, Function]:
+    functional = _functional()
+    return {
+        "ReLU": functional.relu,
+        "ReLU6": functional.relu6,
+        "SiLU": functional.silu,
+        "ELU": functional.elu,
+        "tanh": lambda x: x.tanh(),
+        "a leaky ReLU of slope 0.01": functional.leaky_relu,
+        "a leaky ReLU of slope 0.2": functools.partial(functional.leaky_relu, negative_slope=0.2),
+        "GELU": functional.gelu,
+        "GELU in its tanh approximation": functools.partial(functional.gelu, approximate="tanh"),
+    }
+
+
+def _activations(call: Call, activations: Mapping[str, Function]) -> list[Alteration]:
+    is_activation = call.is_leaf and call.takes_one_tensor and not call.has_weights
+    found = []
+    for name, activation in activations.items():
+        cause = f"JAX computes {name}"
+        if is_activation:
+            found.append(Alteration(cause, replacement=activation))
+            continue
+        for own in call.functions.intersection(_ACTIVATION_FUNCTIONS):
+            found.append(Alteration(cause, rewrites={own: functools.partial(_apply, activation)}))
+    return found
+
+
+def _apply(
+    activation: Function, function: Function, x: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    return activation(x)
+
+
+def _with(**changes: Any) -> Callable[..., Tensor]:
+    """A rewrite that changes keyword arguments."""
+    return lambda function, *args, **kwargs: function(*args, **(kwargs | changes))
+
+
+def _functional_eps() -> Iterator[Alteration]:
+    for eps in _USUAL_EPS:
+        names = ("layer_norm", "group_norm", "rms_norm", "normalize")
+        yield Alteration(_eps(eps), rewrites=dict.fromkeys(names, _with(eps=eps)))
+
+
+def _with_kernel(change: Function, names: tuple[str, ...]) -> dict[str, Callable[..., Tensor]]:
+    def rewrite(function: Function, x: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return function(x, change(weight), *args, **kwargs)
+
+    return dict.fromkeys(names, rewrite)
+
+
+def _kernels() -> Iterator[Alteration]:
+    convolutions = _CONVOLUTIONS + _TRANSPOSED_CONVOLUTIONS
+    layers = ("linear", *convolutions)
+    transposed = _with_kernel(lambda weight: weight.transpose(0, 1), layers)
+    transposed["addmm"] = lambda function, bias, x, weight: function(bias, x, weight.T)
+    yield Alteration("the kernel is transposed: its inputs and outputs are swapped", {}, transposed)
+    flipped = _with_kernel(lambda weight: weight.flip(list(range(2, weight.dim()))), convolutions)
+    yield Alteration("the kernel is flipped along its window", rewrites=flipped)
+    swapped = _with_kernel(lambda weight: weight.transpose(2, 3), ("conv2d", "conv_transpose2d"))
+    yield Alteration("the kernel is transposed: its height and width are swapped", {}, swapped)
+    reshaped = _with_kernel(_reshaped_kernel, layers)
+    yield Alteration("the kernel was reshaped where it had to be transposed", rewrites=reshaped)
+    unbiased = dict.fromkeys(layers, _without_bias)
+    yield Alteration("the product is right, so the bias is missing or differs", rewrites=unbiased)
+
+
+def _reshaped_kernel(weight: Tensor) -> Tensor:
+    outputs, inputs, *window = weight.shape
+    return weight.reshape(*window, inputs, outputs).movedim((-1, -2), (0, 1))
+
+
+def _without_bias(
+    function: Function, x: Tensor, weight: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    kwargs.pop("bias", None)
+    return function(x, weight, None, *args[1:], **kwargs)
+
+
+def _windows() -> Iterator[Alteration]:
+    same: dict[str, Callable[..., Tensor]] = dict.fromkeys(_CONVOLUTIONS, _same_convolution)
+    same |= dict.fromkeys(("max_pool1d", "max_pool2d"), _same_max_pool)
+    cause = "JAX pads with 'SAME', which is not torch's padding here: give the numbers themselves"
+    yield Alteration(cause, rewrites=same)
+    unpadded = dict.fromkeys(_CONVOLUTIONS, _valid_convolution)
+    yield Alteration("JAX does not pad ('VALID'), and torch does", rewrites=unpadded)
+    averaged = {"max_pool2d": _average_for_max}
+    yield Alteration("JAX pools the average, and torch the maximum", rewrites=averaged)
+    for counts in (True, False):
+        cause = f"JAX averages as with count_include_pad={counts}"
+        yield Alteration(cause, rewrites={"avg_pool2d": functools.partial(_average, counts)})
+
+
+def _per_axis(value: Any, axes: int) -> list[int]:
+    return [value] * axes if isinstance(value, int) else list(value)
+
+
+def _padded_same(x: Tensor, window: list[int], stride: Any, fill: float) -> Tensor:
+    amounts: list[int] = []
+    strides = _per_axis(stride, len(window))
+    for length, size, step in zip(x.shape[-len(window) :], window, strides, strict=True):
+        total = max((math.ceil(length / step) - 1) * step + size - length, 0)
+        amounts = [total // 2, total - total // 2, *amounts]
+    return _functional().pad(x, amounts, value=fill)
+
+
+def _valid_convolution(
+    function: Function,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    return function(x, weight, bias, stride, 0, dilation, groups)
+
+
+def _same_convolution(
+    function: Function,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    gaps = _per_axis(dilation, weight.dim() - 2)
+    window = [(size - 1) * gap + 1 for size, gap in zip(weight.shape[2:], gaps, strict=True)]
+    return function(_padded_same(x, window, stride, 0.0), weight, bias, stride, 0, dilation, groups)
+
+
+def _same_max_pool(
+    function: Function, x: Tensor, kernel_size: Any, stride: Any = None, **kwargs: Any
+) -> Tensor:
+    window, stride = _per_axis(kernel_size, x.dim() - 2), stride or kernel_size
+    return function(_padded_same(x, window, stride, -math.inf), kernel_size, stride)
+
+
+def _average_for_max(
+    function: Function,
+    x: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    **kwargs: Any,
+) -> Tensor:
+    return _functional().avg_pool2d(x, kernel_size, stride or kernel_size, padding)
+
+
+def _average(counts_padding: bool, function: Function, *args: Any, **kwargs: Any) -> Tensor:
+    return function(*args[:5], **(kwargs | {"count_include_pad": counts_padding}))
+
+
+def _attention() -> Iterator[Alteration]:
+    unscaled = {_ATTENTION: _with(scale=1.0)}
+    yield Alteration("JAX does not scale the attention scores", rewrites=unscaled)
+    by_width = {_ATTENTION: _scaled_by_width}
+    yield Alteration("JAX scales the scores by the model's width, not a head's", rewrites=by_width)
+    unmasked = {_ATTENTION: _unmasked}
+    yield Alteration("JAX's attention has no mask, and torch's has one", rewrites=unmasked)
+
+
+def _scaled_by_width(function: Function, query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    width = query.shape[-3] * query.shape[-1]
+    return function(query, *args, **(kwargs | {"scale": width**-0.5}))
+
+
+def _unmasked(function: Function, *args: Any, **kwargs: Any) -> Tensor:
+    return function(*args[:3], **(kwargs | {"attn_mask": None, "is_causal": False}))

@@ -1,0 +1,188 @@
+"""Causes that the numbers prove: torch's call, with that one mistake made, gives JAX's result."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from functrain._base.types import HostArray
+from functrain.parity._models.alterations import alterations
+from functrain.parity._models.jax_program import REARRANGING, Node, ancestors, descendants
+from functrain.parity._models.layouts import Layout, evident_layouts
+from functrain.parity._models.matching import Match, Matching, Search
+from functrain.parity._models.orders import REORDERED, is_reordering, mixer, scrambled_twin
+from functrain.parity._models.reference import Reference, as_numbers
+from functrain.parity._models.replays import UNALTERED, replay
+from functrain.parity._models.source_lines import Line
+from functrain.parity._models.torch_noise import effect_of_seed
+from functrain.parity._models.torch_recording import Call, Value, common_caller
+
+_RANDOM = {"random_bits", "rng_bit_generator", "threefry2x32"}
+_LATER_INPUTS, _EARLIER_INPUTS = 16, 6
+
+
+class Cause(NamedTuple):
+    """`call` and `line` are set if the cause lies elsewhere than the value that shows it."""
+
+    text: str
+    call: Call | None = None
+    line: Line | None = None
+
+
+def find_cause(matching: Matching, value: Value) -> Cause | None:
+    for check in (_torch_dropout, _jax_dropout, _usual_mistake, _other_input, _order, _factor):
+        cause = check(matching, value)
+        if cause is not None:
+            return cause
+    return None
+
+
+def _torch_dropout(matching: Matching, value: Value) -> Cause | None:
+    change = effect_of_seed(matching.torch, {value: matching.references[value]})
+    if change.get(value, 0.0) <= matching.tolerances[value]:
+        return None
+    return Cause("torch draws random numbers here, so dropout is on: call torch_model.eval()")
+
+
+def _jax_dropout(matching: Matching, value: Value) -> Cause | None:
+    """Random numbers that reach the outputs, and that no value in agreement depends on."""
+    program = matching.program
+    agreeing = [own.node for key, own in matching.nearest.items() if matching.agrees(key)]
+    unexplained = set(program.steps_to(node for _, node in program.outputs))
+    unexplained -= set(program.steps_to(agreeing))
+    draws = [step for step in program.steps if step.name in _RANDOM and step in unexplained]
+    if not draws:
+        return None
+    text = (
+        "JAX draws random numbers, so dropout is on: "
+        "pass deterministic=True, or use the model's evaluation or inference mode"
+    )
+    dropouts = []
+    for call in matching.torch.calls:
+        if "drop" in type(call.module).__name__.lower() and value.sources.intersection(
+            call.outputs
+        ):
+            dropouts.append(call)
+    return Cause(text, dropouts[-1] if dropouts else None, draws[0].line)
+
+
+def _found_in_jax(matching: Matching, value: Value, array: HostArray | None) -> Match | None:
+    """The JAX value that equals `array`, which stands in for `value`."""
+    if array is None or not array.size:
+        return None
+    original, tolerance = matching.references[value], matching.tolerances[value]
+    reference = Reference(array, original.padding if array.shape == original.shape else None)
+    candidates = matching.sketches.nearest(reference, most=1)
+    if reference.is_plain or not candidates or candidates[0].estimate > 4 * tolerance:
+        return None
+    match = matching.search({value: Search(reference, tolerance)})[value]
+    for known in [value, *value.sources]:
+        is_alike = known.array.shape == array.shape
+        if is_alike and reference.error(known.array) <= max(4 * match.error, tolerance / 2):
+            return None  # the mistake changed nothing, or only undid the call
+    return match if match.error <= tolerance else None
+
+
+def _usual_mistake(matching: Matching, value: Value) -> Cause | None:
+    assert value.maker is not None
+    best, least = None, math.inf
+    for alteration in alterations(value.maker):
+        match = _found_in_jax(matching, value, replay(matching.torch, value, alteration))
+        if match is not None and match.error < 0.9 * least:
+            best, least = Cause(alteration.cause, line=match.node.line), match.error
+    return best
+
+
+def _other_input(matching: Matching, value: Value) -> Cause | None:
+    """The module is right if it gives JAX's result from some other JAX value."""
+    call = value.maker
+    assert call is not None
+    if not call.takes_one_tensor or call.parent is None or not call.inputs:
+        return None
+    given = call.inputs[0]
+    if not matching.agrees(given) or not given.is_float:
+        return None
+    reference, tolerance = matching.references[given], matching.tolerances[given]
+    for node, array in _other_inputs(matching, given):
+        if reference.error(array) <= tolerance:
+            continue
+        result = replay(matching.torch, value, UNALTERED, array)
+        match = _found_in_jax(matching, value, result)
+        if match is None:
+            continue
+        way = ancestors([match.node])
+        is_unchanged = match.reference.shape == array.shape and (
+            match.reference.error(array)
+            <= tolerance  # as ReLU and the norms give their results back
+        )
+        if node not in way or is_unchanged:
+            continue
+        if is_reordering(reference, array, tolerance):
+            moved = [own for own in descendants([node], REARRANGING) if own in way]
+            text = f"{REORDERED} where {call.name!r} takes them"
+            return Cause(text, mixer(matching, given, call.parent), [node, *moved][-1].line)
+        text = f"{call.name!r} is right, but JAX gives it another input"
+        holder = common_caller([call.parent, given.maker or call.parent])
+        return Cause(text, holder, match.node.line)
+    return None
+
+
+def _other_inputs(matching: Matching, given: Value) -> Iterator[tuple[Node, HostArray]]:
+    """JAX's values from just before and after `given`, each in the layouts that it may have."""
+    own, shape = matching.nearest[given], given.array.shape
+    later = [node for node in descendants([own.node]) if node.size == given.array.size]
+    earlier = []
+    for other in matching.torch.values[: given.index]:
+        if other.array.shape == shape and matching.agrees(other):
+            earlier.append(matching.nearest[other].node)
+    nodes = {own.node, *later[:_LATER_INPUTS], *earlier[-_EARLIER_INPUTS:]}
+    for node, array in matching.program.evaluate([own for own in nodes if own.is_real]):
+        if node.size != given.array.size:
+            continue
+        layouts = evident_layouts(shape, node.shape) or [Layout.flat(node.size)]
+        for layout in layouts:
+            yield node, layout.to_torch(array, shape)
+
+
+def _order(matching: Matching, value: Value) -> Cause | None:
+    assert value.maker is not None
+    if not (value.maker.is_leaf and value.maker.takes_one_tensor):
+        for source in sorted(value.sources, key=lambda own: own.index):
+            twin = scrambled_twin(matching, source) if source.maker is not None else None
+            if twin is not None:
+                return Cause(REORDERED, mixer(matching, source, value.maker), twin.line)
+    reference, tolerance = matching.references[value], matching.tolerances[value]
+    alike = [node for node in following(matching, value) if node.size == value.array.size]
+    for node, array in matching.program.evaluate([own for own in alike if own.is_real][:64]):
+        if is_reordering(reference, array, tolerance):
+            return Cause(REORDERED, line=node.line)
+    return None
+
+
+def _factor(matching: Matching, value: Value) -> Cause | None:
+    reference, tolerance = matching.references[value], matching.tolerances[value]
+    if reference.is_plain or value.array.size < 4:
+        return None
+    candidates = matching.sketches.nearest(reference, within=tolerance, any_factor=True)
+    if not candidates or candidates[-1].estimate > 4 * tolerance:
+        return None
+    node, layout, _ = candidates[-1]
+    ours = as_numbers(layout.to_torch(matching.program.array(node), reference.shape))
+    theirs, ours = reference.counted(reference.array), reference.counted(ours)
+    factor = float(np.sum(ours * theirs, dtype=float) / np.sum(theirs * theirs, dtype=float))
+    if factor == 0 or reference.error(ours / factor) > tolerance:
+        return None
+    return Cause(f"JAX's value is {factor:.6g} times torch's", line=node.line)
+
+
+def following(matching: Matching, value: Value) -> list[Node]:
+    """What JAX computes from the last of the agreeing values that `value` is computed from."""
+    sources = [own for own in value.sources if matching.agrees(own)]
+    if not sources:
+        return []
+    last = max(sources, key=lambda own: own.index)
+    node = matching.nearest[last].node
+    if node.step is not None and node.step.name == "stack" and not node.readers:
+        return descendants(node.step.inputs)
+    return descendants([node])

@@ -1,0 +1,216 @@
+"""Evaluating a jaxpr equation by equation, inside every call, loop and branch, into a `Program`."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from functrain._base.types import HostArray
+from functrain._xla.jaxprs import bind, inner_jaxprs, walk
+from functrain.parity._models.jax_program import Node, Program, Step, stack, unstack
+from functrain.parity._models.jax_tracing import Traced
+from functrain.parity._models.source_lines import Line, user_line
+
+_CALLS = {"jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoint"}
+_CUSTOM_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call", "custom_vmap_call"}
+_DTYPE_PARAMS = ("dtype", "new_dtype", "preferred_element_type")
+# Their parameters fix the dtypes, or they work on the bits.
+_FIXED_DTYPES = {
+    "bitcast_convert_type",
+    "complex",
+    "fft",
+    "ffi_call",
+    "io_callback",
+    "pure_callback",
+}
+
+
+class _Value(NamedTuple):
+    node: Node
+    array: Any
+
+
+def record(traced: Traced, float64: bool, observe: Callable[[Node, HostArray], None]) -> Program:
+    """Run the model once, and show each of its values to `observe`."""
+    recorder = _Recorder(Program(float64), observe)
+    inputs = [recorder.leaf(array) for array in traced.inputs]
+    outputs = recorder.walk(traced.jaxpr, inputs, None)
+    program = recorder.program
+    for name, value in zip(traced.input_names, inputs, strict=True):
+        program.inputs[value.node] = name
+    for name, value in zip(traced.output_names, outputs, strict=True):
+        program.outputs.append((name, value.node))
+    return program
+
+
+class _Recorder:
+    def __init__(self, program: Program, observe: Callable[[Node, HostArray], None]) -> None:
+        self.program = program
+        self._observe = observe
+        self._leaves: dict[int, tuple[Any, _Value]] = {}
+        self._lines: dict[int, Line | None] = {}
+
+    def leaf(self, constant: Any) -> _Value:
+        """A weight that several inner jaxprs close over is one node."""
+        if id(constant) not in self._leaves:
+            kind = jax.typeof(constant)
+            node = self.program.add_node(kind.shape, kind.dtype)
+            node.array = constant
+            is_literal = not node.shape and not isinstance(constant, jax.Array)
+            node.is_differentiable = node.is_float and not is_literal
+            if node.is_real and not isinstance(constant, jax.Array):
+                node.array = np.asarray(constant, kind.dtype)
+            self._leaves[id(constant)] = constant, self._seen(node, node.array)
+        return self._leaves[id(constant)][1]
+
+    def walk(self, jaxpr: ClosedJaxpr, inputs: Sequence[_Value], line: Line | None) -> list[_Value]:
+        return walk(jaxpr, inputs, functools.partial(self._equation, outer_line=line), self.leaf)
+
+    def _equation(
+        self, equation: JaxprEqn, inputs: list[_Value], outer_line: Line | None
+    ) -> list[_Value]:
+        if id(equation) not in self._lines:
+            self._lines[id(equation)] = user_line(equation)
+        line = self._lines[id(equation)] or outer_line
+        name, inner = equation.primitive.name, inner_jaxprs(equation)
+        if name in _CALLS:
+            return self.walk(inner[0], inputs, line)
+        if name == "cond":
+            return self.walk(inner[int(inputs[0].array)], inputs[1:], line)
+        if name == "while":
+            return self._while(equation, inputs, line)
+        if name == "scan" and equation.params["length"] > 0:
+            return self._scan(equation, inputs, line)
+
+        step = Step(name, functools.partial(_bind, equation), [own.node for own in inputs], line)
+        if name in _CUSTOM_DERIVATIVES:
+            # Values come from inside, and gradients from the call as a whole.
+            first = len(self.program.steps)
+            results = self.walk(inner[0], inputs, line)
+            return self._with_derivative(step, results, self.program.steps[first:])
+        if any(len(jaxpr.eqns) > 1 for jaxpr in inner):
+            self.program.closed.append(step)
+        return self._step(step, inputs, [own.aval for own in equation.outvars])
+
+    def _with_derivative(
+        self, whole: Step, results: list[_Value], inner_steps: list[Step]
+    ) -> list[_Value]:
+        count, call = len(whole.inputs), whole.function
+
+        def function(arrays: Sequence[Any], float64: bool) -> Sequence[Any]:
+            if any(isinstance(array, jax.core.Tracer) for array in arrays):
+                return call(arrays[:count], float64)
+            return arrays[count:]
+
+        for inner in inner_steps:
+            inner.is_bypassed = True
+        line = inner_steps[-1].line if inner_steps else whole.line
+        nodes = [own.node for own in results]
+        step = Step(whole.name, function, whole.inputs + nodes, line)
+        self.program.add_step(step)
+        return self._outputs(step, [own.array for own in results], nodes)
+
+    def _while(self, equation: JaxprEqn, inputs: list[_Value], line: Line | None) -> list[_Value]:
+        condition, body = equation.params["cond_jaxpr"], equation.params["body_jaxpr"]
+        carry_start = len(inputs) - len(equation.outvars)
+        body_start = len(inputs) - len(body.in_avals)
+        carry = inputs[carry_start:]
+        going = self.walk(condition, inputs[:body_start] + carry, line)[0].array
+        if np.ndim(going):  # under vmap, each row stops at its own time
+            nodes = [own.node for own in inputs]
+            step = Step("while", functools.partial(_bind, equation), nodes, line)
+            self.program.closed.append(step)
+            return self._step(step, inputs, [own.aval for own in equation.outvars])
+        while going:
+            carry = self.walk(body, inputs[body_start:carry_start] + carry, line)
+            going = self.walk(condition, inputs[:body_start] + carry, line)[0].array
+        return carry
+
+    def _scan(self, equation: JaxprEqn, inputs: list[_Value], line: Line | None) -> list[_Value]:
+        body, length = inner_jaxprs(equation)[0], equation.params["length"]
+        scanned = _count_stacked(equation.invars, body.in_avals)
+        carried = len(equation.outvars) - _count_stacked(equation.outvars, body.out_avals)
+        fixed = len(inputs) - carried - scanned
+        carry = inputs[fixed : fixed + carried]
+        columns = []
+        for value, kind in zip(
+            inputs[fixed + carried :], body.in_avals[fixed + carried :], strict=True
+        ):
+            step = Step("unstack", unstack, [value.node], line)
+            columns.append(self._step(step, [value], [kind] * length))
+
+        rows, made = {}, {}
+        for index in range(length)[:: -1 if equation.params["reverse"] else 1]:
+            first = len(self.program.steps)
+            row = [column[index] for column in columns]
+            outputs = self.walk(body, inputs[:fixed] + carry + row, line)
+            carry, rows[index] = outputs[:carried], outputs[carried:]
+            made[index] = self.program.steps[first:]
+        self._note_series([made[index] for index in range(length)])
+
+        stacked = []
+        for position, variable in enumerate(equation.outvars[carried:]):
+            column = [rows[index][position] for index in range(length)]
+            step = Step("stack", stack, [own.node for own in column], line)
+            stacked += self._step(step, column, [variable.aval])
+        return carry + stacked
+
+    def _note_series(self, iterations: list[list[Step]]) -> None:
+        series = defaultdict(list)
+        for steps in iterations:
+            for position, step in enumerate(steps):
+                for number, node in enumerate(step.outputs):
+                    series[position, number, step.name, node.shape, node.dtype].append(node)
+        self.program.series += [own for own in series.values() if len(own) == len(iterations) > 1]
+
+    def _step(self, step: Step, inputs: list[_Value], kinds: Sequence[Any]) -> list[_Value]:
+        self.program.add_step(step)
+        return self._outputs(step, self.program.run(step, [own.array for own in inputs]), kinds)
+
+    def _outputs(self, step: Step, arrays: Sequence[Any], kinds: Sequence[Any]) -> list[_Value]:
+        values = []
+        for array, kind in zip(arrays, kinds, strict=True):
+            # A token has neither a shape nor a dtype.
+            shape, dtype = getattr(kind, "shape", (0,)), getattr(kind, "dtype", np.dtype(bool))
+            values.append(self._seen(self.program.add_node(shape, dtype, step), array))
+        return values
+
+    def _seen(self, node: Node, array: Any) -> _Value:
+        if node.is_real:
+            self._observe(node, np.asarray(array))
+        return _Value(node, array)
+
+
+def _count_stacked(variables: Sequence[Any], inner_kinds: Sequence[Any]) -> int:
+    pairs = zip(variables, inner_kinds, strict=True)
+    return sum(outer.aval.shape != inner.shape for outer, inner in pairs)
+
+
+def _bind(equation: JaxprEqn, arrays: Sequence[Any], float64: bool) -> list[Any]:
+    with equation.ctx.manager:
+        if not float64:
+            return bind(equation, arrays)
+    if equation.primitive.name == "reduce_precision":
+        return list(arrays)
+    if equation.primitive.name in _FIXED_DTYPES or inner_jaxprs(equation):
+        kinds: list[Any] = [own.aval for own in equation.invars]
+        dtypes = [kind.dtype for kind in kinds]
+        return bind(equation, [_cast(*pair) for pair in zip(arrays, dtypes, strict=True)])
+    wide = np.dtype(np.float64)
+    changed = {}
+    for name in _DTYPE_PARAMS:
+        dtype = equation.params.get(name)
+        if dtype is not None and jnp.issubdtype(dtype, jnp.floating):
+            changed[name] = wide
+    return bind(equation, [_cast(array, wide) for array in arrays], **changed)
+
+
+def _cast(array: Any, dtype: Any) -> Any:
+    if jnp.issubdtype(array.dtype, jnp.floating) and array.dtype != dtype:
+        return np.asarray(array).astype(dtype)
+    return array

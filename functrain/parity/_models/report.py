@@ -1,0 +1,164 @@
+"""What a comparison of two models found."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from functrain._base.extras import require
+from functrain._base.tables import aligned
+from functrain.parity._models.source_lines import Line
+from functrain.parity._report import Report
+
+_ROWS_BEFORE, _ROWS_AFTER, _MOST_ROWS = 6, 3, 24
+_MOST_LABELS = 24
+
+
+class Layer(NamedTuple):
+    """One of torch's values.
+
+    Attributes:
+        name: The module whose own code computes it.
+        value: Which of its values this is, such as `"output"`.
+        error: That of the nearest JAX value. None if no JAX value has its size.
+        line: Where JAX computes that value, as `(file, number)`.
+        gradient_error: That of its gradient, or else the worst of its module's weights' gradients.
+    """
+
+    name: str
+    value: str
+    shape: tuple[int, ...]
+    error: float | None
+    tolerance: float
+    line: Line | None
+    gradient_error: float | None = None
+
+    @property
+    def agrees(self) -> bool:
+        return self.error is not None and self.error <= self.tolerance
+
+
+@dataclass(frozen=True, repr=False)
+class ModelReport(Report):
+    """The first torch module whose result a JAX model does not reproduce, or that there is none.
+
+    Attributes:
+        name: The module's name in `named_modules()`, so `""` for the model's own code. None if the
+            models agree or their inputs differ.
+        quantity: `"inputs"`, `"activations"` or `"gradients"`.
+        cause: A cause that the numbers show, if there is one.
+        line: Where JAX computes the nearest value, as `(file, number)`.
+        error_before: The error of the values that the module starts from. For gradients, that of
+            the gradient that it receives.
+        error_after: The error of its result.
+        tolerance: What that error was allowed to be. If the models agree, the outputs' tolerance.
+        layers: Each of torch's values, in the order in which it was computed.
+        first: The position in `layers` of the value that shows the fault.
+    """
+
+    headline: str = ""
+    subject: str = ""
+    line: Line | None = None
+    error_before: float | None = None
+    error_after: float | None = None
+    tolerance: float | None = None
+    layers: tuple[Layer, ...] = ()
+    first: int | None = None
+
+    def table(self) -> str:
+        """Every layer's error, its tolerance and its line of JAX."""
+        return "\n".join(self._table(list(range(len(self.layers)))))
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the error against the depth, and return the axes.
+
+        Args:
+            ax: The matplotlib axes to draw on. By default, those of a new figure.
+        """
+        if ax is None:
+            pyplot = require("matplotlib.pyplot", "plot")
+            ax = pyplot.subplots(figsize=(8, 4.8), layout="constrained")[1]
+        depths = range(len(self.layers))
+        tolerances = [layer.tolerance or math.nan for layer in self.layers]
+        lowest = min((layer.error for layer in self.layers if layer.error), default=1e-8) / 2
+        ax.plot(depths, tolerances, color="black", linewidth=0.8, label="tolerance")
+
+        def draw(errors: dict[int, float | None], label: str, **style: Any) -> None:
+            shown = {
+                at: min(max(own, lowest), 1e3) for at, own in errors.items() if own is not None
+            }
+            if shown:
+                ax.plot(list(shown), list(shown.values()), label=label, **style)
+
+        layers = dict(enumerate(self.layers))
+        agreeing = {at: own.error for at, own in layers.items() if own.agrees}
+        others = {at: own.error for at, own in layers.items() if not own.agrees}
+        draw(agreeing, "values that agree", color="C0", marker=".", linestyle="")
+        draw(others, "values that JAX lacks", color="C3", marker=".", linestyle="")
+        gradients = {at: own.gradient_error for at, own in layers.items()}
+        draw(gradients, "gradients", color="C2", marker="x", markersize=4, linestyle="")
+        if self.first is not None:
+            label = f"first difference: {self.name or self.layers[self.first].value}"
+            ax.axvline(self.first, color="grey", linestyle=":", label=label)
+
+        ticks = depths[:: math.ceil(len(depths) / _MOST_LABELS) or 1]
+        names = [self.layers[at].name or self.layers[at].value for at in ticks]
+        ax.set_xticks(ticks, names, rotation=60, ha="right", rotation_mode="anchor", size="x-small")
+        ax.set(yscale="log", xlabel="torch's modules, in order", ylabel="relative error")
+        ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
+        return ax
+
+    def _verdict(self) -> list[str]:
+        lines = [self.headline]
+        if not self.ok:
+            lines += self._fault()
+        return lines + [f"  {row}" for row in self._table(self._shown())]
+
+    def _fault(self) -> list[str]:
+        lines = [f"  torch: {self.subject}"]
+        if self.line is not None:
+            lines.append(f"  JAX:   {self.line}: {self.line.code}".rstrip(": "))
+        if self.error_after is not None:
+            before = "" if self.error_before is None else f"{self.error_before:.1e} before, "
+            after = f"{self.error_after:.1e} here (tolerance {self.tolerance:.1e})"
+            lines.append(f"  error: {before}{after}")
+        if self.expected is not None:
+            lines.append(f"  worst: {self.expected:.8g} in torch, {self.found:.8g} in JAX")
+        lines.append(f"  cause: {self.cause or 'none of the known ones fits'}")
+        return lines
+
+    def _shown(self) -> list[int]:
+        """The layers around the fault, or else those of the outer modules."""
+        everything = list(range(len(self.layers)))
+        if self.first is not None:
+            return everything[max(self.first - _ROWS_BEFORE, 0) : self.first + _ROWS_AFTER + 1]
+        shown = everything
+        depth = max((layer.name.count(".") for layer in self.layers), default=0)
+        while len(shown) > _MOST_ROWS and depth > 0:
+            shown = [at for at in shown if self.layers[at].name.count(".") < depth]
+            depth -= 1
+        return shown[-_MOST_ROWS:]
+
+    def _table(self, positions: list[int]) -> list[str]:
+        rows = [["", "module", "value", "shape", "error", "tolerance", "gradient", "JAX"]]
+        for position in positions:
+            layer = self.layers[position]
+            rows.append(
+                [
+                    ">" if position == self.first else "",
+                    layer.name or "(model)",
+                    layer.value,
+                    "x".join(map(str, layer.shape)),
+                    _number(layer.error),
+                    _number(layer.tolerance),
+                    _number(layer.gradient_error),
+                    "" if layer.line is None else layer.line.short,
+                ]
+            )
+        lines = aligned(rows, right=(3, 4, 5, 6))
+        if len(positions) < len(self.layers):
+            lines.append(f"  ({len(positions)} of {len(self.layers)} rows; table() has them all)")
+        return lines
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1e}"

@@ -1,0 +1,234 @@
+"""The report's words: the verdict, what was compared and what was not."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import jax.numpy as jnp
+import numpy as np
+
+from functrain.parity._models.findings import Finding
+from functrain.parity._models.gradients import Gradients
+from functrain.parity._models.matching import Matching
+from functrain.parity._models.outputs import Outputs
+from functrain.parity._models.report import Layer, ModelReport
+from functrain.parity._models.torch_recording import Value
+
+_MOST_NAMES = 4
+
+
+@dataclass
+class Comparison:
+    """All that was found.
+
+    Attributes:
+        padded_by: What told the padded positions.
+        leaves: The gradients of the weights and the inputs.
+        inner: Those of the values, which are taken only to place a fault.
+        no_gradients: Why no gradients were compared.
+    """
+
+    matching: Matching
+    outputs: Outputs
+    padded_by: str | None
+    finding: Finding | None = None
+    leaves: Gradients = field(default_factory=Gradients)
+    inner: Gradients = field(default_factory=Gradients)
+    no_gradients: str | None = None
+
+
+def summarize(comparison: Comparison) -> ModelReport:
+    finding, layers = comparison.finding, tuple(_layers(comparison))
+    errors = _errors(layers)
+    if finding is None:
+        tolerance = _output_tolerance(comparison)
+        notes = (*_compared(comparison), *_not_compared(comparison), *_precision(comparison))
+        return ModelReport(
+            steps=1,
+            notes=notes,
+            errors=errors,
+            headline=f"The models agree. {_smallest_fault(comparison)}",
+            tolerance=tolerance,
+            layers=layers,
+        )
+
+    expected, found = finding.pair or (None, None)
+    return ModelReport(
+        steps=1,
+        step=0,
+        quantity=finding.quantity,
+        name=None if finding.call is None else finding.call.name,
+        expected=expected,
+        found=found,
+        cause=finding.cause,
+        notes=(*_failing_gradients(comparison), *_precision(comparison)),
+        errors=errors,
+        headline=_headline(finding),
+        subject=_subject(finding),
+        line=finding.line,
+        error_before=finding.before,
+        error_after=finding.after,
+        tolerance=finding.tolerance,
+        layers=layers,
+        first=_position(comparison.matching, finding.value),
+    )
+
+
+def _headline(finding: Finding) -> str:
+    if finding.call is None:
+        return "The models were given different inputs."
+    if finding.quantity == "gradients":
+        return f"The outputs are the same, but the gradients part in {finding.call.title}."
+    return f"The models part in {finding.call.title}."
+
+
+def _subject(finding: Finding) -> str:
+    value = finding.value
+    subject = f"the {value.title}"
+    if value.place is None:
+        subject = f"the weight {value.title}"
+    elif value.is_output and value.maker is not None:
+        subject += f" of {value.maker.title}"
+    if finding.quantity == "gradients":
+        subject = f"the gradient of {subject}"
+    return f"{subject}, of shape {value.array.shape}"
+
+
+def _position(matching: Matching, value: Value) -> int | None:
+    if value.place is not None:
+        return value.index
+    return next((own.index for own in matching.torch.values if value in own.sources), None)
+
+
+def _layers(comparison: Comparison) -> Iterator[Layer]:
+    matching = comparison.matching
+    gradients = comparison.leaves.errors | comparison.inner.errors
+    for value in matching.torch.values:
+        match = matching.nearest.get(value)
+        of_weights = [
+            gradients[own] for own in value.sources if own.place is None and own in gradients
+        ]
+        yield Layer(
+            name="" if value.maker is None else value.maker.name,
+            value=value.title,
+            shape=value.array.shape,
+            error=None if match is None else match.error,
+            tolerance=matching.tolerances[value],
+            line=match.node.line if match is not None and matching.is_near(value) else None,
+            gradient_error=gradients.get(value, max(of_weights, default=None)),
+        )
+
+
+def _errors(layers: Sequence[Layer]) -> dict[str, dict[int, float]]:
+    multiples = {}
+    for depth, layer in enumerate(layers):
+        if layer.error is not None and layer.tolerance:
+            multiples[depth] = layer.error / layer.tolerance
+    return {"activations": multiples}
+
+
+def _output_tolerance(comparison: Comparison) -> float:
+    matching = comparison.matching
+    return max(
+        matching.tolerances[matching.torch.outputs[key]] for key in comparison.outputs.agreeing
+    )
+
+
+def _smallest_fault(comparison: Comparison) -> str:
+    tolerance = _output_tolerance(comparison)
+    text = f"The smallest fault that would show changes an output by {tolerance:.0e}"
+    if comparison.leaves.tolerances:
+        low, high = (
+            min(comparison.leaves.tolerances.values()),
+            max(comparison.leaves.tolerances.values()),
+        )
+        span = f"{low:.0e}" if high < 2 * low else f"{low:.0e} to {high:.0e}"
+        text += f", or a gradient by {span}"
+    return f"{text}, relatively."
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+
+
+def _compared(comparison: Comparison) -> Iterator[str]:
+    matching, outputs = comparison.matching, comparison.outputs
+    values, returned = matching.torch.values, matching.torch.outputs
+    trained = [own for own in matching.torch.weights.values() if own.is_parameter]
+    compared = [own for own in trained if own in comparison.leaves.errors]
+    agreeing = len(values) - len(matching.disagreeing())
+    yield (
+        f"Compared, on these inputs alone: {len(outputs.agreeing)} of torch's {len(returned)} "
+        f"outputs, {agreeing} of its {len(values)} values, and the gradients of {len(compared)} "
+        f"of its {len(trained)} weights."
+    )
+    for key, match in outputs.agreeing.items():
+        if match.layout.transposes:
+            shapes = f"{match.node.shape} in JAX and {match.reference.shape} in torch"
+            yield f"The axes of {_output(key)} are in another order: {shapes}."
+    if comparison.leaves.untied:
+        names = _listed([own.title for own in comparison.leaves.untied])
+        yield f"JAX holds copies of {names}, whose gradients add up to torch's. Tie them to train."
+
+
+def _output(key: str) -> str:
+    return f"the output {key!r}" if key else "the output"
+
+
+def _not_compared(comparison: Comparison) -> Iterator[str]:
+    matching, outputs, torch = comparison.matching, comparison.outputs, comparison.matching.torch
+    only_torch = outputs.only_torch + torch.skipped_outputs
+    for side, keys in (("torch", only_torch), ("JAX", outputs.only_jax)):
+        if keys:
+            yield f"Not compared: {side}'s outputs {_listed([repr(key) for key in keys])}."
+    lacking = [_name(value) for value in matching.disagreeing()]
+    if lacking:
+        yield f"Not compared, since JAX has no equal value: {_listed(lacking)}."
+    if comparison.padded_by and any(
+        own.padding is not None for own in matching.references.values()
+    ):
+        yield f"Not compared: the positions that {comparison.padded_by} marks as padding."
+    for key, match in outputs.agreeing.items():
+        if np.isnan(match.reference.array).any():
+            yield f"Not compared: the places at which torch has NaN in {_output(key)}."
+        if match.reference.peak == 0:
+            yield f"{_output(key).capitalize()} is all zeros, which hides the layers before it."
+
+    parameters = [own for own in torch.weights.values() if own.is_parameter]
+    skipped = [own.title for own in parameters if own not in comparison.leaves.errors]
+    if comparison.no_gradients:
+        yield f"Not compared: the gradients, since {comparison.no_gradients}."
+    elif skipped:
+        yield f"Not compared: the gradients of {_listed(skipped)}, frozen or held in another form."
+    if any(call.module.training and "batch_norm" in call.functions for call in torch.calls):
+        yield "Not compared: the running statistics that BatchNorm stores; `compare` judges those."
+    if matching.program.closed:
+        names = sorted({step.name for step in matching.program.closed})
+        yield f"Not compared: the values inside JAX's {_listed(names)}."
+
+
+def _name(value: Value) -> str:
+    if value.is_output and value.maker is not None:
+        return f"the {value.title} of {value.maker.name!r}"
+    return f"the {value.title}"
+
+
+def _failing_gradients(comparison: Comparison) -> Iterator[str]:
+    leaves = comparison.leaves
+    failing = sorted(leaves.failing(), key=lambda own: -leaves.errors[own])
+    if failing:
+        names = [f"{own.title} ({leaves.errors[own]:.1e})" for own in failing]
+        yield f"The gradients that differ are those of {_listed(names)}."
+
+
+def _precision(comparison: Comparison) -> Iterator[str]:
+    matching = comparison.matching
+    rounding = matching.rounding
+    if rounding.eps <= jnp.finfo(jnp.float32).eps:
+        return
+    where = "The models compute"
+    if all(dtype.name != rounding.name for dtype in matching.torch.dtypes):
+        nodes = [own for own in matching.program.nodes if own.dtype.name == rounding.name]
+        lines = [f", first at {own.line}," for own in nodes if own.line is not None]
+        where = f"Only JAX{lines[0] if lines else ''} computes"
+    yield f"{where} in {rounding.name}, which hides small faults. float64=True looks closer."

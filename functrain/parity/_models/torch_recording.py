@@ -1,0 +1,293 @@
+"""One forward pass of the torch model: its calls, their values, and what flows into what."""
+
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from functrain._base.extras import require
+from functrain._base.types import DType, HostArray
+from functrain._frameworks.tensors import is_tensor, to_numpy
+from functrain.parity._models import torch_runs
+from functrain.parity._models.jax_tracing import Arguments
+from functrain.parity._models.torch_runs import Function, Module, Place, Tensor, Watcher
+
+_CUTS = {"__getitem__", "chunk", "narrow", "select", "split", "split_with_sizes", "unbind"}
+_VIEWS = {"contiguous", "flatten", "permute", "reshape", "transpose", "unflatten", "view"}
+# These take only a shape or a dtype from their other arguments.
+_READ_FIRST_ONLY = {"expand_as", "reshape_as", "to", "type_as", "view_as"}
+
+
+@dataclass(eq=False, repr=False)
+class Call:
+    """One call of a module.
+
+    Attributes:
+        repeat: How many calls of the same module came before.
+        takes_one_tensor: Whether its only argument is a tensor, so that it can run by itself.
+        functions: The names of torch's functions that its own code calls.
+    """
+
+    index: int
+    name: str
+    module: Module
+    parent: "Call | None"
+    repeat: int
+    takes_one_tensor: bool
+    begins_with_grad: bool
+    device: Any = None
+    inputs: list["Value"] = field(default_factory=list)
+    outputs: list["Value"] = field(default_factory=list)
+    functions: set[str] = field(default_factory=set)
+    is_leaf: bool = True
+
+    @property
+    def title(self) -> str:
+        name = repr(self.name) if self.name else "the model itself"
+        which = f", call {self.repeat + 1}" if self.repeat else ""
+        return f"{name} ({type(self.module).__name__}{which})"
+
+    @property
+    def has_weights(self) -> bool:
+        return bool(torch_runs.weights_of(self.module))
+
+    def lineage(self) -> Iterator["Call"]:
+        yield self
+        if self.parent is not None:
+            yield from self.parent.lineage()
+
+
+class Cut(NamedTuple):
+    """A `detach` or a `no_grad` block in a call's own code, before the value `next_index`."""
+
+    call: Call
+    next_index: int
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """A tensor at a module's border, or a weight.
+
+    Attributes:
+        maker: The call whose own code computed it. None for the model's inputs and weights.
+        place: Where it was first seen. None for a weight.
+        sources: The values that it was computed from, with no other value between.
+        readers: The calls whose own code reads it.
+        cuts: Where the model cuts its gradient off.
+        pieces: The parts into which the model cuts it, such as q, k and v.
+    """
+
+    index: int
+    title: str
+    array: HostArray
+    maker: Call | None = None
+    place: Place | None = None
+    sources: frozenset["Value"] = frozenset()
+    is_parameter: bool = False
+    is_trained: bool = False
+    readers: list[Call] = field(default_factory=list)
+    cuts: list["Cut"] = field(default_factory=list)
+    pieces: list[HostArray] = field(default_factory=list)
+
+    @property
+    def is_float(self) -> bool:
+        return bool(jnp.issubdtype(self.array.dtype, jnp.floating))
+
+    @property
+    def is_output(self) -> bool:
+        return self.place is not None and self.place.role == "output"
+
+
+@dataclass(eq=False, repr=False)
+class Recording:
+    """The values are in the order in which they were computed, the model's inputs first."""
+
+    model: Module
+    arguments: Arguments
+    float64: bool
+    calls: list[Call] = field(default_factory=list)
+    values: list[Value] = field(default_factory=list)
+    weights: dict[str, Value] = field(default_factory=dict)
+    inputs: dict[str, Value] = field(default_factory=dict)
+    outputs: dict[str, Value] = field(default_factory=dict)
+    skipped_outputs: list[str] = field(default_factory=list)
+    dtypes: set[DType] = field(default_factory=set)
+
+    def run_again(self, watcher: Watcher, grad: bool = False) -> None:
+        torch_runs.run(self.model, self.arguments, watcher, self.float64, grad)
+
+
+def record(model: Module, arguments: Arguments, float64: bool) -> Recording:
+    recording = Recording(model, arguments, float64)
+    recording.run_again(_Recorder(recording))
+    if not recording.outputs:
+        raise ValueError("torch_model returns no tensor, nor a tuple or dict that holds one")
+    return recording
+
+
+def upstream(values: Iterable[Value]) -> set[Value]:
+    """`values`, and all that they are computed from."""
+    found = set(values)
+    pending = list(found)
+    while pending:
+        new = pending.pop().sources - found
+        found |= new
+        pending.extend(new)
+    return found
+
+
+def common_caller(calls: Iterable[Call]) -> Call:
+    """The innermost call that holds all of `calls`."""
+    first, *others = calls
+    lineages = [set(other.lineage()) for other in others]
+    return next(call for call in first.lineage() if all(call in own for own in lineages))
+
+
+class _Recorder(Watcher):
+    def __init__(self, recording: Recording) -> None:
+        self._torch = require("torch", "torch")
+        by_tensor = require("torch.utils.weak", "torch").WeakIdKeyDictionary
+        self._recording = recording
+        self._names = {module: name for name, module in recording.model.named_modules()}
+        self._own_weights = torch_runs.weights_of(recording.model)
+        self._repeats = dict.fromkeys(self._names, 0)
+        self._call: Call | None = None
+        self._dtypes: set[Any] = set()
+        self._known: dict[Tensor, tuple[Value, int]] = by_tensor()
+        self._flow: dict[Tensor, frozenset[Value]] = by_tensor()
+        self._view_of: dict[Tensor, Value] = by_tensor()
+
+    def begin(self, weights: Mapping[str, Tensor]) -> None:
+        for name, tensor in self._own_weights.items():
+            if tensor.numel() and not tensor.is_complex():
+                value = Value(-1, repr(name), to_numpy(tensor), is_trained=tensor.requires_grad)
+                value.is_parameter = isinstance(tensor, self._torch.nn.Parameter)
+                self._recording.weights[name] = value
+                self._flow[weights[name]] = frozenset([value])
+
+    def enter(self, module: Module, arguments: Arguments) -> None:
+        args, kwargs = arguments
+        takes_one_tensor = len(args) == 1 and not kwargs and is_tensor(args[0])
+        with_grad = self._torch.is_grad_enabled()
+        calls, parent = self._recording.calls, self._call
+        name, repeat = self._names[module], self._repeats[module]
+        self._call = Call(len(calls), name, module, parent, repeat, takes_one_tensor, with_grad)
+        calls.append(self._call)
+        self._repeats[module] += 1
+        if parent is not None:
+            parent.is_leaf = False
+
+    def passes(self, place: Place, tensor: Tensor) -> None:
+        call = self._recording.calls[place.call]
+        value, version = self._known.get(tensor, (None, None))
+        if value is None or version != tensor._version:
+            value = self._new_value(call, place, tensor)
+        if place.role == "input":
+            call.inputs.append(value)
+            call.device = tensor.device
+            if call.parent is None:
+                self._recording.inputs[_argument_name(call.module, place.key)] = value
+        else:
+            call.outputs.append(value)
+            if call.parent is None:
+                self._recording.outputs[place.key] = value
+
+    def leave(self) -> None:
+        assert self._call is not None
+        self._call = self._call.parent
+
+    def apply(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = function(*args, **kwargs)
+        name = torch_runs.name_of(function)
+        written = [tensor for _, tensor in torch_runs.tensors_in(result)]
+        if torch_runs.writes_in_place(name) and args and is_tensor(args[0]):
+            written += [own for own in (args[0], args[0]._base) if own is not None]
+        if not written or self._call is None:
+            return result
+
+        sources = self._sources(name, args, kwargs)
+        self._call.functions.add(name)
+        for source in sources:
+            if self._call not in source.readers[-1:]:
+                source.readers.append(self._call)
+            if name in ("detach", "data") or not self._torch.is_grad_enabled():
+                holder = next(own for own in self._call.lineage() if own.begins_with_grad)
+                source.cuts.append(Cut(holder, len(self._recording.values)))
+        for tensor in written:
+            self._dtypes.add(tensor.dtype)
+            self._flow[tensor] = sources | self._flow.get(tensor, frozenset())
+        if args and is_tensor(args[0]):
+            self._note_pieces(name, args[0], written)
+        return result
+
+    def end(self, result: Any) -> None:
+        for key, _ in torch_runs.tensors_in(result):
+            if key not in self._recording.outputs:
+                self._recording.skipped_outputs.append(key)
+        for dtype in self._dtypes:
+            if dtype.is_floating_point:
+                self._recording.dtypes.add(jnp.dtype(str(dtype).removeprefix("torch.")))
+
+    def _sources(self, name: str, args: tuple[Any, ...], kwargs: Any) -> frozenset[Value]:
+        if name.endswith("_like") or name.startswith("new_"):
+            return frozenset()
+        read = args[:1] if name in _READ_FIRST_ONLY else (args, kwargs)
+        sources: frozenset[Value] = frozenset()
+        for _, tensor in torch_runs.tensors_in(read):
+            sources |= self._flow.get(tensor, frozenset())
+        return sources
+
+    def _note_pieces(self, name: str, argument: Tensor, results: list[Tensor]) -> None:
+        whole = self._view_of.get(argument)
+        if whole is None:
+            return
+        if torch_runs.writes_in_place(name):
+            del self._view_of[argument]
+        elif name in _VIEWS:
+            self._view_of[results[0]] = whole
+        elif name in _CUTS:
+            for piece in results:
+                room = whole.array.size - sum(own.size for own in whole.pieces)
+                if 0 < piece.numel() < whole.array.size and piece.numel() <= room:
+                    whole.pieces.append(_copy(piece))
+
+    def _new_value(self, call: Call, place: Place, tensor: Tensor) -> Value:
+        maker = call if place.role == "output" else call.parent
+        values = self._recording.values
+        sources = self._flow.get(tensor, frozenset())
+        value = Value(len(values), _title(call, place), _copy(tensor), maker, place, sources)
+        values.append(value)
+        self._known[tensor] = value, tensor._version
+        self._flow[tensor] = frozenset([value])
+        self._view_of[tensor] = value
+        return value
+
+
+def _copy(tensor: Tensor) -> HostArray:
+    """A later operation may write into the tensor."""
+    return to_numpy(tensor).copy()
+
+
+def _title(call: Call, place: Place) -> str:
+    if place.role == "output":
+        return f"output {place.key!r}" if place.key else "output"
+    name = _argument_name(call.module, place.key)
+    if call.parent is None:
+        return f"input {name!r}"
+    if call.takes_one_tensor:
+        return f"input to {call.name!r}"
+    return f"input {name!r} to {call.name!r}"
+
+
+def _argument_name(module: Module, key: str) -> str:
+    """`key`, with the name of a positional argument in place of its number."""
+    first, dot, rest = key.partition(".")
+    names = []
+    for parameter in inspect.signature(module.forward).parameters.values():
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+            names.append(parameter.name)
+    if first.isdigit() and int(first) < len(names):
+        return names[int(first)] + dot + rest
+    return key
