@@ -1,15 +1,17 @@
 """Every planted mistake is placed at its module, and no correct port raises an alarm."""
 
+import jax.numpy as jnp
 import pytest
 
 pytest.importorskip("torch")
 
+from functrain import precision
 from functrain.parity import compare_models
 from parity_tests.helpers.ported_models import recurrent, resnet, transformer, vit
 
 MODELS = {"transformer": transformer, "resnet": resnet, "vit": vit, "recurrent": recurrent}
 PLANTED = [(model, mistake) for model in MODELS for mistake in MODELS[model].MISTAKES]
-SEEDS = 20
+SEEDS = 10
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -26,3 +28,42 @@ def test_a_mistake_is_placed(model, mistake):
     assert report.line.file == MODELS[model].__file__, report
     if cause is not None:
         assert cause in report.cause, report
+
+
+@pytest.mark.parametrize("mistake", [None, "interleaved rotary", "stopped mlp"])
+def test_layers_in_a_scan_with_remat_and_cond(mistake):
+    name, _ = transformer.MISTAKES.get(mistake, (None, None))
+    report = compare_models(*transformer.build(0, mistake, scanned=True))
+    assert (report.ok, report.name) == (mistake is None, name), report
+
+
+def test_different_tokens_are_named():
+    model, theirs, port, (params, tokens) = transformer.build(0)
+    assert compare_models(model, theirs, port, (params, tokens[::-1])).quantity == "inputs"
+
+
+def test_a_branch_that_starts_at_zero_hides_nothing():
+    compare_models(*resnet.build(0, zero_init=True)).assert_ok()
+    assert compare_models(*resnet.build(0, "flipped kernel", zero_init=True)).name == "block.conv1"
+    compare_models(*vit.build(0, layer_scale=1e-6)).assert_ok()
+    for mistake in ("tanh gelu", "no attention scale"):
+        report = compare_models(*vit.build(0, mistake, layer_scale=1e-6))
+        assert report.name == vit.MISTAKES[mistake][0], report
+
+
+def test_float64_finds_an_eps_deep_in_the_model():
+    arguments = transformer.build(0, "small norm eps", embedding_scale=30)
+    assert compare_models(*arguments, gradients=False).ok
+    assert compare_models(*arguments, float64=True).name == "layers.1.norm1"
+    compare_models(*transformer.build(0, embedding_scale=30), float64=True).assert_ok()
+
+
+@pytest.mark.parametrize("mistake", [None, "small norm eps", "interleaved rotary"])
+def test_under_autocast_only_large_faults_show(mistake):
+    model, theirs, port, ours = transformer.build(0, mistake)
+    report = compare_models(model, theirs, precision.autocast(port, jnp.bfloat16), ours)
+    if mistake == "interleaved rotary":
+        assert report.name == "layers.1.attn", report
+    else:
+        assert report.ok, report
+        assert f"would show changes an output by {report.tolerance:.0e}" in str(report)

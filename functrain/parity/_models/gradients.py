@@ -47,24 +47,36 @@ class Gradients:
 
 def leaf_parts(matching: Matching, weights: dict[Value, list[Part]]) -> list[Part]:
     """The trained weights and the inputs whose gradients both models have."""
-    rivals: Counter[Node] = Counter()
-    for parts in weights.values():
-        rivals.update({holder.node for holder in parts[0].holders})
-    found = []
-    for weight, parts in weights.items():
-        nodes = {holder.node for holder in parts[0].holders}
-        # With fewer arrays of zeros in JAX than in torch, this weight may be one that JAX omits.
-        is_ambiguous = parts[0].is_plain and max(rivals[node] for node in nodes) > len(nodes)
-        if weight.is_trained and not is_ambiguous and all(own.is_differentiable for own in nodes):
-            found += parts
-
+    candidates = list(weights.values())
     # A frozen part of the model may run without gradients in one framework and not in the other.
     if all(own.is_trained for own in matching.torch.weights.values() if own.is_parameter):
-        for value in matching.torch.inputs.values():
-            equal = [own for own in equal_inputs(matching, value) if own.node.is_differentiable]
-            if equal and value.is_float and np.any(value.array % 1):
-                found.append(Part(value, [Holder(own.node, own.layout) for own in equal], False))
+        for value in dict.fromkeys(matching.torch.inputs.values()):
+            holders = [Holder(own.node, own.layout) for own in equal_inputs(matching, value)]
+            if holders and _is_trained(value) and np.any(value.array % 1):
+                candidates.append([Part(value, holders, False)])
+
+    rivals: Counter[tuple[Node, str]] = Counter()
+    for first, *_ in candidates:
+        if first.is_plain or _is_trained(first.value):
+            rivals.update(_places(first))
+    found = []
+    for parts in candidates:
+        places = _places(parts[0])
+        # If JAX has fewer arrays with these values than torch, it may share or omit this one.
+        is_ambiguous = max(rivals[place] for place in places) > len(places)
+        is_differentiable = any(node.is_differentiable for node, _ in places)
+        if _is_trained(parts[0].value) and is_differentiable and not is_ambiguous:
+            found += parts
     return found
+
+
+def _is_trained(value: Value) -> bool:
+    """An input counts too, since it stands for the layers that will come before the model."""
+    return value.is_trained if value.place is None else value.is_float
+
+
+def _places(part: Part) -> set[tuple[Node, str]]:
+    return {(holder.node, str(holder.slices)) for holder in part.holders}
 
 
 def compare_gradients(matching: Matching, outputs: Outputs, parts: list[Part]) -> Gradients:
@@ -157,7 +169,7 @@ class _Tally:
         for part, total in self._sums.items():
             alone = self._best[part][0]
             self._offer(part, total)
-            if self._best[part][0] < alone / 10:
+            if self._best[part][0] < alone / 10 and part.value.is_parameter:
                 result.untied.append(part.value)
         for part, (distance, pair) in self._best.items():
             error = distance / scales[part.value]

@@ -38,7 +38,7 @@ class _Value(NamedTuple):
 def record(traced: Traced, float64: bool, observe: Callable[[Node, HostArray], None]) -> Program:
     """Run the model once, and show each of its values to `observe`."""
     recorder = _Recorder(Program(float64), observe)
-    inputs = [recorder.leaf(array) for array in traced.inputs]
+    inputs = [recorder.new_leaf(array) for array in traced.inputs]
     outputs = recorder.walk(traced.jaxpr, inputs, None)
     program = recorder.program
     for name, value in zip(traced.input_names, inputs, strict=True):
@@ -58,15 +58,18 @@ class _Recorder:
     def leaf(self, constant: Any) -> _Value:
         """A weight that several inner jaxprs close over is one node."""
         if id(constant) not in self._leaves:
-            kind = jax.typeof(constant)
-            node = self.program.add_node(kind.shape, kind.dtype)
-            node.array = constant
-            is_literal = not node.shape and not isinstance(constant, jax.Array)
-            node.is_differentiable = node.is_float and not is_literal
-            if node.is_real and not isinstance(constant, jax.Array):
-                node.array = np.asarray(constant, kind.dtype)
-            self._leaves[id(constant)] = constant, self._seen(node, node.array)
+            self._leaves[id(constant)] = constant, self.new_leaf(constant)
         return self._leaves[id(constant)][1]
+
+    def new_leaf(self, constant: Any) -> _Value:
+        kind = jax.typeof(constant)
+        node = self.program.add_node(kind.shape, kind.dtype)
+        node.array = constant
+        is_literal = not node.shape and not isinstance(constant, jax.Array)
+        node.is_differentiable = node.is_float and not is_literal
+        if node.is_real and not isinstance(constant, jax.Array):
+            node.array = np.asarray(constant, kind.dtype)
+        return self._seen(node, node.array)
 
     def walk(self, jaxpr: ClosedJaxpr, inputs: Sequence[_Value], line: Line | None) -> list[_Value]:
         return walk(jaxpr, inputs, functools.partial(self._equation, outer_line=line), self.leaf)

@@ -18,7 +18,7 @@ class Rounding:
     Attributes:
         name: The dtype's.
         eps: The dtype's.
-        nudge: The largest relative change of an element.
+        nudge: The relative change of an element.
         margin: A tolerance is this many times the effect of the nudges.
         floor: The smallest tolerance.
     """
@@ -33,9 +33,9 @@ class Rounding:
         return min(max(self.floor, self.margin * effect), _LOOSEST)
 
 
-FLOAT32 = Rounding("float32", _FLOAT32_EPS, nudge=8 * _FLOAT32_EPS, margin=6, floor=1e-5)
+FLOAT32 = Rounding("float32", _FLOAT32_EPS, nudge=6 * _FLOAT32_EPS, margin=4, floor=1e-5)
 # Constants such as 1 / sqrt(d), and tables in buffers, were rounded to float32 beforehand.
-FLOAT64 = Rounding("float64", 2.0**-52, nudge=_FLOAT32_EPS / 4, margin=4, floor=2e-7)
+FLOAT64 = Rounding("float64", 2.0**-52, nudge=_FLOAT32_EPS / 6, margin=4, floor=2e-7)
 
 
 def coarsest(dtypes: Iterable[DType]) -> Rounding:
@@ -44,5 +44,5 @@ def coarsest(dtypes: Iterable[DType]) -> Rounding:
     dtype = max(floats, key=lambda own: float(jnp.finfo(own).eps), default=jnp.dtype("float32"))
     eps = float(jnp.finfo(dtype).eps)
     if eps > _FLOAT32_EPS:
-        return Rounding(dtype.name, eps, nudge=eps, margin=2, floor=4 * eps)
+        return Rounding(dtype.name, eps, nudge=eps / 2, margin=2.5, floor=4 * eps)
     return FLOAT32 if eps == _FLOAT32_EPS else FLOAT64

@@ -1,6 +1,5 @@
 """The gradients of torch's weights and values, for given gradients of its outputs."""
 
-import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -34,14 +33,16 @@ class _Backward(Nudging):
         wanted: Collection[Value],
         nudge: float,
     ) -> None:
-        super().__init__(nudge)
+        super().__init__(recording, nudge)
         self._seeds = seeds
         self._weights = {name: own for name, own in recording.weights.items() if own in wanted}
         self._values = {value.place: value for value in wanted}
         self._views: list[tuple[Value, Tensor, int]] = []
+        self._edges: dict[Value, Any] = {}
         self.gradients: dict[Value, HostArray] = {}
 
     def begin(self, weights: Mapping[str, Tensor]) -> None:
+        super().begin(weights)
         for name, value in self._weights.items():
             self._watch(value, weights[name])
 
@@ -58,22 +59,21 @@ class _Backward(Nudging):
             if key in self._seeds and tensor.requires_grad:
                 outputs.append(tensor)
                 seeds.append(self._torch.from_numpy(self._seeds[key]).to(tensor))
-        if outputs:
-            self._torch.autograd.backward(outputs, seeds)
-        # Writing into a view takes it out of the graph, and its hook with it.
+        found = [None] * len(self._edges)
+        if outputs and self._edges:
+            edges = list(self._edges.values())
+            found = self._torch.autograd.grad(outputs, edges, seeds, allow_unused=True)
+        for value, gradient in zip(self._edges, found, strict=True):
+            if gradient is None:
+                self.gradients[value] = np.broadcast_to(np.float32(0), value.array.shape)
+            else:
+                self.gradients[value] = as_numbers(to_numpy(gradient))
+        # Writing into a view takes it out of the graph.
         for value, tensor, version in self._views:
             if tensor._version != version:
                 self.gradients.pop(value, None)
 
     def _watch(self, value: Value, tensor: Tensor) -> None:
-        if not tensor.requires_grad:
-            return
-        self.gradients[value] = np.broadcast_to(np.float32(0), value.array.shape)
-        if tensor.is_leaf:
-            tensor.register_post_accumulate_grad_hook(lambda own: self._keep(value, own.grad))
-        else:
-            tensor.register_hook(functools.partial(self._keep, value))
-
-    def _keep(self, value: Value, gradient: Tensor | None) -> None:
-        if gradient is not None:
-            self.gradients[value] = as_numbers(to_numpy(gradient))
+        """The edge stands for the tensor as it is now, whatever is written into it later."""
+        if tensor.requires_grad:
+            self._edges[value] = self._torch.autograd.graph.get_gradient_edge(tensor)

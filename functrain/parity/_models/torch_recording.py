@@ -102,7 +102,13 @@ class Value:
 
 @dataclass(eq=False, repr=False)
 class Recording:
-    """The values are in the order in which they were computed, the model's inputs first."""
+    """One forward pass.
+
+    Attributes:
+        values: In the order in which they were computed, the model's inputs first.
+        skipped_outputs: The keys of outputs that are sparse, complex or empty.
+        decisions: The results of `floor`, `argmax` and the like, in order.
+    """
 
     model: Module
     arguments: Arguments
@@ -113,6 +119,7 @@ class Recording:
     inputs: dict[str, Value] = field(default_factory=dict)
     outputs: dict[str, Value] = field(default_factory=dict)
     skipped_outputs: list[str] = field(default_factory=list)
+    decisions: list[Tensor] = field(default_factory=list)
     dtypes: set[DType] = field(default_factory=set)
 
     def run_again(self, watcher: Watcher, grad: bool = False) -> None:
@@ -202,6 +209,9 @@ class _Recorder(Watcher):
         result = function(*args, **kwargs)
         name = torch_runs.name_of(function)
         written = [tensor for _, tensor in torch_runs.tensors_in(result)]
+        for tensor in written:
+            if torch_runs.is_decision(name, args, tensor):
+                self._recording.decisions.append(tensor.clone())
         if torch_runs.writes_in_place(name) and args and is_tensor(args[0]):
             written += [own for own in (args[0], args[0]._base) if own is not None]
         if not written or self._call is None:

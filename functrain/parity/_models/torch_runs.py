@@ -97,6 +97,14 @@ def name_of(function: Function) -> str:
     return name
 
 
+def is_decision(name: str, args: tuple[Any, ...], result: Tensor) -> bool:
+    """Whether a function has turned floats into whole numbers, as `floor` and `argmax` do."""
+    if not (args and is_tensor(args[0]) and args[0].is_floating_point()) or name.endswith("_like"):
+        return False
+    is_integer = str(result.dtype).startswith(("torch.int", "torch.uint"))
+    return name in ("ceil", "floor", "round", "trunc") or (is_integer and "pool" not in name)
+
+
 def writes_in_place(name: str) -> bool:
     operators = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
     return name in operators or (name.endswith("_") and not name.endswith("__"))
@@ -145,22 +153,15 @@ def _widened(tensor: Tensor, float64: bool) -> Tensor:
     return tensor.double() if float64 and tensor.is_floating_point() else tensor
 
 
-def _copied(value: Any, float64: bool, grad: bool) -> Any:
+def _copied(arguments: Arguments, float64: bool, grad: bool) -> Arguments:
     """The model may write into its inputs, or into a cache that it is given."""
-    if is_tensor(value):
-        tensor = _widened(value.detach(), float64).clone()
+    tensors = {}
+    for _, given in tensors_in(arguments):
+        tensor = _widened(given.detach(), float64).clone()
         if grad and tensor.is_floating_point():
-            return tensor.requires_grad_().clone()  # a leaf could not be written to
-        return tensor
-    if isinstance(value, dict):
-        copied = copy.copy(value)
-        for key, own in value.items():
-            copied[key] = _copied(own, float64, grad)
-        return copied
-    if isinstance(value, tuple | list):
-        items = [_copied(own, float64, grad) for own in value]
-        return getattr(type(value), "_make", type(value))(items)
-    return copy.deepcopy(value)
+            tensor = tensor.requires_grad_().clone()  # a leaf could not be written to
+        tensors[id(given)] = tensor
+    return copy.deepcopy(arguments, memo=tensors)
 
 
 class _Relay:
