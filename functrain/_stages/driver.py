@@ -115,7 +115,8 @@ class Driver(Stage):
     def schedules(self) -> dict[str, Schedule]:
         if "lr" not in self.rule.options:
             return {}
-        return {"": lambda count: _value_at(self.rule.options["lr"], count)}
+        lr = self.rule.options["lr"]
+        return {"": lr if callable(lr) else lambda count: lr}
 
     def options_at(self, count: Any) -> dict[str, Any]:
         """The rule's options, with each schedule's value for the update numbered `count`."""

@@ -28,9 +28,8 @@ def options_by_leaf(part: Part) -> dict[str, dict[str, Any]]:
     current = part.stage.options_at(unbox(part.state.count))
     options = {key: plain(value) for key, value in current.items()}
     by_leaf = dict.fromkeys(part.params, options)
-    for name in part.stage.undecayed(part.params):
-        by_leaf[name] = {**options, "weight_decay": 0.0}
-    return by_leaf
+    undecayed = {**options, "weight_decay": 0.0}
+    return by_leaf | dict.fromkeys(part.stage.undecayed(part.params), undecayed)
 
 
 def position_of(part: Part, fields: OptaxFields) -> int:

@@ -6,6 +6,7 @@ import jax
 
 from functrain._base.types import PyTree
 from functrain._trees.stored_types import stored_as
+from functrain.schedules import Plateau
 
 
 @stored_as("AccumulateState")
@@ -35,6 +36,12 @@ class FreezeState(NamedTuple):
 @stored_as("MasterState")
 class MasterState(NamedTuple):
     master: PyTree
+    inner: Any
+
+
+@stored_as("PlateauState")
+class PlateauState(NamedTuple):
+    plateau: Plateau
     inner: Any
 
 

@@ -57,6 +57,17 @@ class Lambda(Expression):
         return "lambda step: " + self.body.format(**self.keywords)
 
 
+class Given(Expression):
+    """A value that the printed source refers to by `text`."""
+
+    def __init__(self, text: str, value: Any) -> None:
+        super().__init__(lambda: value)
+        self.text = text
+
+    def source(self, width: int = _WIDTH) -> str:
+        return self.text
+
+
 def _built(value: Any) -> Any:
     if isinstance(value, Table):
         return value.__getitem__

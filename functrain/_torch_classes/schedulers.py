@@ -26,6 +26,13 @@ _TRANSFORMERS = {
     "_get_cosine_with_min_lr_schedule_with_warmup_lr_rate_lambda": "cosine_warmup_with_min_lr",
     "_get_wsd_scheduler_lambda": "warmup_stable_decay",
 }
+# What torch's classes keep, beside the attributes by which the table tells them apart.
+_OTHER_ATTRIBUTES = {
+    *("base_lrs", "last_epoch", "verbose", "_step_count", "_last_lr", "_is_initial"),
+    *("_get_lr_called_within_step", "T_i", "T_cur", "_anneal_strategy", "_anneal_func_type"),
+    *("cycle_momentum", "use_beta1", "base_momentums", "max_momentums", "max_lrs", "mode"),
+    *("scale_mode", "_scale_fn_custom"),
+}
 _NOT_RESTARTED = ("MultiplicativeLR", "SWALR", "ChainedScheduler", "SequentialLR")
 
 
@@ -64,6 +71,15 @@ def row_of(state: State) -> ScheduleRow | None:
         return next((row for row in SCHEDULERS if row.class_name == state["class"]), None)
     fitting = [row for row in SCHEDULERS if all(key in state for key in row.attributes)]
     return max(fitting, key=lambda row: len(row.attributes), default=None)
+
+
+def foreign_attributes(state: State) -> list[str]:
+    """The attributes that no scheduler of torch's has. They give another class away."""
+    known = _OTHER_ATTRIBUTES.union(*(row.attributes for row in SCHEDULERS))
+    foreign = [key for key in state if key not in known]
+    for inner in state.get("_schedulers", ()):
+        foreign += foreign_attributes(inner)
+    return foreign
 
 
 def schedule_for(scheduled: Scheduled) -> Expression:
@@ -232,6 +248,22 @@ _TABLE = (
     ),
     ScheduleRow(
         Expression(schedules.from_transformers, "inverse_sqrt", LR, steps("warmup_steps", 100))
+    ),
+    ScheduleRow(
+        Expression(
+            schedules.from_timm,
+            "cosine",
+            LR,
+            t_initial=steps("t_initial", STEPS),
+            warmup_t=steps("warmup_t", 100),
+        )
+    ),
+    ScheduleRow(
+        Expression(
+            schedules.per_epoch,
+            Expression(schedules.cosine_annealing_lr, LR, 10),
+            steps("steps_per_epoch", 100),
+        )
     ),
     ScheduleRow(
         Expression(

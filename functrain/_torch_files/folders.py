@@ -40,7 +40,7 @@ def no_weights_in(folder: Path) -> FileNotFoundError:
 
 
 def read_shards(index: Path, options: Options) -> Contents:
-    places = _weight_map(index)
+    places = weight_map(index)
     files = sorted(set(places.values()))
     missing = [file for file in files if not (index.parent / file).is_file()]
     refuse(f"cannot load {index}: shards are missing", missing)
@@ -82,7 +82,7 @@ def _joined(weights: dict[str, Any], shards: dict[str, Contents]) -> Contents:
     )
 
 
-def _weight_map(index: Path) -> dict[str, str]:
+def weight_map(index: Path) -> dict[str, str]:
     if index.stat().st_size > _MAX_INDEX_BYTES:
         raise ValueError(f"cannot load {index}: it is over {_MAX_INDEX_BYTES:,} bytes long.")
     text = index.read_bytes()

@@ -7,12 +7,18 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from functrain.cli import _compare, _convert, _inspect, _schedule
+from functrain.cli import _compare, _convert, _inspect, _port, _schedule
 from functrain.cli._terminal import report
 
 # A command is a module with `add_arguments(parser)` and `run(args)`, whose docstring is its help.
 # `run` may return an exit status, and the module may name another than 1 as its `FAILURE`.
-_COMMANDS = {"inspect": _inspect, "convert": _convert, "compare": _compare, "schedule": _schedule}
+_COMMANDS = {
+    "inspect": _inspect,
+    "convert": _convert,
+    "port": _port,
+    "compare": _compare,
+    "schedule": _schedule,
+}
 
 
 class _Parser(argparse.ArgumentParser):

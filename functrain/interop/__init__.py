@@ -9,9 +9,14 @@ from functrain._torch_files.loading import load
 from functrain._torch_files.placeholder import Placeholder
 from functrain._torch_files.saving import save
 from functrain.interop._averages import export_ema, import_ema
-from functrain.interop._export_optimizer import export_optimizer_state, export_scheduler_state
+from functrain.interop._export_optimizer import export_optimizer_state
+from functrain.interop._export_scheduler import export_scheduler_state
 from functrain.interop._import_optimizer import import_optimizer_state
 from functrain.interop._loss_scale import export_loss_scale, import_loss_scale
+from functrain.interop._plateau import export_plateau, import_plateau
+from functrain.interop._runs.exporting import export_run
+from functrain.interop._runs.importing import ImportedRun, import_run
+from functrain.interop._runs.source import trainer_source
 from functrain.interop._tensors import to_torch
 from functrain.interop._weights import (
     export_flat,
@@ -23,12 +28,15 @@ from functrain.interop._weights import (
 )
 
 __all__ = [
+    "ImportedRun",
     "Layout",
     "Placeholder",
     "export_ema",
     "export_flat",
     "export_loss_scale",
     "export_optimizer_state",
+    "export_plateau",
+    "export_run",
     "export_scheduler_state",
     "export_weights",
     "import_ema",
@@ -36,9 +44,12 @@ __all__ = [
     "import_loss_scale",
     "import_optimizer_state",
     "import_partial",
+    "import_plateau",
+    "import_run",
     "import_weights",
     "load",
     "resolve_mapping",
     "save",
     "to_torch",
+    "trainer_source",
 ]

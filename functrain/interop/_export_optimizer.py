@@ -1,10 +1,8 @@
 """Our optimizer's state, as torch's optimizer and scheduler want it."""
 
-import bisect
-import itertools
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import optax
@@ -29,16 +27,25 @@ from functrain.interop._optimizer_parts import (
     flat_order,
     translated,
 )
+from functrain.interop._order import HOW_TO_GET_IT, find_order
+from functrain.interop._saved_parameters import is_ignored
 from functrain.interop._tensors import owned
 
 _KEPT = {*FLAG_DEFAULTS, "initial_lr"}
+
+
+class _Settings(NamedTuple):
+    group: str
+    """Its name in `optim.groups`."""
+    options: dict[str, Any]
+    """The entries of its `param_group`."""
 
 
 def export_optimizer_state(
     state: Any,
     optimizer: optax.GradientTransformation,
     params: PyTree,
-    order: Order,
+    order: Order | None = None,
     mapping: NameMapping | None = None,
     *,
     like: Mapping[str, Any] | None = None,
@@ -54,6 +61,7 @@ def export_optimizer_state(
         params: The weights.
         order: torch's parameter names, in the order in which its optimizer holds them. Neighbours
             with the same group and decay here form a `param_group`, unless this is a list of lists.
+            With `like`, it may be the torch module, and is not needed if `like` has the names.
         mapping: As for `import_weights`.
         like: The `state_dict()` of the optimizer that will load the result. It gives the groups,
             and the entries that only torch has, such as `fused` or OneCycleLR's `max_lr`.
@@ -68,106 +76,112 @@ def export_optimizer_state(
     0.5
     """
     params, translation = translated(params, mapping)
-    chosen = _chosen_parts(state, optimizer, params, group)
-    by_name = optim.read_state(optimizer, state, params, optax_fields=optax_fields)
-    check_optax_fields(chosen, optax_fields)
-    names = translation.torch_order(flat_order(order), (n for part in chosen for n in part.params))
-    settings: dict[str, tuple[str, dict[str, Any]]] = {}
+    if like is not None:
+        check_optimizer_dict("like", like)
+        order = find_order([like], order, translation.first_name).names
+    elif order is None or hasattr(order, "named_parameters"):
+        raise ValueError(f"without like=, order must be a list of names. {HOW_TO_GET_IT}")
+    chosen = chosen_parts(state, optimizer, params, group)
+    required = [name for part in chosen for name in part.params]
+    translation.torch_order(
+        [n for n in flat_order(order) if not is_ignored(n, translation)], required
+    )
+    settings, states = by_tensor(state, optimizer, params, translation, chosen, like, optax_fields)
+    return assembled(order, settings, states, translation, like, flat)
+
+
+def chosen_parts(state: Any, optimizer: Any, params: PyTree, group: str | None) -> list[Part]:
+    stage = as_stage(optimizer, "optimizer")
+    found = list(parts(stage, state, trained_leaves(stage, params)))
+    if group is not None:
+        checks.one_of("group", group, [part.group for part in found])
+    return [part for part in found if group in (None, part.group)]
+
+
+def by_tensor(
+    state: Any,
+    optimizer: optax.GradientTransformation,
+    params: PyTree,
+    translation: Translation,
+    chosen: Sequence[Part],
+    like: Mapping[str, Any] | None,
+    fields: OptaxFields | None,
+) -> tuple[dict[str, _Settings], dict[str, dict[str, Any]]]:
+    """The settings and the state of each of torch's tensors that the `chosen` parts train."""
+    stage = as_stage(optimizer, "optimizer")
+    windows = positions.open_windows(stage, state, trained_leaves(stage, params))
+    if any(unbox(window.has_grad).any() for window in windows):
+        message = "a window of accumulate is open, and torch's state has no place for its gradients"
+        warnings.warn(f"{message}. Call flush first to keep them.", stacklevel=3)
+    by_name = optim.read_state(optimizer, state, params, optax_fields=fields)
+    check_optax_fields(chosen, fields)
+    settings: dict[str, _Settings] = {}
     states: dict[str, dict[str, Any]] = {}
     for part in chosen:
         if not isinstance(part.stage, Driver):
-            _check_optax_has_like(part, like, optax_fields or {})
+            _check_optax_has_like(part, like, fields or {})
         settings |= _settings(part, translation)
         own = states_to_torch(translation, {name: by_name[name] for name in part.params})
         states |= _in_torch_form(own, _row_of(part), like)
+    return settings, states
+
+
+def assembled(
+    order: Order,
+    settings: Mapping[str, _Settings],
+    states: Mapping[str, dict[str, Any]],
+    translation: Translation,
+    like: Mapping[str, Any] | None,
+    flat: bool,
+) -> dict[str, Any]:
+    """The `state_dict()` of the optimizer that holds the tensors `order`."""
+    names = [translation.first_name(name) or name for name in flat_order(order)]
     sizes = _group_sizes(names, settings, order, None if flat else like)
     if flat:
         if len(sizes) != 1:
             raise ValueError("one flat parameter cannot have leaves with different settings")
         merged = _flattened([states.get(name) for name in names])
         states, names, sizes = ({names[0]: merged} if merged else {}), names[:1], [1]
+    saved: dict[str, Any] = {"state": {}, "param_groups": []}
+    start = 0
+    for index, size in enumerate(sizes):
+        members, old = names[start : start + size], like["param_groups"][index] if like else {}
+        # `get_state_dict` keys each state by its parameter's name, where torch has its number.
+        is_named = any(isinstance(key, str) for key in old.get("params", ()))
+        keys = list(old["params"] if is_named else range(start, start + size))
+        group = {**_group_entries(members, settings, old, translation), "params": keys}
+        for key, name in zip(keys, members, strict=True):
+            if name in states:
+                saved["state"][key] = dict(states[name])
+            elif like and translation.first_name(name) is None and key in like["state"]:
+                saved["state"][key] = like["state"][key]  # a tensor that the mapping ignores
+        if "step" in old:  # apex's fused optimizers count for the whole group
+            steps = [saved["state"][key].pop("step", 0) for key in keys if key in saved["state"]]
+            group["step"] = int(max(steps, default=old["step"]))
+        saved["param_groups"].append(group)
+        start += size
+    return saved
 
-    groups = []
-    ends = list(itertools.accumulate(sizes))
-    extras = [{}] * len(sizes) if like is None else like["param_groups"]
-    for start, end, extra in zip([0, *ends], ends, extras, strict=False):
-        members = [name for name in names[start:end] if name in settings]
-        if differing := [name for name in members if settings[name] != settings[members[0]]]:
-            first, other = (translation.leaves_of(name)[0] for name in (members[0], differing[0]))
+
+def _group_entries(
+    names: Sequence[str],
+    settings: Mapping[str, _Settings],
+    old: Mapping[str, Any],
+    translation: Translation,
+) -> dict[str, Any]:
+    members = [name for name in names if name in settings]
+    if not members:  # a group that is empty or frozen here has no settings of its own
+        return {**next(iter(settings.values())).options, **old}
+    own = settings[members[0]]
+    for name in members:
+        if settings[name].options != own.options:
+            first, other = (translation.leaves_of(one)[0] for one in (members[0], name))
             raise ValueError(
                 f"{first!r} and {other!r} are in one param_group of torch, "
                 "but have different settings here"
             )
-        # A group that is empty or frozen here has no settings of its own.
-        _, options = settings[members[0]] if members else next(iter(settings.values()))
-        kept = {k: v for k, v in extra.items() if not members or k not in options or k in _KEPT}
-        groups.append({**options, **kept, "params": list(range(start, end))})
-    indexed = {index: states[name] for index, name in enumerate(names) if name in states}
-    return {"state": indexed, "param_groups": groups}
-
-
-def export_scheduler_state(
-    state: Any,
-    optimizer: optax.GradientTransformation,
-    params: PyTree,
-    exported: Mapping[str, Any],
-    *,
-    like: Mapping[str, Any] | None = None,
-    group: str | None = None,
-    optax_fields: OptaxFields | None = None,
-) -> dict[str, Any]:
-    """A torch scheduler's `state_dict()`, at the position of our schedule.
-
-    `exported` is the result of `export_optimizer_state`, and `group` is as there. `like` is the
-    `state_dict()` of the scheduler that will load the result; SequentialLR, ChainedScheduler and
-    CosineAnnealingWarmRestarts need it, since they hold more than a position.
-
-    >>> from functrain import optim
-    >>> opt, params = optim.sgd(0.5), {"bias": jnp.zeros(2)}
-    >>> exported = export_optimizer_state(state := opt.init(params), opt, params, ["bias"])
-    >>> export_scheduler_state(state, opt, params, exported)["last_epoch"]
-    0
-    """
-    check_optimizer_dict("exported", exported)
-    chosen = _chosen_parts(state, optimizer, translated(params, None)[0], group, warn=False)
-    counts = {positions.position_of(part, optax_fields or {}) for part in chosen if part.params}
-    if len(counts) != 1:
-        raise ValueError(f"the groups' schedules stand at {sorted(counts)}; choose one with group=")
-    rates = [entry["lr"] for entry in exported["param_groups"]]
-    position = {"last_epoch": 0, "lr_lambdas": [None] * len(rates)} if like is None else like
-    return _moved_to(position, counts.pop(), rates)
-
-
-def _moved_to(scheduler: Mapping[str, Any], step: int, rates: list[float]) -> dict[str, Any]:
-    moved = {**scheduler, "_last_lr": rates}
-    if "last_epoch" in moved:
-        moved |= {"last_epoch": step, "_step_count": step + 1}
-    if "T_cur" in moved:
-        moved |= {"T_cur": step, "T_i": moved["T_0"]}
-        while moved["T_cur"] >= moved["T_i"]:
-            moved |= {"T_cur": moved["T_cur"] - moved["T_i"], "T_i": moved["T_i"] * moved["T_mult"]}
-    if "_milestones" in moved:
-        inner, index = list(moved["_schedulers"]), bisect.bisect_right(moved["_milestones"], step)
-        inner[index] = _moved_to(inner[index], step - [0, *moved["_milestones"]][index], rates)
-        moved["_schedulers"] = inner
-    elif "_schedulers" in moved:
-        moved["_schedulers"] = [_moved_to(inner, step, rates) for inner in moved["_schedulers"]]
-    return moved
-
-
-def _chosen_parts(
-    state: Any, optimizer: Any, params: PyTree, group: str | None, warn: bool = True
-) -> list[Part]:
-    stage = as_stage(optimizer, "optimizer")
-    leaves = trained_leaves(stage, params)
-    windows = positions.open_windows(stage, state, leaves)
-    if warn and any(unbox(window.has_grad).any() for window in windows):
-        message = "a window of accumulate is open, and torch's state has no place for its gradients"
-        warnings.warn(f"{message}. Call flush first to keep them.", stacklevel=3)
-    found = list(parts(stage, state, leaves))
-    if group is not None:
-        checks.one_of("group", group, [part.group for part in found])
-    return [part for part in found if group in (None, part.group)]
+    kept = {key: value for key, value in old.items() if key not in own.options or key in _KEPT}
+    return {**own.options, **kept}
 
 
 def _check_optax_has_like(part: Part, like: Mapping[str, Any] | None, fields: OptaxFields) -> None:
@@ -188,8 +202,7 @@ def _row_of(part: Part) -> TorchOptimizer | None:
     return row_of_rule(part.stage.rule) if isinstance(part.stage, Driver) else None
 
 
-def _settings(part: Part, translation: Translation) -> dict[str, tuple[str, dict[str, Any]]]:
-    """For each of torch's tensors, its group here and the entries of its `param_group`."""
+def _settings(part: Part, translation: Translation) -> dict[str, _Settings]:
     row, options = _row_of(part), positions.options_by_leaf(part)
     extra: dict[str, Any] = {flag: FLAG_DEFAULTS[flag] for flag in (row.flags if row else ())}
     if isinstance(part.stage, Driver):
@@ -199,7 +212,7 @@ def _settings(part: Part, translation: Translation) -> dict[str, tuple[str, dict
     settings = {}
     for name in part.params:
         for tensor in translation.tensors_of(name):
-            settings[tensor] = part.group, options.get(name, {}) | extra
+            settings[tensor] = _Settings(part.group, options.get(name, {}) | extra)
     return settings
 
 
@@ -235,7 +248,6 @@ def _group_sizes(
     names: list[str], settings: Mapping[str, Any], order: Order, like: Mapping[str, Any] | None
 ) -> list[int]:
     if like is not None:
-        check_optimizer_dict("like", like)
         sizes = [len(group["params"]) for group in like["param_groups"]]
         if sum(sizes) != len(names):
             raise ValueError(f"order has {len(names)} names, but like has {sum(sizes)} parameters")

@@ -10,9 +10,11 @@ from functrain._base.types import Selector
 from functrain._mapping.entries import NameMapping, ParsedMapping
 from functrain._stages.driver import Driver
 from functrain._stages.optimizer import Optimizer, as_optimizer
+from functrain._stages.plateau import OnPlateau
 from functrain._stages.rule import Precompute, Rule, Slot, Update
 from functrain._trees.selectors import check_selector
 from functrain._trees.stored_types import own_named_tuple
+from functrain.schedules import Plateau
 
 _COUNTERS = ("count", "step")
 
@@ -76,12 +78,16 @@ def from_rule(
     parsed = None if mapping is None else ParsedMapping(mapping)
     slot_table = _checked_slots(slots)
     state_type = own_named_tuple(state_name or _class_name(name), (*_COUNTERS, *slot_table))
+    plateau = options.get("lr")
+    if isinstance(plateau, Plateau):
+        options["lr"] = plateau.lr
     options = _checked_options(name, options)
     rule = Rule(
         name, update, slot_table, options, state_type, precompute, whole_tensor, sparse_rows, parsed
     )
     undecayed = () if no_decay is None else check_selector("no_decay", no_decay)
-    return as_optimizer(Driver(rule, undecayed))
+    driver = Driver(rule, undecayed)
+    return as_optimizer(OnPlateau(driver, plateau) if isinstance(plateau, Plateau) else driver)
 
 
 def _checked_slots(slots: Sequence[str] | Mapping[str, Slot | None]) -> dict[str, Slot | None]:

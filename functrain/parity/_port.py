@@ -1,15 +1,18 @@
 """A live torch optimizer and scheduler, as ours."""
 
-import inspect
 import math
+import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from functrain import interop, optim
+from functrain import interop, optim, schedules
+from functrain._base import checks
 from functrain._base.types import PyTree
 from functrain._mapping.entries import NameMapping
 from functrain._mapping.translation import Translation
-from functrain._torch_classes.expression import Expression
+from functrain._torch_classes.expression import Expression, Given
+from functrain._torch_classes.groups import grouped_call, rule_call
 from functrain._torch_classes.live import (
     group_names,
     group_options,
@@ -47,23 +50,60 @@ def port(
     params: PyTree = None,
     mapping: NameMapping | None = None,
     total_steps: int | None = None,
+    steps_per_epoch: int | None = None,
 ) -> Port:
     """The functrain optimizer that matches a torch optimizer and its scheduler.
 
-    The scheduler is taken to step once for each update. What cannot be translated exactly, such
-    as a subclass, is an error that names it.
+    What cannot be translated exactly, such as a subclass, is an error that names it. A warning
+    tells if the rate seems to be set by hand, or if the scheduler seems to count epochs.
 
     Args:
         model: The torch module, which gives the names.
-        optimizer: Its optimizer.
-        scheduler: Its scheduler, if it has one.
+        optimizer: Its optimizer, or a list of them.
+        scheduler: Its scheduler if it has one, or a list with one or `None` for each optimizer.
         params: Your JAX parameters. The result then uses their names, and has a `state`.
         mapping: As for `interop.import_weights`.
         total_steps: How far to tabulate a scheduler's own Python function.
+        steps_per_epoch: How many updates make an epoch, if the scheduler steps once an epoch.
 
     >>> print(port(model, torch.optim.AdamW(model.parameters(), 3e-4)))  # doctest: +SKIP
     """
-    optimizer, parameters = unwrapped(optimizer), named_parameters(model)
+    given = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+    optimizers, parameters = [unwrapped(one) for one in given], named_parameters(model)
+    schedulers = list(scheduler) if isinstance(scheduler, list | tuple) else [scheduler]
+    if scheduler is None:
+        schedulers *= len(optimizers)
+    if len(schedulers) != len(optimizers):
+        raise ValueError(f"got {len(optimizers)} optimizers but {len(schedulers)} schedulers")
+    if steps_per_epoch is not None:
+        steps_per_epoch = checks.integer("steps_per_epoch", steps_per_epoch, at_least=1)
+    calls, members = [], []
+    for one, its_scheduler in zip(optimizers, schedulers, strict=True):
+        calls += _group_calls(one, its_scheduler, total_steps, steps_per_epoch)
+        members += group_names(one, parameters)
+
+    leaves_of = {name: [name] for name in parameters}
+    if params is not None:
+        resolved = interop.resolve_mapping(params, mapping, state_dict=parameters)
+        translation = Translation(params, resolved)
+        tensors = translation.torch_order(parameters, ())
+        leaves_of = dict(zip(parameters, map(translation.leaves_of, tensors), strict=True))
+        if mapping is not None:
+            calls = [_with_mapping(call, resolved) for call in calls]
+    expression = _whole_call(calls, members, parameters, leaves_of)
+
+    built, state = expression.build(), None
+    if params is not None:
+        saved = [one.state_dict() for one in optimizers]
+        positions = [one and one.state_dict() for one in schedulers]
+        state = interop.import_optimizer_state(saved, built, params, members, positions, resolved)
+    modules = "optim, schedules" if any(schedulers) else "optim"
+    return Port(built, f"from functrain import {modules}\n\nopt = {expression.source()}\n", state)
+
+
+def _group_calls(
+    optimizer: Any, scheduler: Any, total_steps: int | None, steps_per_epoch: int | None
+) -> list[Expression]:
     rule = rule_of_class(type(optimizer))
     if rule is None:
         raise ValueError(
@@ -72,76 +112,84 @@ def port(
         )
     if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
         raise ValueError("cannot port the optimizer's step hooks")
-    if scheduler is None and any("initial_lr" in group for group in optimizer.param_groups):
-        raise ValueError("the optimizer has a scheduler: pass it too")
-    members = group_names(optimizer, parameters)
-    ours = dict(zip(parameters, parameters, strict=True))
-    if params is not None:
-        ours = dict(
-            zip(parameters, Translation(params, mapping).ordered(parameters, ()), strict=True)
-        )
-
-    calls = [_call(rule, optimizer, scheduler, index, total_steps) for index in range(len(members))]
-    trained = [
-        [ours[name] for name in names if parameters[name].requires_grad] for names in members
-    ]
-    expression = _grouped(
-        [(call, names) for call, names in zip(calls, trained, strict=True) if names]
-    )
-    moving = {name for names in trained for name in names}
-    if frozen := [name for name in ours.values() if name not in moving]:
-        expression = Expression(optim.freeze, expression, frozen)
-
-    built, state = expression.build(), None
-    if params is not None:
-        saved = optimizer.state_dict(), built, params, members
-        state = interop.import_optimizer_state(
-            *saved, scheduler and scheduler.state_dict(), mapping
-        )
-    modules = "optim, schedules" if scheduler is not None else "optim"
-    return Port(built, f"from functrain import {modules}\n\nopt = {expression.source()}\n", state)
-
-
-def _call(
-    rule: str, optimizer: Any, scheduler: Any, index: int, total_steps: int | None
-) -> Expression:
-    row, group = OPTIMIZERS[rule], optimizer.param_groups[index]
-    options = arguments_of(rule, group_options(group))
-    rate = options.pop("lr")
-    if scheduler is not None:
-        state = scheduler_state(scheduler, optimizer)
-        current, rate = rate, schedule_for(Scheduled(state, group, index, total_steps))
-        schedule, position = rate.build(), position_of(state)
-        if not math.isclose(
-            found := float(schedule(position)),
-            current,
-            rel_tol=1e-5,
-            abs_tol=1e-6 * float(schedule(0)),
-        ):
-            raise ValueError(
-                f"cannot port the rate of param_group {index}: {type(scheduler).__name__} gives "
-                f"{found:g} at step {position}, but the group has {current:g}. "
-                "Does something else change it?"
+    if scheduler is None:
+        _check_constant_rate(optimizer)
+    elif steps_per_epoch is None:
+        _check_counts_updates(optimizer, scheduler)
+    calls = []
+    for index, group in enumerate(optimizer.param_groups):
+        options = arguments_of(rule, group_options(group))
+        rate = options["lr"]
+        if scheduler is not None:
+            rate = _schedule(
+                Scheduled(scheduler_state(scheduler, optimizer), group, index, total_steps)
             )
-    return Expression(
-        row.factory, rate, **{k: v for k, v in options.items() if v != row.defaults[k]}
-    )
+        if scheduler is not None and steps_per_epoch is not None:
+            rate = Expression(schedules.per_epoch, rate, steps_per_epoch)
+        calls.append(rule_call(OPTIMIZERS[rule].factory, options, rate))
+    return calls
 
 
-def _grouped(groups: list[tuple[Expression, list[str]]]) -> Expression:
-    if not groups:
-        raise ValueError("the optimizer has no parameter that requires a gradient")
-    if len(groups) == 1:
-        return groups[0][0]
-    if len(groups) == 2:
-        for (call, _), (other, spared) in (groups, groups[::-1]):
-            default = inspect.signature(other.function).parameters.get("weight_decay")
-            undecayed = default and other.keywords.get("weight_decay", default.default) == 0
-            if (
-                undecayed
-                and call.having(weight_decay=0).source() == other.having(weight_decay=0).source()
-            ):
-                return call.having(no_decay=spared)
-    return Expression(
-        optim.groups, {f"group{i}": (names, call) for i, (call, names) in enumerate(groups)}
+def _check_constant_rate(optimizer: Any) -> None:
+    if any("initial_lr" in group for group in optimizer.param_groups):
+        raise ValueError("the optimizer has a scheduler: pass it too")
+    # A group may have been given a rate of its own, so only a change in all of them tells.
+    rates, first = (
+        [float(group["lr"]) for group in optimizer.param_groups],
+        optimizer.defaults["lr"],
     )
+    if float(first) not in rates and (optimizer.state or len(rates) == 1):
+        warnings.warn(
+            f"the optimizer was made with lr={float(first):g}, and now has {rates[0]:g}. If the "
+            "loop sets the rate by hand, put its schedule in place of this constant.",
+            stacklevel=4,
+        )
+
+
+def _check_counts_updates(optimizer: Any, scheduler: Any) -> None:
+    updates = max((int(state.get("step", 0)) for state in optimizer.state.values()), default=0)
+    ticks = position_of(scheduler.state_dict())
+    if ticks < updates - 1:
+        warnings.warn(
+            f"the scheduler has stepped {ticks} times in {updates} updates. If it steps once an "
+            "epoch, pass steps_per_epoch=.",
+            stacklevel=4,
+        )
+
+
+def _schedule(scheduled: Scheduled) -> Expression:
+    call, position = schedule_for(scheduled), position_of(scheduled.state)
+    schedule, current = call.build(), float(scheduled.group["lr"])
+    found = float(schedule(position))
+    if not math.isclose(found, current, rel_tol=1e-5, abs_tol=1e-6 * float(schedule(0))):
+        raise ValueError(
+            f"cannot port the rate of param_group {scheduled.index}: {scheduled.state['class']} "
+            f"gives {found:g} at step {position}, but the group has {current:g}. "
+            "Does something else change it?"
+        )
+    return call
+
+
+def _with_mapping(call: Expression, mapping: NameMapping) -> Expression:
+    """A rule that looks at whole tensors must see torch's."""
+    rows = (row for row in OPTIMIZERS.values() if row.factory is call.function)
+    return call.having(mapping=Given("mapping", mapping)) if next(rows).rule.whole_tensor else call
+
+
+def _whole_call(
+    calls: list[Expression],
+    members: list[list[str]],
+    parameters: Mapping[str, Any],
+    leaves_of: Mapping[str, list[str]],
+) -> Expression:
+    groups, moving = [], set()
+    for call, names in zip(calls, members, strict=True):
+        trained = [name for name in names if parameters[name].requires_grad]
+        leaves = list(dict.fromkeys(leaf for name in trained for leaf in leaves_of[name]))
+        moving.update(leaves)
+        if leaves:
+            groups.append((call, leaves))
+    every_leaf = dict.fromkeys(leaf for leaves in leaves_of.values() for leaf in leaves)
+    frozen = [leaf for leaf in every_leaf if leaf not in moving]
+    call = grouped_call(groups)
+    return Expression(optim.freeze, call, frozen) if frozen else call

@@ -12,6 +12,7 @@ from functrain.schedules._annealing import (
 )
 from functrain.schedules._combined import chained_scheduler, sequential_lr
 from functrain.schedules._cycles import cyclic_lr, one_cycle_lr
+from functrain.schedules._epochs import per_epoch
 from functrain.schedules._factors import (
     constant_lr,
     exponential_lr,
@@ -21,7 +22,8 @@ from functrain.schedules._factors import (
     step_lr,
 )
 from functrain.schedules._functions import lambda_lr, multiplicative_lr
-from functrain.schedules._plateau import Plateau, reduce_lr_on_plateau
+from functrain.schedules._plateau import Plateau, reduce_lr_on_plateau, update_plateau
+from functrain.schedules._timm import from_timm
 from functrain.schedules._transformers import from_transformers
 from functrain.schedules._warmup import linear_warmup, linear_warmup_decay, switch, warmup_cosine
 
@@ -33,6 +35,7 @@ __all__ = [
     "cosine_annealing_warm_restarts",
     "cyclic_lr",
     "exponential_lr",
+    "from_timm",
     "from_transformers",
     "lambda_lr",
     "linear_lr",
@@ -41,11 +44,13 @@ __all__ = [
     "multi_step_lr",
     "multiplicative_lr",
     "one_cycle_lr",
+    "per_epoch",
     "polynomial_lr",
     "reduce_lr_on_plateau",
     "sequential_lr",
     "step_lr",
     "swa_lr",
     "switch",
+    "update_plateau",
     "warmup_cosine",
 ]

@@ -56,6 +56,11 @@ class Described:
         """What torch's scheduler would keep under this name, if the schedule knows it."""
         return base_rate(self)
 
+    @property
+    def steps_per_epoch(self) -> float | None:
+        """How many updates make one step of torch's scheduler, if this is a `per_epoch`."""
+        return self._arguments["steps_per_epoch"] if self._name == "per_epoch" else None
+
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in self._arguments.items())
         return f"{self._name}({arguments})"

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from functrain._base import checks
-from functrain._base.types import Scalar
+from functrain._base.types import PyTree, Scalar
 from functrain._numerics.arithmetic import widest_float
 from functrain._numerics.placement import counter
 from functrain._trees.records import Record
@@ -95,8 +95,8 @@ def reduce_lr_on_plateau(
 ) -> Plateau:
     """`ReduceLROnPlateau`: `lr` times `factor` after more than `patience` values without progress.
 
-    This one is state, not a function of the step. Feed it with `update(metric)`, and build the
-    optimizer from its `lr` inside the jitted step: a new rate compiles nothing.
+    This one is state, not a function of the step. Give it to an optimizer as its `lr`, and feed
+    the state with `update_plateau`. Or keep it yourself, and feed it with `update(metric)`.
 
     Args:
         lr: The first rate.
@@ -130,4 +130,27 @@ def reduce_lr_on_plateau(
         cooldown=min(math.ceil(check_fixed_length("cooldown", cooldown)), LAST_STEP),
         min_lr=float(check_rate(min_lr, "min_lr")),
         eps=float(check_rate(eps, "eps")),
+    )
+
+
+def update_plateau(state: PyTree, metric: Scalar) -> PyTree:
+    """`state` after torch's `scheduler.step(metric)`, for each plateau that it holds.
+
+    Args:
+        state: A trainer's or an optimizer's state, whose rate is a `reduce_lr_on_plateau`.
+        metric: A single number, such as the validation loss.
+
+    >>> from functrain import optim
+    >>> opt = optim.sgd(reduce_lr_on_plateau(1.0, factor=0.5, patience=0))
+    >>> float(opt.next_lr(update_plateau(update_plateau(opt.init(0.0), 3.0), 3.0)))
+    0.5
+    """
+
+    def is_plateau(node: object) -> bool:
+        return isinstance(node, Plateau)
+
+    if not any(map(is_plateau, jax.tree.leaves(state, is_leaf=is_plateau))):
+        raise ValueError("the state holds no plateau: give the optimizer one as its lr")
+    return jax.tree.map(
+        lambda node: node.update(metric) if is_plateau(node) else node, state, is_leaf=is_plateau
     )

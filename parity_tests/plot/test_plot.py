@@ -73,7 +73,7 @@ def test_a_difference_from_torch_shows():
 
 def test_the_gallery_has_every_schedule():
     drawn = {labels(ax)[0] for ax in plot.gallery().flat if ax.lines}
-    assert drawn == set(schedules.__all__) - {"Plateau", "reduce_lr_on_plateau"}
+    assert drawn == set(schedules.__all__) - {"Plateau", "reduce_lr_on_plateau", "update_plateau"}
 
 
 @pytest.mark.parametrize("name", STEP_SCHEDULES)

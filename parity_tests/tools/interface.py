@@ -10,7 +10,15 @@ import functrain
 LISTING = Path(__file__).parents[1] / "interface.txt"
 RELEASED = LISTING.with_name("interface_released.txt")  # the listing at the last release
 # Classes that a function makes for the user, whose constructors are private.
-MADE_BY_FUNCTIONS = {"JaxRecorder", "LossScale", "Optimizer", "Plateau", "TorchRecorder", "Trainer"}
+MADE_BY_FUNCTIONS = {
+    "ImportedRun",
+    "JaxRecorder",
+    "LossScale",
+    "Optimizer",
+    "Plateau",
+    "TorchRecorder",
+    "Trainer",
+}
 
 
 def public_objects():

@@ -1,0 +1,17 @@
+"""How far a run that crossed to JAX and back has come from one that never left PyTorch."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+StateDict = Mapping[str, Any]
+
+
+def share_of_distance(start: StateDict, unbroken: StateDict, other: StateDict) -> float:
+    """The 2-norm of `other - unbroken`, as a share of the distance that `unbroken` travelled."""
+
+    def distance(weights: StateDict) -> float:
+        floating = [name for name, tensor in unbroken.items() if tensor.is_floating_point()]
+        return math.hypot(*(float((weights[name] - unbroken[name]).norm()) for name in floating))
+
+    return distance(other) / distance(start)

@@ -1,0 +1,100 @@
+"""Saved `param_group`s: which rule wrote them, and the call that builds the same optimizer."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from functrain import optim
+from functrain._frameworks.tensors import plain
+from functrain._torch_classes.expression import Expression
+from functrain._torch_classes.optimizers import FLAG_DEFAULTS, OPTIMIZERS
+
+Group = Mapping[str, Any]
+
+# What optimizers and schedulers note in a group, beside the hyperparameters.
+_RECORDS = {"params", "param_names", "step", "initial_lr", "max_lr", "min_lr", "swa_lr"}
+_RECORDS |= {"base_momentum", "max_momentum", *FLAG_DEFAULTS}
+# Options of look-alike classes, each with the value at which it changes nothing.
+_SWITCHED_OFF = {
+    "amsgrad": False,
+    "bias_correction": True,
+    "caution": False,
+    "corrected_weight_decay": False,
+    "decoupled_weight_decay": False,
+    "maximize": False,
+    "set_grad_none": True,
+}
+# Options that only a rule with a trust ratio has, such as Lamb or Lars, whose slots look like ours.
+_OF_OTHER_RULES = ("trust_clip", "trust_coeff", "trust_coefficient", "always_adapt", "use_nvlamb")
+# torch added these options later, so an older file lacks them.
+_ADDED_LATER = ("maximize", "decoupled_weight_decay")
+
+
+def unknown_keys(group: Group, options: Collection[str]) -> list[str]:
+    """The keys of `group` that are none of a rule's `options`, and are not known to be harmless."""
+    unknown = []
+    for key, value in group.items():
+        is_off = key in _SWITCHED_OFF and plain(value) == _SWITCHED_OFF[key]
+        if not (key in options or key in _RECORDS or is_off):
+            unknown.append(key)
+    return unknown
+
+
+def refuse_other_rules(rule: str, group: Group, options: Collection[str]) -> None:
+    foreign = [key for key in unknown_keys(group, options) if key in _OF_OTHER_RULES]
+    if foreign:
+        raise ValueError(
+            f"the saved optimizer has the options {', '.join(foreign)}, which {rule} lacks: it is "
+            "another rule, whose steps would differ. Write it with optim.from_rule."
+        )
+
+
+def fitting_rules(group: Group, slots: Collection[str]) -> list[str]:
+    """The rules that may have written this group and these slots, with the fewest unknown keys."""
+    misfits = {}
+    for name, row in OPTIMIZERS.items():
+        rule = row.rule
+        if any(key not in group and key not in _ADDED_LATER for key in rule.options):
+            continue
+        if set(slots) <= set(rule.slots):
+            missing = [key for key in rule.options if key not in group]
+            misfits[name] = len(unknown_keys(group, rule.options)), len(missing)
+    fitting = [name for name, misfit in misfits.items() if misfit == min(misfits.values())]
+    if fitting != ["adam", "adamw"]:
+        return fitting
+    if "decoupled_weight_decay" in group:
+        return ["adamw" if group["decoupled_weight_decay"] else "adam"]
+    return fitting  # before torch 2.6, their states looked the same
+
+
+def rule_call(factory: Callable[..., optim.Optimizer], group: Group, rate: Any) -> Expression:
+    """`factory(rate, ...)` with each option of `group` that is not its default."""
+    keywords = {}
+    for key, parameter in list(inspect.signature(factory).parameters.items())[1:]:
+        if key in group and plain(group[key]) != parameter.default:
+            keywords[key] = plain(group[key])
+    return Expression(factory, rate, **keywords)
+
+
+def grouped_call(groups: Sequence[tuple[Expression, Any]]) -> Expression:
+    """One optimizer for pairs of a rule's call and the selector of its leaves."""
+    if not groups:
+        raise ValueError("the optimizer has no parameter that requires a gradient")
+    if len(groups) == 1:
+        return groups[0][0]
+    if len(groups) == 2:
+        for (call, _), (other, selector) in (groups, groups[::-1]):
+            if _is_without_decay(other, call):
+                return call.having(no_decay=selector)
+    by_name = {f"group{index}": (selector, call) for index, (call, selector) in enumerate(groups)}
+    return Expression(optim.groups, by_name)
+
+
+def _is_without_decay(call: Expression, other: Expression) -> bool:
+    """Whether `call` is `other` with no weight decay."""
+    parameters = inspect.signature(call.function).parameters
+    if "no_decay" not in parameters or "weight_decay" not in parameters:
+        return False
+    if call.keywords.get("weight_decay", parameters["weight_decay"].default) != 0:
+        return False
+    return call.having(weight_decay=0).source() == other.having(weight_decay=0).source()

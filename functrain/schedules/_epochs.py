@@ -1,0 +1,47 @@
+"""Schedules that count something other than updates."""
+
+import jax
+import jax.numpy as jnp
+
+from functrain._base import checks
+from functrain._base.types import Schedule
+from functrain.schedules._described import Curve, schedule_factory
+from functrain.schedules._periods import as_fraction
+from functrain.schedules._steps import LAST_STEP
+
+
+@schedule_factory
+def per_epoch(schedule: Schedule, steps_per_epoch: float) -> Schedule:
+    """`schedule(step // steps_per_epoch)`, for a scheduler that PyTorch steps once an epoch.
+
+    The hand-over and `parity` then know that the scheduler's position counts epochs.
+
+    Args:
+        schedule: A function of the epoch's number, from 0.
+        steps_per_epoch: How many updates make an epoch. It is a fraction for a scheduler that steps
+            more often than its optimizer, such as 1 / 4 under accelerate with four processes.
+
+    >>> from functrain.schedules import exponential_lr
+    >>> per_epoch(exponential_lr(1.0, 0.5), 2)(jnp.arange(5)).tolist()
+    [1.0, 1.0, 0.5, 0.5, 0.25]
+    """
+    checks.function("schedule", schedule)
+    if isinstance(steps_per_epoch, jax.core.Tracer):
+        raise TypeError("steps_per_epoch must be known before tracing, got a traced value")
+    length = as_fraction(checks.number("steps_per_epoch", steps_per_epoch, above=0))
+    steps, epochs = length.numerator, length.denominator  # so many steps make so many epochs
+    if steps * epochs > LAST_STEP:
+        raise ValueError(
+            f"steps_per_epoch must be a whole number or a simple fraction, got {steps_per_epoch}"
+        )
+
+    def epoch_of(step: jax.Array) -> jax.Array:
+        rounds, rest = jnp.divmod(step, steps)
+        rounds = jnp.minimum(rounds, (LAST_STEP - epochs + 1) // epochs)
+        return rounds * epochs + rest * epochs // steps
+
+    momentum = getattr(schedule, "momentum", None)
+    return Curve(
+        lambda step: schedule(epoch_of(step)),
+        momentum=None if momentum is None else lambda step: momentum(epoch_of(step)),
+    )

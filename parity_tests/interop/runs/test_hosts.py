@@ -1,0 +1,35 @@
+"""A run of two real FSDP processes crosses through torch.distributed.checkpoint."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from functrain import interop
+from parity_tests.helpers.pages import PROCESSES
+from parity_tests.helpers.tiny_run import BATCHES, advanced, assert_same_end, like, loss_fn
+
+
+def run_two_ranks(folder, *checkpoint):
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, PROCESSES / "fsdp_run.py", folder]
+    ranks = [subprocess.Popen([*command, rank, *checkpoint], env=environment) for rank in "01"]
+    try:
+        assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def test_two_ranks_there_and_back(tmp_path):
+    run_two_ranks(tmp_path)
+    trainer, state = interop.import_run(tmp_path / "saved", loss_fn, like())
+    state = advanced(trainer, state, BATCHES[4:8])
+    interop.export_run(tmp_path / "back", trainer, state, tmp_path / "saved")
+    run_two_ranks(tmp_path, tmp_path / "back")
+    unbroken, resumed = (torch.load(tmp_path / f"{name}.pt") for name in ("unbroken", "resumed"))
+    assert resumed["first"] == 8
+    assert_same_end(unbroken["weights"], resumed["weights"])
