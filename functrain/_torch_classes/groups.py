@@ -58,7 +58,8 @@ def fitting_rules(group: Group, slots: Collection[str]) -> list[str]:
             continue
         if set(slots) <= set(rule.slots):
             missing = [key for key in rule.options if key not in group]
-            misfits[name] = len(unknown_keys(group, rule.options)), len(missing)
+            unused = [key for key in group if key not in rule.options]
+            misfits[name] = len(unknown_keys(group, rule.options)), len(unused), len(missing)
     fitting = [name for name, misfit in misfits.items() if misfit == min(misfits.values())]
     if fitting != ["adam", "adamw"]:
         return fitting

@@ -17,6 +17,7 @@ from functrain._stages import positions
 from functrain._stages.driver import Driver
 from functrain._stages.optax_state import OptaxFields, schedule_count
 from functrain._stages.optimizer import as_stage, trained_leaves
+from functrain._stages.rule_mapping import check_rule_sees_tensors
 from functrain._stages.stage import Part, parts
 from functrain._torch_classes.optimizers import FLAG_DEFAULTS, TorchOptimizer, row_of_rule
 from functrain._trees.leaves import unbox
@@ -120,6 +121,7 @@ def by_tensor(
     for part in chosen:
         if not isinstance(part.stage, Driver):
             _check_optax_has_like(part, like, fields or {})
+        check_rule_sees_tensors(part, translation)
         settings |= _settings(part, translation)
         own = states_to_torch(translation, {name: by_name[name] for name in part.params})
         states |= _in_torch_form(own, _row_of(part), like)

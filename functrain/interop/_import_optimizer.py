@@ -16,6 +16,7 @@ from functrain._stages import positions
 from functrain._stages.driver import Driver
 from functrain._stages.optax_state import OptaxFields
 from functrain._stages.optimizer import as_stage, trained_leaves
+from functrain._stages.rule_mapping import check_rule_sees_tensors
 from functrain._stages.stage import Part, Stage, parts
 from functrain._stages.states import PlateauState
 from functrain._torch_classes.groups import refuse_other_rules
@@ -103,6 +104,8 @@ def imported_state(
 
     theirs = {name: {"step": entry.step, **entry.slots} for name, entry in entries.items()}
     by_name = states_from_torch(translation, theirs, fresh)
+    for part in fresh_parts:
+        check_rule_sees_tensors(part, translation)
     for name in by_name:
         if "step" not in fresh[name]:
             del by_name[name]["step"]

@@ -302,7 +302,7 @@ def _with_averages(
         )
     start_buffers = state.ema_buffers[0] if several and state.ema_buffers else state.ema_buffers
     start = Model(starts[0], start_buffers)
-    # LeafNames that an average lacks start from the weights. Each needs a buffer of its own.
+    # Leaves that an average lacks start from the weights. Each needs a buffer of its own.
     models = [mapped.averaged(one.weights(), jax.tree.map(copy, start)) for one in averages]
     params, buffers = zip(*models, strict=True)
     if not several:

@@ -125,6 +125,10 @@ class Plan:
             return rule
         if rule is not None:
             checks.one_of("rule", rule, OPTIMIZERS)
+            known = [*OPTIMIZERS[rule].rule.options, *self.understood_keys()]
+            unknown = groups.unknown_keys(found.value["param_groups"][0], known)
+            if unknown:
+                self.report.assume(f"the options {unknown}, which {rule} lacks, change no step")
             return OPTIMIZERS[rule].factory
         saved: StateDict = found.value
         group = saved["param_groups"][0]
