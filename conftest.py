@@ -23,6 +23,7 @@ sys.modules["torchvision._meta_registrations"] = types.ModuleType("_meta_registr
 ROOT = Path(__file__).parent
 # The long sweeps, which `make test-slow` runs so that `make test` stays under ten minutes.
 SLOW = {
+    "test_autocast_parity",
     "test_correct_ports",
     "test_extremes",
     "test_hosts",

@@ -1,4 +1,4 @@
-"""Train a flax nnx model on scikit-learn's digits, in bfloat16 with float32 masters."""
+"""Train a flax nnx model on scikit-learn's digits, under autocast in bfloat16."""
 
 from pathlib import Path
 from typing import Any
@@ -14,25 +14,25 @@ from sklearn.model_selection import train_test_split
 from tqdm import trange
 
 import functrain
-from functrain import devices, init, optim, schedules, tree
+from functrain import devices, init, optim, schedules
 
-STEPS, BATCH_SIZE, DTYPE = 1000, 64, jnp.bfloat16
+STEPS, BATCH_SIZE = 1000, 64
 PLOT = Path("out/digits.png")
 
 
 class Classifier(nnx.Module):
     def __init__(self, rngs: nnx.Rngs) -> None:
-        self.linear1 = nnx.Linear(64, 256, dtype=DTYPE, rngs=rngs)
-        self.norm1 = nnx.BatchNorm(256, momentum=0.9, dtype=DTYPE, rngs=rngs)
-        self.linear2 = nnx.Linear(256, 128, dtype=DTYPE, rngs=rngs)
-        self.norm2 = nnx.BatchNorm(128, momentum=0.9, dtype=DTYPE, rngs=rngs)
+        self.linear1 = nnx.Linear(64, 256, rngs=rngs)
+        self.norm1 = nnx.BatchNorm(256, momentum=0.9, rngs=rngs)
+        self.linear2 = nnx.Linear(256, 128, rngs=rngs)
+        self.norm2 = nnx.BatchNorm(128, momentum=0.9, rngs=rngs)
         self.dropout = nnx.Dropout(0.2)
-        self.head = nnx.Linear(128, 10, dtype=DTYPE, rngs=rngs)
+        self.head = nnx.Linear(128, 10, rngs=rngs)
 
     def __call__(self, x: jax.Array, rngs: nnx.Rngs | None = None) -> jax.Array:
         x = self.dropout(nnx.relu(self.norm1(self.linear1(x))), rngs=rngs)
         x = self.dropout(nnx.relu(self.norm2(self.linear2(x))), rngs=rngs)
-        return self.head(x).astype(jnp.float32)
+        return self.head(x)
 
 
 def main() -> None:
@@ -52,7 +52,7 @@ def main() -> None:
         return loss, nnx.state(model, nnx.BatchStat)
 
     def accuracy(params: Any, buffers: Any) -> float:
-        model = nnx.merge(graph, tree.cast(params, DTYPE), buffers)
+        model = nnx.merge(graph, params, buffers)
         model.eval()
         return float(jnp.mean(model(devices.put(test_x)).argmax(-1) == test_y))
 
@@ -60,7 +60,8 @@ def main() -> None:
     trainer = functrain.make_trainer(
         loss_fn,
         optim.adamw(rate, weight_decay=0.05, no_decay=["*.bias", "*.scale"]),
-        dtype=DTYPE,
+        dtype=jnp.bfloat16,
+        autocast=True,
         max_grad_norm=1.0,
         ema_decay=0.99,
         has_key=True,

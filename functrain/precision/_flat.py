@@ -17,8 +17,10 @@ from functrain._trees.selectors import near_names
 def flatten(t: PyTree, order: Sequence[str] | None = None) -> jax.Array:
     """The floating leaves of `t` as one vector in at least float32: AniGen's `make_master_params`.
 
-    `order` names every floating leaf once. JAX sorts dict keys and PyTorch does not, so for
-    PyTorch's vector give the names of its `named_parameters()`.
+    Args:
+        t: Any tree, such as the weights or their gradients.
+        order: Names every floating leaf once. JAX sorts dict keys and PyTorch does not, so for
+            PyTorch's vector give the names of its `named_parameters()`.
 
     >>> flatten({"bias": jnp.zeros(1), "weight": jnp.ones(2)}, order=["weight", "bias"]).tolist()
     [1.0, 1.0, 0.0]
@@ -34,12 +36,18 @@ def unflatten(vector: jax.Array, like: PyTree, order: Sequence[str] | None = Non
 
     AniGen's `master_params_to_model_params`; with masters as `like`, `unflatten_master_params`.
 
+    Args:
+        vector: One element for each element of the floating leaves of `like`.
+        like: The tree that gives the structure, the shapes and the dtypes.
+        order: The order of the leaves in `vector`, as for `flatten`.
+
     >>> unflatten(jnp.array([1.0, 2.0]), {"a": 0.0, "b": jnp.zeros(1, jnp.float16)})
     {'a': Array(1., dtype=float32), 'b': Array([2.], dtype=float16)}
     """
     leaves = named.flatten(like).floating()
     sizes = {name: math.prod(np.shape(leaves[name])) for name in _ordered(leaves, order)}
-    if np.shape(vector) != (total := sum(sizes.values()),):
+    total = sum(sizes.values())
+    if np.shape(vector) != (total,):
         raise ValueError(f"vector must have shape ({total},) to fill like, got {np.shape(vector)}")
     values, start = {}, 0
     for name, size in sizes.items():
@@ -55,9 +63,12 @@ def _ordered(leaves: named.Leaves, order: Sequence[str] | None) -> list[str]:
     if isinstance(order, str):
         raise TypeError(f"order must be a list of names, got {order!r}")
     times = collections.Counter(list(order))
-    named.refuse(
-        "order must name every floating leaf once",
-        [f"{n!r} is no floating leaf. {near_names(n, leaves)}" for n in times if n not in leaves]
-        + [f"{name!r} is named {times[name]} times" for name in leaves if times[name] != 1],
-    )
+    problems = []
+    for name in times:
+        if name not in leaves:
+            problems.append(f"{name!r} is no floating leaf. {near_names(name, leaves)}")
+    for name in leaves:
+        if times[name] != 1:
+            problems.append(f"{name!r} is named {times[name]} times")
+    named.refuse("order must name every floating leaf once", problems)
     return list(times)

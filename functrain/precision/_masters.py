@@ -16,6 +16,9 @@ def to_master(params: PyTree) -> PyTree:
 
     AniGen's `make_master_params_regular`, except that it never shares a buffer with `params`.
 
+    Args:
+        params: The model's weights, in any dtypes.
+
     >>> to_master({"w": jnp.ones(2, jnp.float16)})
     {'w': Array([1., 1.], dtype=float32)}
     """
@@ -27,6 +30,10 @@ def to_model(master: PyTree, like: PyTree) -> PyTree:
 
     AniGen's `master_params_to_model_params_regular`. Where `master` holds `None`, as for a frozen
     leaf, the leaf of `like` stays.
+
+    Args:
+        master: The float32 weights.
+        like: The model's weights, which give the structure and the dtypes.
 
     >>> to_model({"w": jnp.array([0.1])}, {"w": jnp.zeros(1, jnp.bfloat16)})
     {'w': Array([0.100098], dtype=bfloat16)}
@@ -41,8 +48,13 @@ def master_grads(
 ) -> PyTree:
     """A gradient in at least float32 for each floating leaf of `like`, and `None` for the others.
 
-    AniGen's `model_grads_to_master_grads`. A `None` gradient becomes zeros, so decay and momentum
-    still act on its leaf; with `missing="error"` it is refused.
+    AniGen's `model_grads_to_master_grads`.
+
+    Args:
+        grads: The model's gradients, in any dtypes.
+        like: The weights that they belong to.
+        missing: With `"zeros"`, a `None` gradient becomes zeros, so decay and momentum still act
+            on its leaf. With `"error"`, it is refused.
 
     >>> master_grads({"w": None}, {"w": jnp.ones(2, jnp.float16)})
     {'w': Array([0., 0.], dtype=float32)}
@@ -50,11 +62,10 @@ def master_grads(
     checks.one_of("missing", missing, ("zeros", "error"))
     leaves = flatten(like).floating()
     given = leaves.match(grads, "grads", none_ok=missing == "zeros")
-    return leaves.build(
-        {
-            name: jnp.asarray(given[name], working_dtype(leaf))
-            if name in given
-            else filled_like(leaf)
-            for name, leaf in leaves.items()
-        }
-    )
+    widened = {}
+    for name, leaf in leaves.items():
+        if name in given:
+            widened[name] = jnp.asarray(given[name], working_dtype(leaf))
+        else:
+            widened[name] = filled_like(leaf)
+    return leaves.build(widened)

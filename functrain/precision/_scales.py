@@ -48,12 +48,20 @@ class LossScale(Record, abc.ABC):
     value: jax.Array
 
     def scale(self, loss: PyTree) -> PyTree:
-        """`loss * value`, in at least float32."""
+        """`loss * value`, in at least float32.
+
+        Args:
+            loss: The loss, or a tree of them.
+        """
         leaves = flatten(loss).floating()
         return leaves.merge(scaled(dict(leaves), jnp.asarray(self.value, jnp.float32)))
 
     def unscale(self, grads: PyTree) -> PyTree:
-        """`grads * (1 / value)`, in at least float32."""
+        """`grads * (1 / value)`, in at least float32.
+
+        Args:
+            grads: The gradients of the scaled loss.
+        """
         is_huge = jnp.asarray(self.value, jnp.float32) > _HUGE_SCALE
         second = jnp.where(is_huge, np.float32(_SECOND_FACTOR), np.float32(1))
         # The barrier keeps XLA from folding two constant factors into one.
@@ -63,7 +71,11 @@ class LossScale(Record, abc.ABC):
 
     @abc.abstractmethod
     def update(self, finite: Flag) -> Self:
-        """The scale for the next step, given whether this step's gradients were all finite."""
+        """The scale for the next step.
+
+        Args:
+            finite: Whether this step's gradients were all finite.
+        """
 
     def _inverse(self, factor: jax.Array) -> jax.Array:
         """`1 / (value * factor)`, for a `factor` that is a power of two."""

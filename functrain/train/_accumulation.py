@@ -86,6 +86,8 @@ class Accumulator:
         self, due: jax.Array, state: TrainerState, check: GradientCheck, extra: Mapping[str, Any]
     ) -> TrainerState:
         # A model may have leaves that are no arrays, which cannot pass through a conditional.
+        # A user's scale may start with Python numbers, which must.
+        state = state._replace(loss_scale=jax.tree.map(jnp.asarray, state.loss_scale))
         leaves, structure = jax.tree.flatten(state)
         arrays = {i: leaf for i, leaf in enumerate(leaves) if is_array(leaf)}
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from benchmarks.contenders import gpt2_shapes
+from benchmarks.small_gpt import gpt_step
 from parity_tests.compilers import targets
 from parity_tests.helpers.compiled_programs import PROGRAMS, transformer, whole_update
 from parity_tests.helpers.kernel_census import census
@@ -84,6 +86,41 @@ def test_the_cpu_s_forms_stay_off_one_accelerator(dtype):
     assert counts.temporary_bytes < TEMPORARY * sum(leaf.size for leaf in params.values())
     if targets.platform() == "cuda":
         assert counts.kernels <= 178  # what the update takes when written as one plain function
+
+
+def operand_dtypes_of_products(compiled):
+    """Of each product in a GPU's program, whether the compiler's own or a call to cuBLAS."""
+    text = compiled.as_text()
+    dtypes = dict(re.findall(r"(%[\w.-]+) = (\w+)\[", text))
+    operands = r"\((%[\w.-]+), (%[\w.-]+)"
+    pairs = re.findall(rf" dot{operands}", text)
+    pairs += re.findall(rf' custom-call{operands}.*custom_call_target="__cublas', text)
+    return [(dtypes[left], dtypes[right]) for left, right in pairs]
+
+
+only_for_cuda = pytest.mark.skipif(targets.platform() != "cuda", reason="reads a GPU's program")
+
+
+@only_for_cuda
+@pytest.mark.parametrize("scanned", [False, True], ids=["unrolled", "scanned"])
+def test_autocast_is_as_lean_as_casts_placed_by_hand(scanned):
+    def compiled(autocast):
+        program = gpt_step(jnp.bfloat16, autocast=autocast, scanned=scanned)
+        return targets.compile_for(*program, donate_argnums=0)
+
+    automatic, by_hand = compiled(autocast=True), compiled(autocast=False)
+    products = operand_dtypes_of_products(automatic)
+    ours, theirs = (census(step).temporary_bytes / 2**20 for step in (automatic, by_hand))
+    print(f"{len(products)} products; temporary: {ours:,.0f} MiB, by hand {theirs:,.0f} MiB")
+    assert set(products) == {("bf16", "bf16")}
+    assert ours <= 1.2 * theirs
+
+
+@only_for_cuda
+def test_a_float32_product_is_seen():
+    matrix = jax.ShapeDtypeStruct((1024, 1024), jnp.float32)
+    compiled = targets.compile_for(jnp.matmul, matrix, matrix)
+    assert operand_dtypes_of_products(compiled) == [("f32", "f32")]
 
 
 def test_the_census_sees_a_gather_a_conditional_and_a_buffer_that_is_not_reused():

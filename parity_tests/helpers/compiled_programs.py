@@ -75,6 +75,9 @@ PROGRAMS = {
     "trainer in bfloat16": lambda: trainer_step(
         jnp.bfloat16, gradients.PercentileClip(), ema_decay=(0.9, 0.99), advance_on_skip=False
     ),
+    "trainer with autocast and accumulation": lambda: trainer_step(
+        jnp.float16, 1.0, loss_scale=precision.DynamicScale(), autocast=True, accumulate=4
+    ),
 }
 
 

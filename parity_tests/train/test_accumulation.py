@@ -178,6 +178,37 @@ def test_the_window_is_split_like_the_weights(axis_type):
         assert leaf.sharding.is_equivalent_to(params["w"].sharding, 1)
 
 
+def test_pieces_of_the_weights_accumulate_inside_shard_map():
+    def loss(params, batch):
+        return jax.lax.psum((params["w"] * batch).sum(), "x")
+
+    trainer = make_trainer(loss, optim.sgd(1.0), max_grad_norm=4.0, accumulate=2)
+
+    def two_calls(params, batch):
+        state, _ = trainer.step(trainer.init(params), batch)
+        return trainer.step(state, 3 * batch)[0].params["w"]
+
+    mesh = jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
+    mapped = jax.shard_map(two_calls, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+    np.testing.assert_allclose(jax.jit(mapped)({"w": jnp.zeros(16)}, jnp.ones(16)), -1, rtol=1e-5)
+
+
+def test_leaves_that_are_not_arrays_pass_through_and_a_scale_of_numbers_moves():
+    class Doubling(precision.LossScale):
+        def __init__(self, value):
+            self.value = value
+
+        def update(self, finite):
+            return self.replace(value=2 * self.value)
+
+    trainer = make_trainer(linear, optim.sgd(1.0), loss_scale=Doubling(4.0), accumulate=2)
+    state = trainer.init(ZERO | {"activation": jnp.tanh})
+    for batch in (1.0, 3.0):
+        state, _ = trainer.step(state, jnp.array(batch))
+    assert state.params == {"w": -2, "activation": jnp.tanh}
+    assert state.loss_scale.value == 8
+
+
 def test_a_state_and_a_trainer_must_agree_on_the_window():
     plain = make_trainer(linear, optim.sgd(1.0))
     accumulating = make_trainer(linear, optim.sgd(1.0), accumulate=2)

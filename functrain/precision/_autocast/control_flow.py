@@ -1,14 +1,13 @@
 """Calls, loops and conditionals: each is bound again, around its program under autocast."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from functrain._xla.jaxprs import bind, scan_counts
-from functrain.precision._autocast.values import HALF, PLAIN, Evaluator, Role, Value
-
-Handler = Callable[[Evaluator, JaxprEqn, list[Value]], list[Value]]
+from functrain.precision._autocast.evaluator import Evaluator, Handler
+from functrain.precision._autocast.values import HALF, PLAIN, Role, Value
 
 
 def _call(evaluator: Evaluator, equation: JaxprEqn, inputs: list[Value]) -> list[Value]:
@@ -79,13 +78,13 @@ def _shard_map(evaluator: Evaluator, equation: JaxprEqn, inputs: list[Value]) ->
         outputs[:] = [result.role.dtype_only() for result in results]
         return tuple(result.array for result in results)
 
+    axes_name = "manual_axes" if "manual_axes" in params else "newly_manual_axes"  # by jax version
     mapped = jax.shard_map(
         on_each_device,
         mesh=params["mesh"],
         in_specs=tuple(params["in_specs"]),
         out_specs=tuple(params["out_specs"]),
-        # The second name is that of jax 0.10.0.
-        axis_names=params.get("newly_manual_axes", params.get("manual_axes")),
+        axis_names=params[axes_name],
         check_vma=params["check_vma"],
     )
     arrays = mapped(*(value.array for value in inputs))

@@ -16,8 +16,8 @@ from jax.extend.core import JaxprEqn, jaxpr_as_fun
 from jax.interpreters.ad import zeros_like_aval
 
 from functrain._xla.jaxprs import bind
-from functrain.precision._autocast.control_flow import Handler
-from functrain.precision._autocast.values import FLOAT32, Evaluator, Role, Value
+from functrain.precision._autocast.evaluator import Evaluator, Handler
+from functrain.precision._autocast.values import FLOAT32, Role, Value, type_of
 
 
 class _CustomCall:
@@ -32,7 +32,7 @@ class _CustomCall:
         )
         self._floating = []
         for index, atom in enumerate(equation.outvars):
-            if jnp.issubdtype(atom.aval.dtype, jnp.inexact):
+            if jnp.issubdtype(type_of(atom).dtype, jnp.inexact):
                 self._floating.append(index)
 
     def primal(self, *arrays: jax.Array) -> list[jax.Array]:

@@ -11,11 +11,9 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from functrain._xla.jaxprs import all_equations, as_closed, inner_jaxprs, walk
 from functrain.precision._autocast import control_flow, derivatives, operations
+from functrain.precision._autocast.evaluator import Evaluator, Rewritten
 from functrain.precision._autocast.rules import Rules, as_written
-from functrain.precision._autocast.values import Evaluator, Rewritten, Role, Value, given
-
-NO_AUTOCAST = "functrain_no_autocast"
-"""The name scope that marks a region. It costs nothing, and every transformation keeps it."""
+from functrain.precision._autocast.values import Role, Value, given
 
 _HANDLERS = control_flow.HANDLERS | derivatives.HANDLERS
 
@@ -35,7 +33,7 @@ class Interpreter(Evaluator):
         rules = Rules(closed.jaxpr, self.dtype)
 
         def handle(equation: JaxprEqn, inputs: list[Value]) -> list[Value]:
-            if NO_AUTOCAST in str(equation.source_info.name_stack):
+            if operations.NO_AUTOCAST in str(equation.source_info.name_stack):
                 return [Value(result.array) for result in as_written(equation, inputs)]
             handler = _HANDLERS.get(equation.primitive.name)
             if handler is None:

@@ -41,3 +41,6 @@ FOLLOW_INPUTS = ELEMENTWISE | _names(
     "ne pad reduce_max reduce_min reduce_window_max reduce_window_min scatter sort stack top_k"
 )
 """Run in half precision if their inputs are, and otherwise in float32."""
+
+NO_AUTOCAST = "functrain_no_autocast"
+"""The name scope that marks a region. It costs nothing, and every transformation keeps it."""

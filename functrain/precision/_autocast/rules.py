@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from functrain._xla.jaxprs import bind
 from functrain.precision._autocast import operations
@@ -21,6 +21,7 @@ from functrain.precision._autocast.values import (
     Role,
     Value,
     cast,
+    type_of,
 )
 
 
@@ -39,9 +40,8 @@ class Rules:
         name = equation.primitive.name
         if name == "convert_element_type":
             return _convert(equation, inputs[0], self._dtype)
-        if name in operations.MOVES and len(equation.invars) == 1:
-            return _move(equation, inputs)
-        if name == "dynamic_slice":  # whose other inputs are indices
+        # dynamic_slice's other inputs are indices. device_put's would be arrays of their own.
+        if name in operations.MOVES and (len(inputs) == 1 or name == "dynamic_slice"):
             return _move(equation, inputs)
         if name in operations.PRODUCTS:
             return self._product(equation, inputs)
@@ -92,9 +92,9 @@ class Rules:
         half, other, atom = inputs[1 - position], inputs[position], equation.invars[position]
         if name == "add" and self._is_bias(equation, position, other, half):
             return self._add_bias(equation, inputs)
-        if other.kind not in NUMBERS or equation.outvars[0].aval.ndim == 0:
+        if other.kind not in NUMBERS or type_of(equation.outvars[0]).ndim == 0:
             return as_written(equation, inputs)
-        if name not in ("mul", "div") and atom.aval.ndim > 0:
+        if name not in ("mul", "div") and type_of(atom).ndim > 0:
             return as_written(equation, inputs)  # `jnp.zeros(shape) + x` starts a running sum
         if other.kind is Kind.EXACT:
             return self._in_half(equation, inputs)
@@ -104,9 +104,9 @@ class Rules:
     def _is_bias(self, equation: JaxprEqn, position: int, addend: Value, product: Value) -> bool:
         """torch's linear layers and convolutions include their bias, so their output is half."""
         atom = equation.invars[position]
-        if addend.kind is not Kind.INPUT or atom.aval.size not in product.role.bias_sizes:
+        if addend.kind is not Kind.INPUT or type_of(atom).size not in product.role.bias_sizes:
             return False
-        if atom.aval.size < equation.outvars[0].aval.size:
+        if type_of(atom).size < type_of(equation.outvars[0]).size:
             return True
         # For a single example, a residual has a bias's shape. But the branch reads it too.
         return not isinstance(atom, Var) or len(self._readers[atom]) == 1
@@ -143,16 +143,19 @@ def as_written(equation: JaxprEqn, inputs: list[Value]) -> list[Value]:
 
 
 def _kind_of_result(equation: JaxprEqn, inputs: list[Value]) -> Kind:
-    kinds = {value.kind for value in inputs}
-    if kinds <= set(NUMBERS):
+    if all(value.kind in NUMBERS for value in inputs):
         atoms = [*equation.invars, *equation.outvars]
         is_scalar = all(getattr(atom.aval, "shape", None) == () for atom in atoms)
         return Kind.SCALAR if is_scalar else Kind.PLAIN
     name = equation.primitive.name
-    is_elementwise = name in operations.ELEMENTWISE or name in operations.FLOAT32_ELEMENTWISE
-    if is_elementwise and kinds.isdisjoint({Kind.PLAIN, Kind.INPUT}):
-        return Kind.WIDENED if _is_float32(equation.outvars[0]) else Kind.PLAIN
-    return Kind.PLAIN
+    if name not in operations.ELEMENTWISE and name not in operations.FLOAT32_ELEMENTWISE:
+        return Kind.PLAIN
+    arrays = set()
+    for atom, value in zip(equation.invars, inputs, strict=True):
+        if _is_float32(atom) and value.kind not in NUMBERS:
+            arrays.add(value.kind)
+    comes_from_half = arrays and arrays <= {Kind.HALF, Kind.PRODUCT, Kind.WIDENED}
+    return Kind.WIDENED if comes_from_half else Kind.PLAIN
 
 
 def _convert(equation: JaxprEqn, value: Value, dtype: np.dtype[Any]) -> list[Value]:
@@ -162,14 +165,14 @@ def _convert(equation: JaxprEqn, value: Value, dtype: np.dtype[Any]) -> list[Val
         [array] = bind(equation, [value.array], new_dtype=dtype, weak_type=False)
         return [Value(array, value.role)]
     [array] = bind(equation, [value.array])
-    if equation.invars[0].aval.dtype == np.bool:
+    if type_of(equation.invars[0]).dtype == np.bool:
         return [Value(array, Role(Kind.EXACT))]
     return [Value(array, value.role)]
 
 
 def _move(equation: JaxprEqn, inputs: list[Value]) -> list[Value]:
     role = inputs[0].role
-    if role.kind is Kind.SCALAR and equation.outvars[0].aval.ndim > 0:
+    if role.kind is Kind.SCALAR and type_of(equation.outvars[0]).ndim > 0:
         role = Role(Kind.INPUT)
     return [Value(array, role) for array in bind(equation, [value.array for value in inputs])]
 
@@ -186,7 +189,7 @@ def _is_power(equation: JaxprEqn, inputs: list[Value]) -> bool:
     return name in operations.POWERS or (name == "mul" and inputs[0] is inputs[1])
 
 
-def _is_float32(atom: Any) -> bool:
+def _is_float32(atom: Var | Literal) -> bool:
     return bool(getattr(atom.aval, "dtype", None) == FLOAT32)
 
 
@@ -203,7 +206,7 @@ def _is_float32_product(equation: JaxprEqn) -> bool:
     operands = equation.invars[:2]
     if isinstance(equation.params["precision"], jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
         return False
-    if any(jnp.issubdtype(atom.aval.dtype, jnp.integer) for atom in operands):
+    if any(jnp.issubdtype(type_of(atom).dtype, jnp.integer) for atom in operands):
         return False
     return _is_float32(equation.outvars[0]) and any(_is_float32(atom) for atom in operands)
 
@@ -219,7 +222,7 @@ def _is_sum_of_squares(equation: JaxprEqn, inputs: list[Value]) -> bool:
     if equation.primitive.name != "dot_general" or inputs[0] is not inputs[1]:
         return False
     (contracted, _), (batched, _) = equation.params["dimension_numbers"]
-    return bool(len(contracted) + len(batched) == equation.invars[0].aval.ndim)
+    return bool(len(contracted) + len(batched) == type_of(equation.invars[0]).ndim)
 
 
 def _bias_sizes(equation: JaxprEqn) -> tuple[int, ...]:
@@ -227,7 +230,7 @@ def _bias_sizes(equation: JaxprEqn) -> tuple[int, ...]:
     name = equation.primitive.name
     if name == "conv_general_dilated":
         channel_axis = equation.params["dimension_numbers"].out_spec[1]
-        return (equation.outvars[0].aval.shape[channel_axis],)
+        return (type_of(equation.outvars[0]).shape[channel_axis],)
     if name != "dot_general":
         return ()
     contracted, (batched, _) = equation.params["dimension_numbers"]
@@ -235,6 +238,6 @@ def _bias_sizes(equation: JaxprEqn) -> tuple[int, ...]:
         return ()
     sizes = []
     for atom, axes in zip(equation.invars, contracted, strict=True):
-        free = [size for axis, size in enumerate(atom.aval.shape) if axis not in axes]
+        free = [size for axis, size in enumerate(type_of(atom).shape) if axis not in axes]
         sizes.append(math.prod(free))
     return tuple(sizes)

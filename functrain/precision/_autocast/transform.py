@@ -2,16 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr
 from jax.typing import DTypeLike
 
 from functrain._base import checks
-from functrain._base.types import PyTree
-from functrain.precision._autocast.interpreter import NO_AUTOCAST, Interpreter
+from functrain.precision._autocast.interpreter import Interpreter
+from functrain.precision._autocast.operations import NO_AUTOCAST
+from functrain.precision._autocast.tracing import TracedCall
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -28,7 +28,8 @@ def autocast(fn: Callable[_Arguments, _Result], dtype: DTypeLike) -> Callable[_A
 
     Args:
         fn: A function written for float32. It is traced, as by `jax.jit`. Its arguments and
-            results can be any pytrees, with leaves that are not arrays too.
+            results can be any pytrees, with leaves that are not arrays too. An nnx module among
+            the arguments keeps what the call changes in it, such as BatchNorm's statistics.
         dtype: `jnp.bfloat16` or `jnp.float16`. `jnp.float32` turns autocast off.
 
     >>> x, w = jnp.full((2, 4), 10.0), jnp.full((4, 4), 10.0)
@@ -47,8 +48,9 @@ def autocast(fn: Callable[_Arguments, _Result], dtype: DTypeLike) -> Callable[_A
 
     @functools.wraps(fn, updated=())
     def in_mixed_precision(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        jaxpr, rebuild = trace(fn, args, kwargs)
-        result: _Result = rebuild([value.array for value in interpreter.run(jaxpr, [])])
+        call = TracedCall(fn, args, kwargs)
+        outputs = interpreter.run(call.jaxpr, [])
+        result: _Result = call.finish([value.array for value in outputs])
         return result
 
     return in_mixed_precision
@@ -75,31 +77,3 @@ def no_autocast(fn: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resu
             return fn(*args, **kwargs)
 
     return as_written
-
-
-def trace(
-    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[ClosedJaxpr, Callable[[list[jax.Array]], PyTree]]:
-    """A jaxpr of one call, and a function from that jaxpr's outputs to the call's result.
-
-    The jaxpr has no inputs. It closes over the arguments, so that none needs to be an array.
-    """
-    results = []
-
-    def call() -> list[jax.Array]:
-        # New containers, as under `jit`, since nnx layers write into the boxes that they are given.
-        own_args, own_kwargs = jax.tree.map(lambda leaf: leaf, (args, kwargs))
-        leaves, structure = jax.tree.flatten(fn(*own_args, **own_kwargs))
-        results.append((leaves, structure))
-        return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
-
-    jaxpr = jax.make_jaxpr(call)()
-    leaves, structure = results.pop()
-    computed = [index for index, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)]
-
-    def rebuild(arrays: list[jax.Array]) -> PyTree:
-        for index, array in zip(computed, arrays, strict=True):
-            leaves[index] = array if isinstance(array, jax.Array) else jnp.asarray(array)
-        return jax.tree.unflatten(structure, leaves)
-
-    return jaxpr, rebuild

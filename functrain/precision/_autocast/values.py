@@ -1,16 +1,16 @@
 """A value of the float32 program, with what autocast knows about it."""
 
-import abc
 import enum
 import math
-from collections.abc import Sequence
+import typing
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.core import ShapedArray
+from jax.extend.core import Literal, Var
 
 FLOAT32 = np.dtype(np.float32)
 
@@ -86,29 +86,9 @@ class Value:
         return self.in_half(dtype) if role.is_half else self.as_written()
 
 
-class Rewritten(NamedTuple):
-    jaxpr: ClosedJaxpr
-    roles: list[Role]
-    """Of its outputs."""
-
-
-class Evaluator(abc.ABC):
-    """What an operation that holds a program asks of the interpreter."""
-
-    dtype: np.dtype[Any]
-
-    @abc.abstractmethod
-    def run(self, jaxpr: ClosedJaxpr | Jaxpr, inputs: Sequence[Value]) -> list[Value]:
-        """The outputs of `jaxpr` under autocast."""
-
-    @abc.abstractmethod
-    def rewrite(
-        self,
-        jaxpr: ClosedJaxpr | Jaxpr,
-        inputs: Sequence[Role],
-        outputs: Sequence[Role] | None = None,
-    ) -> Rewritten:
-        """`run` as a new jaxpr, for inputs in these roles. Its results are cast to `outputs`."""
+def type_of(atom: Var | Literal) -> ShapedArray:
+    """The type that an array had in the float32 program."""
+    return typing.cast(ShapedArray, atom.aval)
 
 
 def cast(array: Any, dtype: np.dtype[Any]) -> jax.Array:
