@@ -1,5 +1,6 @@
 """Find where a JAX run parts from its PyTorch original, and port an optimizer in one call."""
 
+from functrain.parity._batch_norm import with_unbiased_variance
 from functrain.parity._judging.compare import compare
 from functrain.parity._judging.replay import replay
 from functrain.parity._models.compare import compare_models
@@ -19,4 +20,5 @@ __all__ = [
     "record_jax",
     "record_torch",
     "replay",
+    "with_unbiased_variance",
 ]

@@ -1,13 +1,23 @@
 """How far two arrays are apart, beyond what rounding explains."""
 
 import math
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from functrain.parity._trace import Array
+
+_FLOOR = 0.02  # of the typical element; what is smaller is taken to be noise
+
+
+class Explanation(NamedTuple):
+    cause: str | None = None
+    quantity: str | None = None
+    """The quantity at fault, if it is not the one that showed the difference."""
+    notes: tuple[str, ...] = ()
 
 
 class Difference(NamedTuple):
@@ -15,23 +25,33 @@ class Difference(NamedTuple):
     name: str | None
     excess: float
     """The error as a multiple of its tolerance."""
-    expected: float | None
-    found: float | None
-    explain: Callable[[], tuple[str | None, str] | None] = lambda: None
-    """The quantity that is really at fault and the cause, looked for once all steps are read."""
+    expected: float | None = None
+    found: float | None = None
+    explain: Callable[[], Explanation] = Explanation
+    """It is called for the first difference only, once all steps are read."""
+    resolution: float | None = None
+    """The tolerance as a share of the quantity's size."""
 
 
-def wide(array: Any) -> Array:
+def because(cause: str | None) -> Callable[[], Explanation]:
+    return lambda: Explanation(cause)
+
+
+def wide(array: ArrayLike) -> Array:
     given: Array = np.asarray(array)
     return given if given.dtype in (np.float32, np.float64) else given.astype(np.float32)
 
 
-def norm(array: Any) -> float:
+def dot(a: ArrayLike, b: ArrayLike) -> float:
+    return float(np.einsum("i,i->", np.ravel(wide(a)), np.ravel(wide(b)), dtype=np.float64))
+
+
+def norm(array: ArrayLike) -> float:
     flat = np.ravel(wide(array))
-    return math.sqrt(np.einsum("i,i->", flat, flat, dtype=np.float64))
+    return math.sqrt(dot(flat, flat))
 
 
-def epsilon(*dtypes: Any) -> float:
+def epsilon(*dtypes: DTypeLike) -> float:
     return max(float(jnp.finfo(jnp.dtype(dtype)).eps) for dtype in dtypes)
 
 
@@ -54,23 +74,47 @@ def ratio(error: float, tolerance: float) -> float:
 
 
 def difference(
-    quantity: str, name: str | None, excess: float, expected: Any, found: Any, **explain: Any
+    quantity: str,
+    name: str | None,
+    excess: float,
+    expected: ArrayLike,
+    found: ArrayLike,
+    explain: Callable[[], Explanation] = Explanation,
+    resolution: float | None = None,
 ) -> Difference:
     """With the values at the element that differs most."""
     if excess <= 1:
-        return Difference(quantity, name, excess, None, None)
-    a, b = (np.ravel(np.asarray(values, np.float64)) for values in (expected, found))
+        return Difference(quantity, name, excess, resolution=resolution)
+    a = np.ravel(np.asarray(expected, np.float64))
+    b = np.ravel(np.asarray(found, np.float64))
     with np.errstate(invalid="ignore"):
         at = np.argmax(np.nan_to_num(np.abs(a - b), nan=np.inf))
-    return Difference(quantity, name, excess, float(a[at]), float(b[at]), **explain)
+    return Difference(quantity, name, excess, float(a[at]), float(b[at]), explain, resolution)
 
 
 def best_factor(pairs: Iterable[tuple[Array, Array]]) -> float:
     """The `f` for which `f * a` is nearest to `b` over all pairs `(a, b)`."""
-    sums = np.zeros(2)
+    products = squares = 0.0
     for a, b in pairs:
-        sums += [
-            np.einsum("i,i->", np.ravel(wide(a)), np.ravel(wide(x)), dtype=np.float64)
-            for x in (b, a)
-        ]
-    return float(sums[0] / sums[1]) if sums[1] > 0 else math.nan
+        products += dot(a, b)
+        squares += dot(a, a)
+    return products / squares if squares > 0 else math.nan
+
+
+def relative_errors(
+    pairs: Mapping[str, tuple[Array, Array]], factor: float = 1.0
+) -> dict[str, float]:
+    """For each pair `(expected, found)`, the relative error of `factor * found`."""
+    sizes = sizes_above_noise({name: expected for name, (expected, _) in pairs.items()})
+    errors = {}
+    for name, (expected, found) in pairs.items():
+        errors[name] = ratio(norm(wide(found) * factor - wide(expected)), sizes[name])
+    return errors
+
+
+def sizes_above_noise(arrays: Mapping[str, Array]) -> dict[str, float]:
+    """Each array's norm. A tiny one, such as a bias's gradient before a norm, is raised."""
+    norms = {name: norm(array) for name, array in arrays.items()}
+    elements = sum(array.size for array in arrays.values())
+    floor = _FLOOR * math.hypot(*norms.values()) / math.sqrt(elements or 1)
+    return {name: max(norms[name], floor * math.sqrt(x.size)) for name, x in arrays.items()}

@@ -1,8 +1,9 @@
 """A JAX optimizer's state in the terms of a trace: reading it, and setting it from a step."""
 
-from collections.abc import Collection
+from collections.abc import Container, Iterable
 from typing import Any
 
+import jax
 import numpy as np
 import optax
 
@@ -10,10 +11,11 @@ from functrain import optim
 from functrain._base.types import PyTree
 from functrain._stages import positions
 from functrain._stages.driver import Driver
+from functrain._stages.optax_state import OptaxFields
 from functrain._stages.optimizer import as_stage, trained_leaves
 from functrain._stages.stage import Part, parts
 from functrain._torch_classes.optimizers import row_of_rule
-from functrain.parity._trace import Array, Step
+from functrain.parity._trace import Options, Step, updates_so_far
 
 # The fields of optax's states, and the slots of torch's that hold the same thing.
 _OPTAX_FIELDS = {
@@ -26,12 +28,10 @@ _OPTAX_FIELDS = {
 }
 
 
-def options_of(
-    optimizer: optax.GradientTransformation, state: Any, params: PyTree
-) -> dict[str, dict[str, Any]]:
+def options_of(optimizer_parts: Iterable[Part]) -> dict[str, Options]:
     """Each leaf's hyperparameters at the next update. Plain optax does not tell."""
-    stage, by_leaf = as_stage(optimizer), {}
-    for part in parts(stage, state, trained_leaves(stage, params)):
+    by_leaf: dict[str, Options] = {}
+    for part in optimizer_parts:
         if isinstance(part.stage, Driver):
             rule = part.stage.rule.name if row_of_rule(part.stage.rule) else None
             for name, options in positions.options_by_leaf(part).items():
@@ -39,51 +39,63 @@ def options_of(
     return by_leaf
 
 
+def looks_at_whole_leaves(part: Part) -> bool:
+    stage = part.stage
+    return isinstance(stage, Driver) and (stage.rule.whole_tensor or stage.rule.sparse_rows)
+
+
 def slots_of(
-    optimizer: optax.GradientTransformation, state: Any, params: PyTree, names: Collection[str]
-) -> dict[str, dict[str, Array]]:
-    """As in torch, a leaf that has had no update has no state."""
+    optimizer: optax.GradientTransformation,
+    state: Any,
+    params: PyTree,
+    names: Container[str],
+    optax_fields: OptaxFields,
+) -> dict[str, dict[str, Any]]:
+    """The arrays are the state's own. As in torch, a leaf that has had no update has none."""
     slots = {}
-    for name, own in optim.read_state(optimizer, state, params, optax_fields={}).items():
-        if name in names and own:
-            slots[name] = {f: np.array(value) for f, value in own.items()} if own["step"] else {}
+    for name, own in optim.read_state(optimizer, state, params, optax_fields=optax_fields).items():
+        if name in names and "step" in own:
+            slots[name] = own if own["step"] else {}
     return slots
 
 
-def seeded(optimizer: optax.GradientTransformation, params: PyTree, step: Step) -> Any:
-    """The optimizer's state as it was before `step`. Leaves that `step` lacks are fresh."""
-    stage, state, fields = as_stage(optimizer), optimizer.init(params), _optax_fields(step)
-    leaves = trained_leaves(stage, params)
-    fresh = optim.read_state(optimizer, state, params, optax_fields=fields)
-    by_name = {}
-    for part in parts(stage, state, leaves):
-        counts = {name: _count(step.state_before.get(name, {})) for name in part.params}
-        for name, count in counts.items():
-            # Adagrad has a state before its first step. Taking it over would hide a wrong start.
-            recorded = step.state_before[name] if count else {}
-            own: dict[str, Any] = {**recorded, "step": count}
-            if not isinstance(part.stage, Driver):
-                own["step"] = max(counts.values())  # optax has one count for all leaves
-            by_name[name] = {
-                field: value
-                for field, value in own.items()
-                if field in fresh[name] and np.shape(value) == np.shape(fresh[name][field])
-            }
-    state = optim.write_state(optimizer, state, params, by_name, optax_fields=fields)
-
-    def position(part: Part) -> int:
-        return max((step.position.get(name, 0) for name in part.params), default=0)
-
-    return positions.moved_to(stage, state, leaves, position, fields)
+def adam_fields(optimizer_parts: Iterable[Part]) -> OptaxFields:
+    """The fields to read from a plain optax state. Only Adam's are sure to mean what torch's do."""
+    for part in optimizer_parts:
+        if isinstance(part.stage, Driver):
+            continue
+        nodes = jax.tree.leaves(part.state, is_leaf=lambda node: hasattr(node, "mu"))
+        with_moments = [node for node in nodes if hasattr(node, "mu")]
+        if [type(node) for node in with_moments] != [optax.ScaleByAdamState]:
+            return {}
+    return {"mu": "exp_avg", "nu": "exp_avg_sq"}
 
 
-def _count(state: dict[str, Any]) -> int:
-    return int(state.get("step", bool(state)))
-
-
-def _optax_fields(step: Step) -> dict[str, str]:
-    recorded = {slot for state in step.state_before.values() for slot in state}
+def optax_fields_for(step: Step) -> OptaxFields:
+    """For the usual fields of optax's states, the recorded slots that hold the same thing."""
+    recorded: set[str] = set()
+    for state in step.state_before.values():
+        recorded.update(state)
     fields = {}
     for field, slots in _OPTAX_FIELDS.items():
         fields[field] = next((slot for slot in slots if slot in recorded), field)
     return fields
+
+
+def seeded(optimizer: optax.GradientTransformation, params: PyTree, step: Step) -> Any:
+    """A fresh state with the slots and counts from before `step`, as far as their fields agree."""
+    stage, state, fields = as_stage(optimizer), optimizer.init(params), optax_fields_for(step)
+    fresh = optim.read_state(optimizer, state, params, optax_fields=fields)
+    by_name: dict[str, dict[str, Any]] = {}
+    for part in parts(stage, state, trained_leaves(stage, params)):
+        counts = {name: updates_so_far(step.state_before.get(name, {})) for name in part.params}
+        for name, count in counts.items():
+            # Adagrad has a state before its first step. Taking it over would hide a wrong start.
+            recorded: dict[str, Any] = dict(step.state_before[name]) if count else {}
+            # optax has one count for all leaves.
+            recorded["step"] = count if isinstance(part.stage, Driver) else max(counts.values())
+            by_name[name] = {}
+            for field, value in recorded.items():
+                if field in fresh[name] and np.shape(value) == np.shape(fresh[name][field]):
+                    by_name[name][field] = value
+    return optim.write_state(optimizer, state, params, by_name, optax_fields=fields)

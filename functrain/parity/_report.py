@@ -14,8 +14,9 @@ class Report:
     Attributes:
         steps: How many steps were compared.
         step: The step's number, from 0.
-        quantity: `"initial weights"`, `"loss"`, `"loss scale"`, `"skip"`, `"gradients"`, `"rate"`,
-            `"optimizer state"`, `"weights"` or `"ema"`.
+        quantity: `"initial weights"`, `"initial buffers"`, `"initial optimizer state"`, `"loss"`,
+            `"loss scale"`, `"skip"`, `"gradients"`, `"buffers"`, `"rate"`, `"optimizer state"`,
+            `"weights"`, `"hyperparameters"` or `"ema"`.
         name: torch's name for the leaf, if the quantity belongs to one.
         expected: The reference's value, at the element that differs most.
         found: The port's value there.
@@ -23,6 +24,12 @@ class Report:
             reference, and "here" the port.
         notes: What else a reader should know.
         errors: For each quantity and step, the largest error as a multiple of its tolerance.
+        leaf_errors: The same for each quantity and leaf, worst first. They are those of the step
+            at which the runs part, or else the largest of all steps.
+        compared: What was compared.
+        not_compared: What was not, so that agreement says nothing of it.
+        resolution: For each quantity, the smallest fault that would have shown in a typical leaf,
+            as a share of its size. For the weights it is a share of their update.
 
     >>> print(Report(steps=20))
     The runs agree for 20 steps.
@@ -37,6 +44,10 @@ class Report:
     cause: str | None = None
     notes: tuple[str, ...] = ()
     errors: dict[str, dict[int, float]] = field(default_factory=dict)
+    leaf_errors: dict[str, dict[str, float]] = field(default_factory=dict)
+    compared: tuple[str, ...] = ()
+    not_compared: tuple[str, ...] = ()
+    resolution: dict[str, float] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
@@ -76,7 +87,10 @@ class Report:
     def _verdict(self) -> list[str]:
         """The lines above the notes. A subclass for another kind of comparison has its own."""
         if self.ok:
-            return [f"The runs agree for {self.steps} step{'s' * (self.steps != 1)}."]
+            return [
+                f"The runs agree for {self.steps} step{'s' * (self.steps != 1)}.",
+                *self._scope(),
+            ]
         leaf = "" if self.name is None else f" of {self.name!r}"
         return [
             f"The runs part at step {self.step}, in the {self.quantity}{leaf}.",
@@ -85,9 +99,25 @@ class Report:
             f"  cause: {self.cause or 'none of the known ones fits'}",
         ]
 
+    def _scope(self) -> list[str]:
+        lines = []
+        if self.compared:
+            lines.append(f"  compared: {', '.join(self.compared)}")
+        if self.not_compared:
+            lines.append(f"  not compared: {'; '.join(self.not_compared)}")
+        if self.resolution:
+            shares = [_share(quantity, share) for quantity, share in self.resolution.items()]
+            lines.append(f"  smallest fault that would show: {', '.join(shares)}")
+        return lines
+
     def _repr_html_(self) -> str:
         head, _, rest = html.escape(str(self)).partition("\n")
         return f"<pre><b>{head}</b>\n{rest}</pre>"
+
+
+def _share(quantity: str, share: float) -> str:
+    whole = {"gradients": "a gradient", "weights": "an update", "buffers": "a buffer's change"}
+    return f"{float(f'{100 * share:.1g}'):g}% of {whole.get(quantity, f'the {quantity}')}"
 
 
 def _number(value: float | None) -> str:

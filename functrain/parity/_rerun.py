@@ -1,22 +1,25 @@
-"""A recorded optimizer's update of one leaf, made again from its hyperparameters."""
+"""A recorded optimizer's update of one leaf, made again, and how near another must come."""
 
 import functools
-from collections.abc import Mapping
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
+from numpy.typing import DTypeLike
 
 from functrain import optim
 from functrain._torch_classes.optimizers import OPTIMIZERS, arguments_of
-from functrain.parity._measure import epsilon, wide
-from functrain.parity._trace import Array
+from functrain.parity._measure import beyond_rounding, dot, epsilon, norm, ratio, wide
+from functrain.parity._trace import Array, Options, State
 
-State = dict[str, Array]
-Options = Mapping[str, Any]
-
-_MOVING = ("lr", "weight_decay", "momentum", "beta1")
+_MOVING = ("weight_decay", "momentum", "beta1")
+_CLOSE = 2e-4  # covers optax's float32 bias correction
+# Muon's bfloat16 iteration magnifies one rounding. With gradients of low rank, a right
+# implementation's step was up to 0.053 from torch's.
+_MUON = 0.1
 
 
 def updated(
@@ -31,37 +34,71 @@ def updated(
     if "betas" in known:
         known["beta1"], known["betas"] = known["betas"]
     # What schedules move is traced, so that one compilation serves every step.
-    moving = {key: float(known.pop(key)) for key in _MOVING if known.get(key) or key == "lr"}
+    moving = {"lr": float(known.pop("lr"))}
+    for key in _MOVING:
+        if known.get(key):
+            moving[key] = float(known.pop(key))
+    slots = {field: wide(value) for field, value in state.items()}
     with jax.enable_x64(weight.dtype == np.float64):
-        new, slots = _update(
-            rule,
-            tuple(known.items()),
-            moving,
-            weight,
-            wide(grad),
-            {f: wide(x) for f, x in state.items()},
-        )
+        new, slots = _update(rule, tuple(known.items()), moving, weight, wide(grad), slots)
     return np.asarray(new), {field: np.asarray(value) for field, value in slots.items()}
 
 
-def tolerance(options: Options, *dtypes: Any) -> float:
-    """The share of a step's own size by which two right implementations may differ.
-
-    2e-4 covers optax's float32 bias correction. Half precision rounds each intermediate value.
-    """
+def tolerance(options: Options, *dtypes: DTypeLike) -> float:
+    """The share of a step's own size by which two right implementations may differ."""
     slack: float = options.get("slack", 0.0)
-    return slack + max(0.1 if options.get("rule") == "muon" else 2e-4, 8 * epsilon(*dtypes))
+    own = _MUON if options.get("rule") == "muon" else _CLOSE
+    return slack + max(own, 8 * epsilon(*dtypes))  # half precision rounds each value on the way
+
+
+def update_excess(
+    options: Options, start: Array, expected: Array, found: Array, size: float
+) -> float:
+    """The error of an update of about `size`, as a multiple of its tolerance."""
+    dtypes = expected.dtype, found.dtype
+    error = beyond_rounding(expected, found, start)
+    excess = ratio(error, tolerance(options, *dtypes) * size)
+    if options.get("rule") != "muon" or not 0 < excess <= 1:
+        return excess
+    # Muon's noise points anywhere, but a wrong decay points along the weight. So in that one
+    # direction the usual tolerance holds, plus what the noise may have put there by chance.
+    _, along, noise = error_along_weight(start, expected, found)
+    by_chance = (0.5 + 10 / math.sqrt(start.size)) * noise
+    allowed = tolerance({**options, "rule": None}, *dtypes) * size + by_chance
+    return max(excess, ratio(along, allowed + 2 * epsilon(*dtypes) * norm(start)))
+
+
+def error_along_weight(start: Array, expected: Array, found: Array) -> tuple[float, float, float]:
+    """The multiple of `start` that is in the error, that part's norm, and the norm of the rest.
+
+    The update's own direction is left out, since a weight that began at zero lies along it.
+    """
+    update, error = wide(expected) - wide(start), wide(found) - wide(expected)
+    direction = wide(start)
+    if norm(update):
+        direction = direction - update * (dot(update, direction) / dot(update, update))
+    if norm(direction) <= 1e-3 * norm(start):
+        return 0.0, 0.0, norm(error)
+    share = dot(direction, error) / dot(direction, direction)
+    return share, abs(share) * norm(direction), norm(error - share * wide(start))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _update(rule: str, fixed: Any, moving: Any, weight: Any, grad: Any, state: Any) -> Any:
+def _update(
+    rule: str,
+    fixed: tuple[tuple[str, Any], ...],
+    moving: Options,
+    weight: Array,
+    grad: Array,
+    state: State,
+) -> tuple[Array, State]:
     options = {**dict(fixed), **moving}
     if "betas" in options:
         options["betas"] = options.pop("beta1"), options["betas"]
     opt = OPTIMIZERS[rule].factory(**options)
     fresh = opt.init(weight)
     kept = optim.read_state(opt, fresh, weight)[""]
-    given = {field: state[field] for field in kept if field in state}
+    given: dict[str, ArrayLike] = {field: state[field] for field in kept if field in state}
     given["step"] = jnp.asarray(state.get("step", bool(state)), jnp.int32)
     weight, after = opt.step(grad, optim.write_state(opt, fresh, weight, {"": given}), weight)
     return weight, optim.read_state(opt, after, weight)[""]

@@ -115,9 +115,9 @@ class Original:
         return model
 
 
-def run_trainer(path, trainer, original, seed=0, change=lambda params: params):
+def run_trainer(path, trainer, original, seed=0, change=lambda params: params, **recording):
     state = trainer.init(change(params_of(new_model(seed))))
-    with parity.record_jax(path) as recorder:
+    with parity.record_jax(path, **recording) as recorder:
         for batch in original.batches(seed):
             state, _ = recorder.step(trainer, state, batch)
 
@@ -130,11 +130,13 @@ def optax_step(tx, params, state, batch, factor):
     return optax.apply_updates(params, updates), state, loss, grads
 
 
-def run_optax(path, tx, original, seed=0, factor=1.0, blend=None, ema_dtype=jnp.float32):
+def run_optax(
+    path, tx, original, seed=0, factor=1.0, blend=None, ema_dtype=jnp.float32, **recording
+):
     """A hand-written optax loop. `blend(average, before, after)` moves its average."""
     params = params_of(new_model(seed))
     state, average = tx.init(params), tree.cast(params, ema_dtype)
-    with parity.record_jax(path) as recorder:
+    with parity.record_jax(path, **recording) as recorder:
         for batch in original.batches(seed):
             after, state, loss, grads = optax_step(tx, params, state, batch, factor)
             blended = blend and tree.cast(jax.tree.map(blend, average, params, after), ema_dtype)

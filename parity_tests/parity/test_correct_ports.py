@@ -1,4 +1,9 @@
-"""No false alarm: 20 correct ports, each on 10 seeds, through both replay and compare."""
+"""No false alarm: 20 correct ports, each on 10 seeds, through both replay and compare.
+
+The last three seeds are recorded as samples.
+"""
+
+import functools
 
 import jax.numpy as jnp
 import optax
@@ -52,8 +57,9 @@ OPTAX = [
 def check(tmp_path, original, opt, run):
     for seed in range(10):
         theirs, ours = tmp_path / f"torch{seed}", tmp_path / f"jax{seed}"
-        original.run(theirs, seed)
-        run(ours, seed)
+        sample = None if seed < 7 else 12
+        original.run(theirs, seed, sample=sample)
+        run(ours, seed=seed, sample=sample)
         for report in (parity.replay(theirs, opt), parity.compare(theirs, ours)):
             report.assert_ok()
             assert (report.steps, len(report.errors["weights"])) == (6, 6)
@@ -73,7 +79,9 @@ def test_our_trainer(tmp_path, original):
         original.passes,
         original.ema,
     )
-    check(tmp_path, original, opt, lambda path, seed: run_trainer(path, trainer, original, seed))
+    check(
+        tmp_path, original, opt, functools.partial(run_trainer, trainer=trainer, original=original)
+    )
 
 
 @pytest.mark.parametrize(
@@ -81,4 +89,4 @@ def test_our_trainer(tmp_path, original):
 )
 def test_an_optax_loop(tmp_path, original, build):
     tx = build()
-    check(tmp_path, original, tx, lambda path, seed: run_optax(path, tx, original, seed))
+    check(tmp_path, original, tx, functools.partial(run_optax, tx=tx, original=original))

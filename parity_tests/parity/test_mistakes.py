@@ -22,21 +22,21 @@ def adamw(rate=RATE, **options):
 
 
 def replayed(build):
-    return lambda original, trace, path: parity.replay(trace, build())
+    return lambda original, trace, path, sample: parity.replay(trace, build())
 
 
 def with_optax(build=adamw, **loop):
-    def compared(original, trace, path):
-        run_optax(path, build(), original, **loop)
+    def compared(original, trace, path, sample):
+        run_optax(path, build(), original, sample=sample, **loop)
         return parity.compare(trace, path)
 
     return compared
 
 
 def with_trainer(loss=jax_loss, change=lambda params: params, **options):
-    def compared(original, trace, path):
+    def compared(original, trace, path, sample):
         trainer = make_trainer(loss, optim.adamw(RATE, weight_decay=0.1), **options)
-        run_trainer(path, trainer, original, change=change)
+        run_trainer(path, trainer, original, change=change, sample=sample)
         return parity.compare(path, trace)  # either order
 
     return compared
@@ -306,17 +306,19 @@ MISTAKES = {
 @pytest.fixture(scope="module")
 def trace_of(tmp_path_factory):
     @functools.cache
-    def record(original):
-        original.run(path := tmp_path_factory.mktemp("torch"))
+    def record(original, sample=None):
+        path = tmp_path_factory.mktemp("torch")
+        original.run(path, sample=sample)
         return path
 
     return record
 
 
+@pytest.mark.parametrize("sample", [None, 12], ids=["whole", "sampled"])
 @pytest.mark.parametrize("mistake", MISTAKES)
-def test_mistake_is_found(mistake, trace_of, tmp_path):
+def test_mistake_is_found(mistake, sample, trace_of, tmp_path):
     original, check, step, quantity, leaf, cause = MISTAKES[mistake]
-    report = check(original, trace_of(original), tmp_path / "jax")
+    report = check(original, trace_of(original, sample), tmp_path / "jax", sample)
     assert (report.ok, report.step, report.name) == (False, step, leaf), report
     if cause is None:
         assert report.cause is None, report

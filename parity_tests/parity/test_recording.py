@@ -228,7 +228,7 @@ def test_the_command_without_torch(tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["cause"] == "weight decay is 0.01 here and 0.1 there"
     assert cli.main(["compare", str(tmp_path / "torch"), str(tmp_path)]) == 2
     assert "is not a trace" in capsys.readouterr().err
-    (tmp_path / "right" / "trace.json").write_text('{"version": 2}')
+    (tmp_path / "right" / "trace.json").write_text('{"version": 3}')
     with pytest.raises(ValueError, match="Upgrade functrain"):
         parity.compare(tmp_path / "torch", tmp_path / "right")
 
@@ -238,6 +238,15 @@ def test_the_version_1_fixture_still_opens():
     for report in (parity.replay(path, ADAMW), parity.compare(path, path)):
         assert (report.ok, report.steps) == (True, 2)
     assert set(report.errors) >= {"loss", "loss scale", "gradients", "weights", "ema"}
+
+
+def test_the_version_2_fixture_still_opens():
+    path = Path(__file__).parent / "trace_v2"
+    for report in (parity.replay(path, ADAMW), parity.compare(path, path)):
+        assert (report.ok, report.steps) == (True, 2)
+        assert "all but 5 elements of each large leaf" in report.not_compared
+    assert list(report.leaf_errors["buffers"]) == ["1.running_mean", "1.running_var"]
+    assert [step.random for step in Trace(path)] == ["'2' (Dropout)"] * 2
 
 
 def test_the_example_finds_its_hidden_mistake():

@@ -1,39 +1,38 @@
 """Two traces, side by side."""
 
-import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from functrain._mapping.entries import NameMapping
 from functrain._storage.files import StrPath
-from functrain.parity._explaining.layouts import layout_cause
+from functrain.parity._explaining.gradients import softmax_rounding
+from functrain.parity._judging import scope
 from functrain.parity._judging.average import judge_average
+from functrain.parity._judging.buffers import judge_buffers
 from functrain.parity._judging.findings import Findings
 from functrain.parity._judging.gradients import GradientJudge
-from functrain.parity._judging.names import Names, placeholders
+from functrain.parity._judging.names import buffer_names, parameter_names, unchanged_names
+from functrain.parity._judging.reference import Reference
+from functrain.parity._judging.start import judge_start
 from functrain.parity._judging.updates import UpdateJudge
-from functrain.parity._measure import (
-    Difference,
-    beyond_rounding,
-    difference,
-    norm,
-    ratio,
-    wide,
-)
+from functrain.parity._measure import Difference, because, difference, epsilon, norm, wide
 from functrain.parity._report import Report
-from functrain.parity._rerun import State, updated
-from functrain.parity._trace import Step, Trace
+from functrain.parity._sampling import elements_to_keep, needs_whole_leaves
+from functrain.parity._trace import Step, Trace, placeholders
+
+_SHIFT_GROWTH = 10  # how much the layers after a bias may widen its drift
 
 
 def compare(path_a: StrPath, path_b: StrPath, mapping: NameMapping | None = None) -> Report:
     """The first difference between two traces, in the order in which one thing causes the next.
 
-    That is: initial weights, loss, gradients, rate, optimizer state, weights, average. The
-    reference is the PyTorch trace, or else the first. Its optimizer is run on the port's own
-    gradients, so a wrong model and a wrong optimizer are told apart, and drift raises no alarm.
+    That is: the initial weights, buffers and optimizer state; then at each step the loss,
+    gradients, buffers, rate, optimizer state, weights, hyperparameters and average. The reference
+    is the PyTorch trace, or else the first. Its optimizer is run on the port's own gradients, so
+    a wrong model and a wrong optimizer are told apart, and drift raises no alarm.
 
     Args:
         path_a: One trace's folder.
@@ -42,123 +41,174 @@ def compare(path_a: StrPath, path_b: StrPath, mapping: NameMapping | None = None
 
     >>> print(compare("torch_trace", "jax_trace"))  # doctest: +SKIP
     """
-    reference, port = sorted((Trace(path_a), Trace(path_b)), key=lambda t: t.framework != "torch")
-    gradients, updates, findings = GradientJudge(), UpdateJudge(), Findings()
-    original, started = _Reference(), False
-    for a, b in _common_steps(reference, port, mapping, findings.notes):
-        differences = [] if started else list(_initial_weights(a, b))
-        was_comparable = not gradients.has_drifted_apart
-        differences += gradients.judge(a, b)
-        if (
-            was_comparable
-            and gradients.has_drifted_apart
-            and max(d.excess for d in differences) <= 1
-        ):
-            findings.notes.append(
+    reference, port = Trace(path_a), Trace(path_b)
+    if (reference.framework, port.framework) == ("jax", "torch"):
+        reference, port = port, reference
+    comparison = _Comparison(reference, port, mapping)
+    for a, b in comparison.common_steps():
+        comparison.judge(a, b)
+    if not comparison.findings.steps:
+        raise ValueError(f"{path_a} and {path_b} have no step in common")
+    return comparison.report()
+
+
+class _Side:
+    """One trace, read under torch's names."""
+
+    def __init__(self, trace: Trace, mapping: NameMapping | None, reference: Trace) -> None:
+        self.trace = trace
+        if trace.framework == "torch":
+            self.names = unchanged_names(trace.shapes)
+            self.buffers = unchanged_names(trace.buffer_shapes)
+            return
+        has_torch = reference.framework == "torch"
+        shapes = reference.shapes if has_torch else None
+        self.names = parameter_names(placeholders(trace.shapes), mapping, shapes)
+        shapes = reference.buffer_shapes if has_torch else None
+        self.buffers = buffer_names(placeholders(trace.buffer_shapes), mapping, shapes)
+
+    def __iter__(self) -> Iterator[Step]:
+        for step in self.trace:
+            yield replace(
+                self.names.to_torch(step),
+                buffers_before=self.buffers.arrays_to_torch(step.buffers_before),
+                buffers=self.buffers.arrays_to_torch(step.buffers),
+            )
+
+
+class _Comparison:
+    def __init__(self, reference: Trace, port: Trace, mapping: NameMapping | None) -> None:
+        if reference.framework == port.framework and reference.shapes != port.shapes:
+            name, shape = min(set(reference.shapes.items()) ^ set(port.shapes.items()))
+            raise ValueError(
+                f"the traces have different parameters, such as {name!r} of shape {shape}"
+            )
+        self.findings = Findings()
+        self._there = _Side(reference, mapping, reference)
+        self._here = _Side(port, mapping, reference)
+        self._sample = min(filter(None, (reference.sample, port.sample)), default=None)
+        if self._sample is not None:
+            self._use_common_samples(self._sample)
+        self._gradients, self._updates, self._original = GradientJudge(), UpdateJudge(), Reference()
+        self._compared: set[str] = set()
+        self._unjudged: set[str] = set()
+        self._compared_buffers: set[str] = set()
+        self._precision = "float64"
+        self._has_average = False
+
+    def _use_common_samples(self, count: int) -> None:
+        there, here = self._there, self._here
+        whole = there.names.whole_tensors(there.trace.elements)
+        whole &= here.names.whole_tensors(here.trace.elements)
+        sampled = elements_to_keep(here.names.shapes, count, whole)
+        here.names.use_samples(here.trace.elements, sampled)
+        # Tensors that the mapping leaves out are on this side alone.
+        ignored = elements_to_keep(there.names.shapes, count, here.names.shapes)
+        there.names.use_samples(there.trace.elements, ignored | sampled)
+
+    def common_steps(self) -> Iterator[tuple[Step, Step]]:
+        theirs, ours = iter(self._there), iter(self._here)
+        a, b = next(theirs, None), next(ours, None)
+        has_left_out = False
+        while a is not None and b is not None:
+            if a.number < b.number:
+                a, has_left_out = next(theirs, None), True
+            elif b.number < a.number:
+                b, has_left_out = next(ours, None), True
+            else:
+                yield a, b
+                a, b = next(theirs, None), next(ours, None)
+        if has_left_out or a is not None or b is not None:
+            self.findings.notes.append("steps that only one trace has were left out")
+
+    def judge(self, a: Step, b: Step) -> None:
+        if not a.weights.keys() & b.weights.keys():
+            raise ValueError(f"at step {a.number} the traces have no leaf in common")
+        if self._there.trace.framework == "torch":
+            pooled = self._here.names.pooled
+            a = replace(a, grad_norms=pooled(a.grad_norms), weight_norms=pooled(a.weight_norms))
+        self._note_scope(a, b)
+        differences = [] if self.findings.steps else judge_start(a, b)
+        differences += self._forward_and_backward(a, b)
+        expected = self._original.update(a, b, self._gradients.factor, self._unjudged)
+        differences += self._updates.judge(expected, b, self._unjudged, self._gradients.slack)
+        differences += self._frozen(b)
+        differences += judge_average(a, b)
+        self.findings.add(a.number, differences)
+
+    def _forward_and_backward(self, a: Step, b: Step) -> list[Difference]:
+        gradients = self._gradients
+        allowed, was_comparable = gradients.allowed(a, b), not gradients.has_drifted_apart
+        differences = gradients.judge(a, b)
+        agrees = self.findings.ok and all(one.excess <= 1 for one in differences)
+        if was_comparable and gradients.has_drifted_apart and agrees:
+            self.findings.notes.append(
                 f"after step {a.number} rounding has parted the gradients; only updates are judged"
             )
-        expected = original.update(a, b, gradients.factor)
-        findings.add(
-            a.number,
-            [*differences, *updates.judge(expected, b, gradients.slack), *judge_average(a, b)],
-        )
-        started = True
-    if not started:
-        raise ValueError(f"{path_a} and {path_b} have no step in common")
-    if not original.is_known:
-        findings.notes.append(
-            "the reference's optimizer is not a known one, so updates are judged loosely"
-        )
-    return findings.report()
+        failed = {one.quantity for one in differences if one.excess > 1}
+        if self.findings.ok and failed == {"gradients"} and self._there.trace.framework == "torch":
+            self.findings.notes += softmax_rounding(self._there.trace.shapes, gradients.worst)
+        if a.buffers and not a.skipped:  # a trainer drops statistics that are not finite
+            differences += judge_buffers(a, b, allowed, self._shift(a, b))
+        return differences
 
+    def _shift(self, a: Step, b: Step) -> float:
+        """How far the weights' drift may have moved an activation's mean."""
+        names = a.weights_before.keys() & b.weights_before.keys()
+        trained = self._here.names.shapes.keys() - self._there.trace.frozen
+        if not trained <= names and (self.findings.steps or a.number):
+            return math.inf  # the leaf that drifted may be one that was not recorded
+        drift = 0.0
+        for name in names:
+            gap = wide(a.weights_before[name]) - wide(b.weights_before[name])
+            drift = max(drift, norm(gap) / math.sqrt(gap.size or 1))
+        return _SHIFT_GROWTH * drift
 
-def _common_steps(
-    reference: Trace, port: Trace, mapping: NameMapping | None, notes: list[str]
-) -> Iterator[tuple[Step, Step]]:
-    if reference.framework == port.framework and reference.shapes != port.shapes:
-        odd = min(set(reference.shapes.items()) ^ set(port.shapes.items()))
-        raise ValueError(
-            f"the traces have different parameters, such as {odd[0]!r} of shape {odd[1]}"
-        )
-    torch_side = reference if reference.framework == "torch" else None
-    streams = [
-        map(
-            Names(placeholders(t) if t.framework == "jax" else None, mapping, torch_side).to_torch,
-            t,
-        )
-        for t in (reference, port)
-    ]
-    a, b = (next(stream, None) for stream in streams)
-    alone = 0
-    while a is not None and b is not None:
-        if a.number == b.number:
-            if not a.weights.keys() & b.weights.keys():
-                raise ValueError(f"at step {a.number} the traces have no leaf in common")
-            yield a, b
-        alone += a.number != b.number
-        first = min(a.number, b.number)
-        a, b = (
-            next(s, None) if x.number == first else x for s, x in zip(streams, (a, b), strict=True)
-        )
-    if alone or a is not None or b is not None:
-        notes.append("steps that only one trace has were left out")
+    def _frozen(self, b: Step) -> Iterator[Difference]:
+        cause = because("it is frozen there, and moves here")
+        for name in self._there.trace.frozen:
+            if name in b.weights and not np.array_equal(b.weights_before[name], b.weights[name]):
+                before, after = b.weights_before[name], b.weights[name]
+                yield difference("weights", name, math.inf, before, after, cause)
 
+    def _note_scope(self, a: Step, b: Step) -> None:
+        self._compared |= a.weights.keys() & b.weights.keys()
+        self._unjudged |= _unjudged(a, self._here.names.sampled)
+        if not a.skipped:
+            self._compared_buffers |= a.buffers.keys() & b.buffers.keys()
+        self._precision = max(self._precision, a.precision, b.precision, key=epsilon)
+        self._has_average = self._has_average or bool(a.ema or b.ema)
 
-def _initial_weights(a: Step, b: Step) -> Iterator[Difference]:
-    for name, expected in a.weights_before.items():
-        if (found := b.weights_before.get(name)) is not None:
-            # A comparison that starts in mid-run starts from weights that have drifted.
-            excess = ratio(
-                beyond_rounding(expected, found), (1e-3 if a.number else 1e-7) * norm(expected)
+    def report(self) -> Report:
+        findings, there, here = self.findings, self._there, self._here
+        sample = self._sample if here.names.sampled else None
+        scope.note_leaves(findings, there.names.shapes, self._compared, self._unjudged, sample)
+        averaged = ["ema"] if self._has_average else []
+        scope.note_absent(findings, "loss", "rate", "optimizer state", "hyperparameters", *averaged)
+        self._note_buffers()
+        scope.note_precision(findings, self._precision)
+        if not self._original.is_known:
+            findings.notes.append(
+                "the reference's optimizer is not a known one, so updates are judged loosely"
             )
-            explain = functools.partial(layout_cause, expected, found) if excess > 1 else None
-            yield difference("initial weights", name, excess, expected, found, explain=explain)
+        return findings.report()
+
+    def _note_buffers(self) -> None:
+        compared = dict.fromkeys(self._compared_buffers)
+        left_out = []
+        for side in (self._there, self._here):
+            paired = side.buffers.leaves_of(compared)
+            left_out += [name for name in side.trace.buffer_shapes if name not in paired]
+        if left_out:
+            names = scope.listed(dict.fromkeys(left_out))
+            self.findings.not_compared.append(f"the buffers {names}, not on both sides")
+        elif 1 in (self._there.trace.version, self._here.trace.version):
+            self.findings.not_compared.append("buffers, which traces of version 1 do not hold")
 
 
-class _Reference:
-    """What the reference's optimizer does with the port's weights and gradients."""
-
-    def __init__(self) -> None:
-        self._states: dict[str, State] = {}
-        self._gradient_errors: dict[str, float] = {}
-        self._following: int | None = None
-        self.is_known = True
-
-    def update(self, a: Step, b: Step, factor: float) -> Step:
-        if a.number != self._following:
-            self._states = {}
-        self._following = a.number + 1
-        step = replace(
-            a, grads={}, weights_before=b.weights_before, weights={}, options=dict(a.options)
-        )
-        step.state_before, step.state = {}, {}
-        step.clip_factor = a.clip_factor if factor != 1 else 1.0
-        for name in (name for name in a.weights if name in b.weights):
-            grad = b.grads[name]
-            missing = a.grads[name] is None or grad is None
-            step.grads[name] = None if missing else wide(grad) * np.float32(factor)
-            known = a.options.get(name, {}).get("rule")
-            (self._run_again if known else self._take_over)(step, name, a, b)
-        return step
-
-    def _run_again(self, step: Step, name: str, a: Step, b: Step) -> None:
-        recorded = b.state_before.get(name) or a.state_before.get(name, {})
-        before = step.state_before[name] = self._states.get(name, recorded)
-        grad = None if a.skipped else step.grads[name]
-        step.weights[name], after = updated(a.options[name], b.weights_before[name], grad, before)
-        step.state[name] = self._states[name] = after
-
-    def _take_over(self, step: Step, name: str, a: Step, b: Step) -> None:
-        """An unknown optimizer cannot be run, so its step must do, as far as gradients agree."""
-        self.is_known = False
-        theirs, ours = a.grads[name], step.grads[name]
-        error = self._gradient_errors.get(name, 0.0)
-        if theirs is not None and ours is not None and not a.skipped:
-            error = max(error, ratio(norm(ours - wide(theirs)), norm(theirs)))
-        self._gradient_errors[name] = error
-        # Under Adam, a share `error` of the elements may step the other way.
-        step.options[name] = {**a.options.get(name, {}), "slack": 3 * math.sqrt(error)}
-        moved = wide(b.weights_before[name]) + (
-            wide(a.weights[name]) - wide(a.weights_before[name])
-        )
-        step.weights[name] = moved.astype(a.weights[name].dtype)
+def _unjudged(step: Step, sampled: Mapping[str, object]) -> set[str]:
+    unjudged = set()
+    for name, options in step.options.items():
+        if name in sampled and options.get("rule") and needs_whole_leaves(options["rule"]):
+            unjudged.add(name)
+    return unjudged

@@ -1,6 +1,8 @@
 """From the differences of all steps to one report."""
 
-from collections.abc import Iterable
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
 
 from functrain.parity._measure import Difference
 from functrain.parity._report import Report
@@ -8,57 +10,79 @@ from functrain.parity._report import Report
 
 class Findings:
     def __init__(self) -> None:
+        self.steps = 0
         self.notes: list[str] = []
-        self._errors: dict[str, dict[int, float]] = {}
+        self.not_compared: list[str] = []
+        self.errors: dict[str, dict[int, float]] = {}
+        self._leaf_errors: dict[str, dict[str, float]] = {}
+        self._resolutions: dict[str, dict[str | None, float]] = {}
         self._first: tuple[int, Difference] | None = None
-        self._steps = 0
 
-    def add(self, number: int, differences: Iterable[Difference]) -> None:
-        """One step's differences, in causal order."""
-        self._steps += 1
-        differences = list(differences)
+    @property
+    def ok(self) -> bool:
+        return self._first is None
+
+    def add(self, number: int, differences: Sequence[Difference]) -> None:
+        """One step's differences, in the order in which one thing causes the next."""
+        self.steps += 1
         for one in differences:
-            errors = self._errors.setdefault(one.quantity, {})
+            errors = self.errors.setdefault(one.quantity, {})
             errors[number] = max(errors.get(number, 0.0), one.excess)
+            if one.resolution is not None:
+                finest = self._resolutions.setdefault(one.quantity, {})
+                finest[one.name] = min(finest.get(one.name, one.resolution), one.resolution)
+        if not self.ok:
+            return
         first = next((one for one in differences if one.excess > 1), None)
-        if self._first is None and first is not None:
-            self._first = number, first
-            self.notes[:0] = _pattern(
-                [one for one in differences if one.quantity == first.quantity]
-            )
+        if first is not None:
+            self._first, self._leaf_errors = (number, first), {}
+        for one in differences:
+            if one.name is not None:
+                by_leaf = self._leaf_errors.setdefault(one.quantity, {})
+                by_leaf[one.name] = max(by_leaf.get(one.name, 0.0), one.excess)
 
     def report(self) -> Report:
+        leaf_errors = {}
+        for quantity, errors in self._leaf_errors.items():
+            leaf_errors[quantity] = dict(sorted(errors.items(), key=lambda item: -item[1]))
+        resolution = {}
+        for quantity, finest in self._resolutions.items():
+            resolution[quantity] = statistics.median_high(finest.values())
+        report = Report(
+            self.steps,
+            notes=tuple(self.notes),
+            errors=self.errors,
+            leaf_errors=leaf_errors,
+            compared=tuple(self.errors),
+            not_compared=tuple(self.not_compared),
+            resolution=resolution,
+        )
         if self._first is None:
-            return Report(self._steps, notes=tuple(self.notes), errors=self._errors)
+            return report
         number, first = self._first
-        at_fault, cause = first.explain() or (None, None)
-        notes = self.notes
-        if at_fault not in (None, first.quantity):
-            notes = [
-                f"the values shown are of the {first.quantity}, where it came to light",
-                *notes,
-            ]
-        quantity = at_fault or first.quantity
-        return Report(
-            self._steps,
-            number,
-            quantity,
-            first.name,
-            first.expected,
-            first.found,
-            cause,
-            tuple(notes),
-            self._errors,
+        explanation = first.explain()
+        quantity = explanation.quantity or first.quantity
+        notes = [*_pattern(leaf_errors.get(first.quantity, {})), *explanation.notes, *self.notes]
+        if quantity != first.quantity:
+            notes.insert(0, f"the values shown are of the {first.quantity}, where it came to light")
+        return replace(
+            report,
+            step=number,
+            quantity=quantity,
+            name=first.name,
+            expected=first.expected,
+            found=first.found,
+            cause=explanation.cause,
+            notes=tuple(notes),
         )
 
 
-def _pattern(differences: list[Difference]) -> list[str]:
-    names = {one.name for one in differences if one.name is not None}
-    wrong = {one.name for one in differences if one.name is not None and one.excess > 1}
-    if len(names) < 2:
+def _pattern(errors: dict[str, float]) -> list[str]:
+    wrong = [name for name, excess in errors.items() if excess > 1]
+    if len(errors) < 2:
         return []
-    if wrong == names:
-        return [f"all {len(names)} leaves differ"]
+    if len(wrong) == len(errors):
+        return [f"all {len(errors)} leaves differ"]
     if all(name.endswith("bias") for name in wrong):
         return ["only biases differ"]
-    return [f"{len(wrong)} of {len(names)} leaves differ"]
+    return [f"{len(wrong)} of {len(errors)} leaves differ"]

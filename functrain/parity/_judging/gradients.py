@@ -2,23 +2,37 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
+from functrain.parity._explaining.gradients import (
+    Pairs,
+    leaf_cause,
+    loss_cause,
+    model_fault,
+    scaling_cause,
+)
 from functrain.parity._measure import (
     Difference,
+    because,
     best_factor,
     difference,
     epsilon,
-    norm,
     ratio,
+    relative_errors,
     wide,
 )
 from functrain.parity._trace import Array, Step
 
+KINK = 0.1  # what one ReLU or max that falls the other way may do to a gradient
 _DRIFT_GROWTH = 10  # how much rounding may widen a gap in one step
-_KINK = 0.1  # what one ReLU or max that falls the other way may do to a gradient
-_FLOOR = 0.02  # of the typical gradient: smaller ones, such as a bias's before a norm, are noise
+_NOISE = 0.02  # of the typical leaf's norm
+
+
+def forward_rounding(a: Step, b: Step) -> float:
+    """The relative error of two right forward passes from the same weights."""
+    return max(1e-4, 8 * epsilon(a.precision, b.precision))
 
 
 class GradientJudge:
@@ -30,63 +44,63 @@ class GradientJudge:
         """What to multiply the port's gradients by to get those that reach the optimizer."""
         self.slack = 0.0
         """How far off that has been: each side clips by its own gradients' norm."""
+        self.worst = 0.0
+        """The largest relative error of a gradient at the last step."""
 
     @property
     def has_drifted_apart(self) -> bool:
         return self._drift is not None and _DRIFT_GROWTH * self._drift > 1
 
-    def judge(self, a: Step, b: Step) -> Iterator[Difference]:
-        rounding = max(1e-4, 8 * epsilon(a.precision, b.precision))
-        allowed = rounding + _DRIFT_GROWTH * (self._drift or 0.0)
-        if a.loss is not None and b.loss is not None and math.isfinite(a.loss + b.loss):
-            excess = ratio(abs(a.loss - b.loss), allowed * abs(a.loss) + rounding * 1e-2)
-            yield difference(
-                "loss", None, excess, a.loss, b.loss, explain=lambda: _loss_cause(a, b, allowed)
-            )
-        if a.loss_scale is not None and b.loss_scale is not None:
-            yield difference(
-                "loss scale",
-                None,
-                ratio(abs(a.loss_scale / b.loss_scale - 1), 1e-6),
-                a.loss_scale,
-                b.loss_scale,
-            )
-        if a.skipped != b.skipped:
-            sides = ("there", "here") if a.skipped else ("here", "there")
-            cause = f"the step is skipped {sides[0]} and taken {sides[1]}"
-            yield difference(
-                "skip", None, math.inf, a.skipped, b.skipped, explain=lambda: (None, cause)
-            )
-        elif not a.skipped:
-            yield from self._gradients(a, b, rounding, allowed)
+    def allowed(self, a: Step, b: Step) -> float:
+        """The relative error that rounding and drift explain at the next step."""
+        return forward_rounding(a, b) + _DRIFT_GROWTH * (self._drift or 0.0)
 
-    def _gradients(self, a: Step, b: Step, rounding: float, allowed: float) -> Iterator[Difference]:
-        pairs = _pairs(a, b)
+    def judge(self, a: Step, b: Step) -> list[Difference]:
+        allowed, pairs = self.allowed(a, b), _pairs(a, b)
+        differences = [*_loss(a, b, pairs, allowed), *_scale_and_skip(a, b)]
+        if not a.skipped and not b.skipped:
+            differences += self._gradients(a, b, pairs, allowed)
+        return differences
+
+    def _gradients(self, a: Step, b: Step, pairs: Pairs, allowed: float) -> list[Difference]:
         fitted = best_factor((found, expected) for expected, found in pairs.values())
         # A JAX loop may be recorded before its clipping, and torch's always is after.
-        self.factor = min((1.0, a.clip_factor), key=lambda f: abs(f - fitted))
-        errors = _errors(pairs, self.factor)
-        in_proportion = (
-            math.isfinite(fitted) and max(_errors(pairs, fitted).values(), default=0) <= allowed
-        )
-        limit = allowed if self._drift is None or in_proportion else max(allowed, _KINK)
-        scaling = _scaling_cause(a, b, 1 / fitted, allowed) if in_proportion and fitted else None
+        self.factor = min((1.0, a.clip_factor), key=lambda factor: abs(factor - fitted))
+        errors = relative_errors(pairs, self.factor)
+        in_proportion = False
+        if math.isfinite(fitted):
+            in_proportion = max(relative_errors(pairs, fitted).values(), default=0) <= allowed
+        limit = allowed if self._drift is None or in_proportion else max(allowed, KINK)
+
+        differences, causes = [], {}
         for name, (expected, found) in pairs.items():
-            cause = scaling or _leaf_cause(name, a, b, allowed) if errors[name] > limit else None
-            yield difference(
-                "gradients",
-                name,
-                ratio(errors[name], limit),
-                expected,
-                found * self.factor if errors[name] > limit else found,
-                explain=lambda cause=cause: cause and (None, cause),
+            if errors[name] > limit:
+                causes[name] = leaf_cause(a.grads[name], b.grads[name], allowed)
+                found = found * self.factor
+            explain = partial(model_fault, a, b, errors, limit, causes.get(name))
+            excess = ratio(errors[name], limit)
+            differences.append(
+                difference("gradients", name, excess, expected, found, explain, limit)
             )
-        self._drift = max(self._drift or 0.0, *errors.values(), 0.0)
+        if in_proportion and fitted:
+            scaling = because(scaling_cause(a, b, 1 / fitted, allowed))
+            differences = [one._replace(explain=scaling) for one in differences]
+        else:
+            # The first leaf is an embedding, which every fault reaches. Name one that tells more.
+            def rank(one: Difference) -> float:
+                return -math.inf if causes.get(str(one.name)) else -one.excess
+
+            differences.sort(key=rank)
+
+        self.worst = max(errors.values(), default=0.0)
+        norm_limit = limit if self._drift is None else max(allowed, KINK)
+        self._drift = max(self._drift or 0.0, self.worst)
         if self.factor != 1:
-            self.slack = max(self.slack, 3 * min(max(errors.values(), default=0.0), limit))
+            self.slack = max(self.slack, 3 * min(self.worst, limit))
+        return [*differences, *_whole_gradients(a, b, self.factor, norm_limit)]
 
 
-def _pairs(a: Step, b: Step) -> dict[str, tuple[Array, Array]]:
+def _pairs(a: Step, b: Step) -> Pairs:
     """A missing gradient counts as zeros here; the update shows whether it acts so."""
 
     def filled(step: Step, name: str) -> Array:
@@ -96,52 +110,46 @@ def _pairs(a: Step, b: Step) -> dict[str, tuple[Array, Array]]:
     return {name: (filled(a, name), filled(b, name)) for name in a.grads if name in b.grads}
 
 
-def _errors(pairs: dict[str, tuple[Array, Array]], factor: float) -> dict[str, float]:
-    sizes = {name: norm(expected) for name, (expected, _) in pairs.items()}
-    typical = math.hypot(*sizes.values()) / math.sqrt(sum(x.size for x, _ in pairs.values()) or 1)
-    return {
-        name: ratio(
-            norm(found * factor - expected),
-            max(sizes[name], _FLOOR * typical * math.sqrt(expected.size)),
-        )
-        for name, (expected, found) in pairs.items()
-    }
+def _loss(a: Step, b: Step, pairs: Pairs, allowed: float) -> Iterator[Difference]:
+    if a.loss is None or b.loss is None:
+        return
+    expected = a.loss
+    found = min(_readings(b), key=lambda loss: abs(loss - expected))
+    if not math.isfinite(expected + found):
+        return
+    excess = ratio(abs(expected - found), allowed * abs(expected) + 1e-2 * forward_rounding(a, b))
+    explain = partial(loss_cause, a, b, b.loss / expected if expected else math.inf, pairs, allowed)
+    yield difference("loss", None, excess, expected, found, explain, allowed)
 
 
-def _scaling_cause(a: Step, b: Step, factor: float, allowed: float) -> str:
-    def near(value: float | None) -> bool:
-        return value is not None and value != 1 and abs(factor / value - 1) <= allowed
-
-    passes, cause = a.backward_passes, f"all gradients are {factor:.4g} times as large here"
-    if near(a.loss_scale) or near(b.loss_scale):
-        return f"{cause}, which is the loss scale: they are not unscaled"
-    if near(passes) or near(1 / passes):
-        return (
-            f"{cause}, and {passes} backward passes make a step there: "
-            "a sum in place of a mean, or the reverse"
-        )
-    if abs(a.clip_factor - 1) > 1e-3:
-        return f"{cause}; there they were scaled by {a.clip_factor:.4g}, as by clipping"
-    return cause
+def _readings(step: Step) -> list[float]:
+    """What a loop may report as the loss of an update that several calls make."""
+    assert step.loss is not None
+    if not step.losses:
+        return [step.loss]
+    last = step.losses[-1]
+    return [step.loss, sum(step.losses), last, last / len(step.losses)]
 
 
-def _leaf_cause(name: str, a: Step, b: Step, allowed: float) -> str | None:
-    expected, found = a.grads[name], b.grads[name]
-    if expected is None or found is None or not found.any():
-        return f"it gets no gradient {'there' if expected is None else 'here'}"
-    factor = best_factor([(expected, found)])
-    if norm(wide(expected) * factor - wide(found)) <= allowed * norm(found):
-        return f"its gradient is {factor:.4g} times as large here"
-    return None
+def _scale_and_skip(a: Step, b: Step) -> Iterator[Difference]:
+    if a.loss_scale is not None and b.loss_scale is not None:
+        excess = ratio(abs(a.loss_scale / b.loss_scale - 1), 1e-6)
+        yield difference("loss scale", None, excess, a.loss_scale, b.loss_scale)
+    if a.skipped != b.skipped:
+        skipped, taken = ("there", "here") if a.skipped else ("here", "there")
+        cause = because(f"the step is skipped {skipped} and taken {taken}")
+        yield difference("skip", None, math.inf, a.skipped, b.skipped, cause)
 
 
-def _loss_cause(a: Step, b: Step, allowed: float) -> tuple[None, str] | None:
-    pairs = _pairs(a, b)
-    if not (a.loss and b.loss) or not pairs:
-        return None
-    factor = b.loss / a.loss
-    if min(max(_errors(pairs, f / factor).values()) for f in (1.0, a.clip_factor)) <= allowed:
-        return None, f"the loss and all gradients are {factor:.4g} times as large here"
-    if min(max(_errors(pairs, f).values()) for f in (1.0, a.clip_factor)) <= allowed:
-        return None, "the gradients agree, so only the reported loss differs"
-    return None
+def _whole_gradients(a: Step, b: Step, factor: float, limit: float) -> Iterator[Difference]:
+    """Norms show a fault in elements that no sample has, such as one row of an embedding."""
+    names = [name for name in a.grad_norms if name in b.grad_norms]
+    if not names:
+        return
+    floor = _NOISE * math.hypot(*a.grad_norms.values()) / math.sqrt(len(a.grad_norms))
+    cause = "the sampled elements agree, but the whole gradient's norm, shown here, does not"
+    explain = partial(model_fault, a, b, {}, limit, cause)
+    for name in names:
+        expected, found = a.grad_norms[name], factor * b.grad_norms[name]
+        excess = ratio(abs(found - expected), limit * max(expected, floor))
+        yield difference("gradients", name, excess, expected, found, explain)

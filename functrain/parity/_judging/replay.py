@@ -1,6 +1,8 @@
 """Feeding a trace's gradients to another optimizer."""
 
 import functools
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -11,18 +13,30 @@ import optax
 from functrain._base.types import PyTree
 from functrain._mapping.entries import NameMapping
 from functrain._numerics.arithmetic import dtype_of, widen
+from functrain._stages import positions
+from functrain._stages.driver import Driver
 from functrain._stages.optimizer import as_optimizer, as_stage, trained_leaves
-from functrain._stages.stage import Stage, parts, replace_parts
+from functrain._stages.stage import Part, Stage, parts, replace_parts
 from functrain._stages.states import MasterState
 from functrain._storage.files import StrPath
 from functrain._trees.leaves import Leaves, flatten
 from functrain.gradients import all_finite
+from functrain.parity._judging import scope
 from functrain.parity._judging.findings import Findings
-from functrain.parity._judging.names import Names, placeholders
+from functrain.parity._judging.names import Names, parameter_names, unchanged_names
+from functrain.parity._judging.position import Positions
+from functrain.parity._judging.stand_ins import OnStandIns, StandIns, norms_left_out
 from functrain.parity._judging.updates import UpdateJudge
-from functrain.parity._optimizer_state import options_of, seeded, slots_of
+from functrain.parity._optimizer_state import (
+    looks_at_whole_leaves,
+    optax_fields_for,
+    options_of,
+    seeded,
+    slots_of,
+)
 from functrain.parity._report import Report
-from functrain.parity._trace import Step, Trace
+from functrain.parity._sampling import needs_whole_leaves
+from functrain.parity._trace import Step, Trace, placeholders
 
 
 def replay(
@@ -47,64 +61,172 @@ def replay(
 
     >>> replay("trace", optax.adamw(1e-3, weight_decay=0.01)).assert_ok()  # doctest: +SKIP
     """
-    trace, stage = Trace(path), as_stage(optimizer, "optimizer")
+    trace = Trace(path)
+    as_stage(optimizer, "optimizer")
     if mapping is not None and like is None:
         raise ValueError("mapping needs like, the parameters whose names it leads to")
-    names = Names(like if trace.framework == "torch" else None, mapping, trace)
-    template = flatten(placeholders(trace) if like is None else like).floating()
-    judge, findings = UpdateJudge(), Findings()
-    state, following = None, None
+    if like is None or trace.framework == "jax":
+        names = unchanged_names(trace.shapes)
+        names.use_samples(trace.elements, trace.elements)
+    else:
+        names = parameter_names(like, mapping, trace.shapes)
+        names.use_samples(names.leaf_elements(trace.elements), trace.elements)
+    findings, judge = Findings(), UpdateJudge()
+    like = placeholders(trace.shapes) if like is None else like
+    port = _Port(optimizer, like, names, Positions(trace, findings.notes))
+    compared: set[str] = set()
+    unjudged: set[str] = set()
     for recorded in trace:
-        step = names.to_ours(recorded)
-        has_float64 = any(weight.dtype == np.float64 for weight in step.weights.values())
+        has_float64 = any(weight.dtype == np.float64 for weight in recorded.weights.values())
         with jax.enable_x64(has_float64 or bool(jax.config.read("jax_enable_x64"))):
-            template = template.holding({**template, **step.weights_before})
-            params = template.merge(template)
-            trained = trained_leaves(stage, params)
-            # Moments in half precision drift from ours by more than a step's tolerance.
-            coarse = any(
-                x.dtype.itemsize < 4 for s in step.state_before.values() for x in s.values()
-            )
-            if step.number != following or coarse:
-                state = seeded(optimizer, params, step)
-            found, state = _replayed(optimizer, state, params, trained, step)
-        following = step.number + 1
-        findings.add(step.number, judge.judge(recorded, names.to_torch(found)))
+            found = port.take(recorded)
+        compared |= recorded.weights.keys() & found.weights.keys()
+        unjudged |= port.unjudged(recorded, trace.framework)
+        findings.add(recorded.number, judge.judge(recorded, found, unjudged))
+    if findings.ok and compared <= unjudged:
+        raise ValueError(
+            f"no update of {path} can be replayed: the rule needs whole leaves, and the trace has "
+            "only samples of them. Record it again, and select some leaves with whole="
+        )
+    findings.not_compared.append("the model and its gradients, which compare judges")
+    sample = trace.sample if trace.elements else None
+    scope.note_leaves(findings, trace.shapes, compared, unjudged, sample)
+    scope.note_absent(findings, "rate", "optimizer state", "hyperparameters")
+    if sample and port.has_optax and not findings.ok:
+        findings.notes.append("if optax's rule needs whole leaves, a sample cannot give its steps")
     return findings.report()
 
 
-def _replayed(
-    optimizer: Any, state: Any, params: PyTree, trained: Leaves, step: Step
-) -> tuple[Step, Any]:
-    stage, grads = as_stage(optimizer), trained.build(step.grads)
-    after, next_state = _step(optimizer, grads, state, params, True)
-    if step.skipped and not all_finite((after, next_state)):
-        # It has no finite check of its own; a trainer's would skip, and advance the schedule.
-        after, next_state = _step(optimizer, grads, state, params, False)
-    before = iter(list(parts(stage, state, trained)))
+class _Port:
+    """The optimizer under test, which takes each recorded step from the recorded weights."""
 
-    def unless_idle(part: Any) -> Any:
-        """A group whose torch optimizer did not step keeps its schedule where it is."""
-        old = next(before)
-        return part.state if any(name in step.weights for name in part.params) else old.state
+    def __init__(
+        self, optimizer: optax.GradientTransformation, like: PyTree, names: Names, clock: Positions
+    ) -> None:
+        self._names, self._clock = names, clock
+        self._template = flatten(like).floating()
+        real = placeholders({name: np.shape(leaf) for name, leaf in self._template.items()})
+        self._stand_ins = StandIns(real, names.kept)
+        stage = as_stage(optimizer)
+        self._members, self._has_high_norm = _outline(stage, self._template.holding(real))
+        """Each part of the optimizer with all its leaves, even those that it is not given."""
+        self.has_optax = any(not isinstance(part.stage, Driver) for part in self._members)
+        self._on_whole_leaves: set[str] = set()
+        self._on_optax: set[str] = set()
+        left_out: set[str] = set()
+        for part in self._members:
+            if looks_at_whole_leaves(part):
+                self._on_whole_leaves.update(names.tensors_of(part.params))
+                left_out.update(part.params.only(names.kept))
+            elif not isinstance(part.stage, Driver):
+                self._on_optax.update(names.tensors_of(part.params))
+        self._optimizer = optimizer
+        if names.kept:
+            self._optimizer = as_optimizer(OnStandIns(stage, real, left_out))
+            self._template = self._holding(placeholders(self._stand_ins.shapes))
+        self._state: Any = None
+        self._following: int | None = None
 
-    next_state = replace_parts(stage, next_state, trained, unless_idle)
-    weights = flatten(after)
-    return Step(
-        step.number,
-        weights={name: np.asarray(weights[name]) for name in step.weights},
-        state=slots_of(optimizer, next_state, params, step.weights),
-        options=options_of(optimizer, state, params),
-    ), next_state
+    def unjudged(self, recorded: Step, framework: str) -> set[str]:
+        """The sampled tensors whose update may depend on elements that the trace lacks."""
+        unjudged = set()
+        for name in recorded.weights.keys() & self._names.sampled.keys():
+            rule = recorded.options.get(name, {}).get("rule")
+            is_opaque = rule is None and framework == "torch" and name in self._on_optax
+            if name in self._on_whole_leaves or is_opaque or (rule and needs_whole_leaves(rule)):
+                unjudged.add(name)
+        return unjudged
+
+    def take(self, recorded: Step) -> Step:
+        norms = {} if self._has_high_norm else norms_left_out(recorded)
+        step = self._names.to_ours(replace(recorded, grad_norms=norms))
+        step = self._stand_ins.for_samples(step)
+        self._template = self._holding(step.weights_before)
+        params = self._template.merge(self._template)
+        trained = trained_leaves(as_stage(self._optimizer), params)
+        if step.number != self._following or _has_coarse_moments(step):
+            self._state = self._seeded(recorded, step, params, trained)
+        self._following = step.number + 1
+        found = self._stand_ins.samples_of(self._update(step, params, trained))
+        return self._names.to_torch(found)
+
+    def _holding(self, values: dict[str, Any]) -> Leaves:
+        return self._template.holding({**self._template, **values})
+
+    def _seeded(self, recorded: Step, step: Step, params: PyTree, trained: Leaves) -> Any:
+        members = iter(self._members)
+
+        def update_number(_: Part) -> int:
+            part = next(members)
+            tensors = self._names.tensors_of(part.params)
+            length = getattr(_rate_of(part), "steps_per_epoch", None)
+            return self._clock.update_number(recorded, tensors, length)
+
+        state = seeded(self._optimizer, params, step)
+        stage, fields = as_stage(self._optimizer), optax_fields_for(step)
+        return positions.moved_to(stage, state, trained, update_number, fields)
+
+    def _update(self, step: Step, params: PyTree, trained: Leaves) -> Step:
+        optimizer, stage, before = self._optimizer, as_stage(self._optimizer), self._state
+        grads = trained.build({name: step.grads.get(name) for name in trained})
+        after, state = _step(optimizer, grads, before, params, True)
+        if step.skipped and not all_finite((after, state)):
+            # It has no finite check of its own; a trainer's would skip, and advance the schedule.
+            after, state = _step(optimizer, grads, before, params, False)
+        old_parts = []
+        for part, member in zip(parts(stage, before, trained), self._members, strict=True):
+            old_parts.append(part._replace(params=member.params))
+        remaining = iter(old_parts)
+
+        def unless_idle(part: Part) -> Any:
+            """A group whose torch optimizer did not step keeps its schedule where it is."""
+            old = next(remaining)
+            return part.state if old.params.only(step.weights_before) else old.state
+
+        self._state = replace_parts(stage, state, trained, unless_idle)
+        weights = flatten(after)
+        slots = slots_of(optimizer, self._state, params, step.weights_before, {})
+        return Step(
+            step.number,
+            weights={name: np.asarray(weights[name]) for name in step.weights_before},
+            state=jax.tree.map(np.asarray, slots),
+            options=options_of(old_parts),
+        )
+
+
+def _outline(stage: Stage, leaves: Leaves) -> tuple[list[Part], bool]:
+    """The parts, with no state to speak of, and whether a clip has a norm above the 2-norm."""
+    trained = stage.trained(leaves)
+    state = jax.eval_shape(lambda values: stage.init(trained.holding(values)), dict(trained))
+    orders = [getattr(one, "norm_type", 2) for one in _stages(stage, state, trained)]
+    members = []
+    for part in parts(stage, state, trained):
+        members.append(part._replace(params=trained.only(part.params)))
+    return members, max(orders) > 2
+
+
+def _stages(stage: Stage, state: Any, params: Leaves) -> Iterator[Stage]:
+    yield stage
+    for child in stage.children(state, params):
+        yield from _stages(child.stage, child.state, child.params)
+
+
+def _rate_of(part: Part) -> object:
+    return part.stage.rule.options.get("lr") if isinstance(part.stage, Driver) else None
+
+
+def _has_coarse_moments(step: Step) -> bool:
+    """Moments in half precision drift from ours by more than a step's tolerance."""
+    return any(slot.dtype.itemsize < 4 for slot in jax.tree.leaves(step.state_before))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 4))
-def _step(optimizer: Any, grads: PyTree, state: Any, params: PyTree, active: bool) -> Any:
+def _step(
+    optimizer: optax.GradientTransformation, grads: PyTree, state: Any, params: PyTree, active: bool
+) -> tuple[PyTree, Any]:
     stage = as_stage(optimizer)
-    ours, state = (
-        as_optimizer(stage),
-        _from_recorded_weights(stage, state, trained_leaves(stage, params)),
-    )
+    ours = as_optimizer(stage)
+    state = _from_recorded_weights(stage, state, trained_leaves(stage, params))
     params, state = ours.step(grads, state, params, active=active)
     return ours.flush(state, params)
 

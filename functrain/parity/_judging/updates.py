@@ -1,24 +1,31 @@
 """Judging the port's update of each leaf against the reference's, from the same inputs."""
 
 import collections
-import functools
 import math
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Container, Iterator
+from functools import partial
 
 import numpy as np
 
-from functrain._torch_classes.optimizers import OPTIMIZERS
-from functrain.parity._explaining.suspects import Moment, Suspect, suspects
-from functrain.parity._measure import Difference, beyond_rounding, difference, norm, ratio, wide
-from functrain.parity._rerun import State, tolerance, updated
-from functrain.parity._trace import Array, Step
+from functrain.parity._explaining.settings import decay_cause, differing_settings, setting_cause
+from functrain.parity._explaining.suspects import Moment, proven_mistake
+from functrain.parity._measure import (
+    Difference,
+    Explanation,
+    because,
+    beyond_rounding,
+    difference,
+    epsilon,
+    norm,
+    ratio,
+    wide,
+)
+from functrain.parity._rerun import tolerance, update_excess
+from functrain.parity._sampling import needs_whole_leaves
+from functrain.parity._trace import Array, Options, Step
 
-_SAMPLE = 4096  # elements of each leaf that are kept for finding the cause
+_KEPT = 4096  # elements of each leaf that are kept for finding the cause
 _STEPS_BEFORE, _STEPS_AFTER = 24, 6
-_WHOLE_LEAF_RULES = {
-    name for name, row in OPTIMIZERS.items() if row.rule.whole_tensor or row.rule.sparse_rows
-}
 
 
 class UpdateJudge:
@@ -26,62 +33,77 @@ class UpdateJudge:
         self._sizes: dict[tuple[str, str], float] = {}
         self._history: dict[str, collections.deque[Moment]] = {}
         self._parted_at: int | None = None
-        self._peak_rate = self._slack = 0.0
+        self._peak_rate = 0.0
 
-    def judge(self, expected: Step, found: Step, slack: float = 0.0) -> Iterator[Difference]:
-        """Both steps start from the same weights, and from the same gradients to within `slack`."""
-        self._slack = slack
+    def judge(
+        self, expected: Step, found: Step, unjudged: Container[str], slack: float = 0.0
+    ) -> list[Difference]:
+        """Both steps start from the same weights, and from the same gradients to within `slack`.
+
+        Of the `unjudged` leaves, only the rate and the hyperparameters are compared.
+        """
         names = [name for name in expected.weights if name in found.weights]
+        judged = [name for name in names if name not in unjudged]
         if self._parted_at is None or expected.number <= self._parted_at + _STEPS_AFTER:
-            for name in names:
+            for name in judged:
                 self._remember(name, expected, found)
-        for judge in (self._rate, self._state, self._weights):
-            for name in names:
-                explain = functools.partial(self._explain, name, expected.number)
-                for quantity, excess, a, b in judge(name, expected, found):
-                    if excess > 1 and self._parted_at is None:
-                        self._parted_at = expected.number
-                    yield difference(quantity, name, excess, a, b, explain=explain)
+        differences: list[Difference] = []
+        for name in names:
+            differences += self._rate(name, expected, found)
+        for name in judged:
+            differences += self._state(name, expected, found, slack)
+        for name in judged:
+            differences.append(self._weights(name, expected, found, slack))
+        for name in names:
+            differences += _hyperparameters(name, expected, found)
+        for index, one in enumerate(differences):
+            if one.excess > 1 and self._parted_at is None:
+                self._parted_at = expected.number
+                differences[index] = self._with_explanation(one, expected, found, unjudged)
+        return differences
 
-    def _rate(
-        self, name: str, expected: Step, found: Step
-    ) -> Iterator[tuple[str, float, float, float]]:
-        a, b = (step.options.get(name, {}).get("lr") for step in (expected, found))
+    def _rate(self, name: str, expected: Step, found: Step) -> Iterator[Difference]:
+        a = expected.options.get(name, {}).get("lr")
+        b = found.options.get(name, {}).get("lr")
         if a is not None and b is not None:
             self._peak_rate = max(self._peak_rate, a)
-            yield "rate", ratio(abs(a - b), 1e-5 * a + 1e-6 * self._peak_rate), a, b
+            excess = ratio(abs(a - b), 1e-5 * a + 1e-6 * self._peak_rate)
+            yield difference("rate", name, excess, a, b)
 
-    def _state(
-        self, name: str, expected: Step, found: Step
-    ) -> Iterator[tuple[str, float, Array, Array]]:
-        theirs, ours = expected.state.get(name, {}), found.state.get(name, {})
-        for field in (field for field in theirs if field in ours and field != "step"):
-            a, b = theirs[field], ours[field]
-            if a.shape == b.shape:
-                size = self._size(name, field, norm(a))
-                allowed = (tolerance({}, a.dtype, b.dtype) + self._slack) * size
-                yield "optimizer state", ratio(beyond_rounding(a, b), allowed), a, b
+    def _state(self, name: str, expected: Step, found: Step, slack: float) -> Iterator[Difference]:
+        ours = found.state.get(name, {})
+        for field, a in expected.state.get(name, {}).items():
+            if field == "step" or field not in ours or ours[field].shape != a.shape:
+                continue
+            b = ours[field]
+            allowed = (tolerance({}, a.dtype, b.dtype) + slack) * self._size(name, field, norm(a))
+            yield difference("optimizer state", name, ratio(beyond_rounding(a, b), allowed), a, b)
 
-    def _weights(
-        self, name: str, expected: Step, found: Step
-    ) -> Iterator[tuple[str, float, Array, Array]]:
+    def _weights(self, name: str, expected: Step, found: Step, slack: float) -> Difference:
         start, a, b = expected.weights_before[name], expected.weights[name], found.weights[name]
+        options = dict(expected.options.get(name, {}))
+        options["slack"] = options.get("slack", 0.0) + slack
         size = self._size(name, "", norm(wide(a) - wide(start)))
-        allowed = (tolerance(expected.options.get(name, {}), a.dtype, b.dtype) + self._slack) * size
-        yield "weights", ratio(beyond_rounding(a, b, start), allowed), a, b
+        resolution = None
+        if 0 < size < math.inf:
+            rounding = 2 * epsilon(a.dtype, b.dtype) * norm(start)
+            resolution = tolerance(options, a.dtype, b.dtype) + rounding / size
+        excess = update_excess(options, start, a, b, size)
+        return difference("weights", name, excess, a, b, resolution=resolution)
 
     def _size(self, name: str, field: str, size: float) -> float:
         """The larger of this step's size and the last one's: a sum can cancel by chance."""
-        last, self._sizes[name, field] = self._sizes.get((name, field), 0.0), size
+        last = self._sizes.get((name, field), 0.0)
+        self._sizes[name, field] = size
         return max(size, last)
 
     def _remember(self, name: str, expected: Step, found: Step) -> None:
         options, weight = expected.options.get(name, {}), expected.weights_before[name]
-        stride = -(-weight.size // _SAMPLE)
-        if not options.get("rule") or (stride > 1 and options["rule"] in _WHOLE_LEAF_RULES):
+        stride = math.ceil(weight.size / _KEPT)
+        if not options.get("rule") or (stride > 1 and needs_whole_leaves(options["rule"])):
             return
 
-        def sample(array: Array) -> Array:
+        def thinned(array: Array) -> Array:
             return array.ravel()[::stride].copy() if stride > 1 and array.ndim else array
 
         history = self._history.setdefault(
@@ -89,15 +111,15 @@ class UpdateJudge:
         )
         if history and history[-1].number != expected.number - 1 and self._parted_at is None:
             history.clear()
-        grad = expected.grads[name]
+        grad, state = expected.grads[name], expected.state_before.get(name, {})
         history.append(
             Moment(
                 expected.number,
                 options,
-                sample(weight),
-                None if grad is None else sample(grad),
-                {field: sample(x) for field, x in expected.state_before.get(name, {}).items()},
-                sample(found.weights[name]),
+                thinned(weight),
+                None if grad is None else thinned(grad),
+                {field: thinned(value) for field, value in state.items()},
+                thinned(found.weights[name]),
                 found.options.get(name, {}),
                 expected.clip_factor,
                 expected.backward_passes,
@@ -105,38 +127,61 @@ class UpdateJudge:
             )
         )
 
-    def _explain(self, name: str, number: int) -> tuple[str | None, str] | None:
+    def _with_explanation(
+        self, first: Difference, expected: Step, found: Step, unjudged: Container[str]
+    ) -> Difference:
+        """The later steps help to find the cause. What needs the whole leaf is looked at now."""
+        name = str(first.name)
+        options = expected.options.get(name, {})
+        cause = _settings_cause(options, found.options.get(name, {}))
+        if cause is None and first.quantity == "weights" and name not in unjudged:
+            start = expected.weights_before[name]
+            cause = decay_cause(options, start, expected.weights[name], found.weights[name])
+        if first.quantity == "hyperparameters":
+            return first._replace(explain=because(cause))
+        return first._replace(explain=partial(self._explain, name, expected.number, cause))
+
+    def _explain(self, name: str, number: int, otherwise: str | None) -> Explanation:
         history = list(self._history.get(name, ()))
-        at = next((i for i, moment in enumerate(history) if moment.number == number), None)
-        unchanged = Suspect(None, "", lambda i, moment: moment)
-        # If the sample shows no difference, any suspect that changes nothing would pass.
-        if at is None or math.isfinite(_misfit(unchanged, history)):
-            return None
-        best, least = None, math.inf
-        for suspect in suspects(history, at):
-            is_rival = best is None or (best.setting and suspect.setting == best.setting)
-            if is_rival and (misfit := _misfit(suspect, history)) < least / 2:
-                best, least = suspect, misfit
-        return best and (best.quantity, best.cause)
+        numbers = [moment.number for moment in history]
+        proven = proven_mistake(history, numbers.index(number)) if number in numbers else None
+        return proven or Explanation(otherwise)
 
 
-def _misfit(suspect: Suspect, history: list[Moment]) -> float:
-    """How far the reference, with this mistake made, is from the port; infinite if too far."""
-    state: State = history[0].state
-    errors, size = [], 0.0
-    for index, recorded in enumerate(history):
-        changed = suspect.change(index, recorded)
-        moment = changed or recorded
-        if moment.skipped:
-            moment = replace(moment, grad=None)
-        try:
-            weight, state = updated(moment.options, moment.weight, moment.grad, state)
-        except ValueError:  # not a valid combination of options
-            return math.inf
-        if changed is not None:
-            last, size = size, norm(np.nan_to_num(wide(weight) - wide(moment.weight)))
-            allowed = tolerance(moment.options, weight.dtype, moment.found.dtype) * max(size, last)
-            if ratio(beyond_rounding(weight, moment.found, moment.weight), allowed) > 1:
-                return math.inf
-            errors.append(norm(np.nan_to_num(wide(weight) - wide(moment.found))))
-    return sum(errors) if len(errors) >= min(2, len(history)) else math.inf
+def _hyperparameters(name: str, expected: Step, found: Step) -> Iterator[Difference]:
+    """They differ even where this step hides it, as it does for an eps far below the gradients."""
+    theirs, ours = expected.options.get(name, {}), found.options.get(name, {})
+    if not _are_comparable(theirs, ours) or expected.grads[name] is None:
+        return
+    for key, value in _differing(theirs, ours).items():
+        a, b = _as_numbers(theirs[key]), _as_numbers(value)
+        if a.shape == b.shape and a.size:
+            yield difference("hyperparameters", name, math.inf, a, b)
+        else:
+            yield Difference("hyperparameters", name, math.inf)
+    yield Difference("hyperparameters", name, 0.0)
+
+
+def _are_comparable(theirs: Options, ours: Options) -> bool:
+    """One name can mean different things to two rules."""
+    if "rule" not in theirs or "rule" not in ours:
+        return False
+    return theirs["rule"] == ours["rule"] or {theirs["rule"], ours["rule"]} == {"adam", "adamw"}
+
+
+def _differing(theirs: Options, ours: Options) -> Options:
+    if not _are_comparable(theirs, ours):
+        return {}
+    differing = differing_settings(theirs, ours)
+    differing.pop("lr", None)  # a rate near 0 has a tolerance of its own
+    return differing
+
+
+def _settings_cause(theirs: Options, ours: Options) -> str | None:
+    causes = [setting_cause(key, value, theirs) for key, value in _differing(theirs, ours).items()]
+    return " and ".join(causes) or None
+
+
+def _as_numbers(value: object) -> Array:
+    values = value if isinstance(value, tuple) else (value,)
+    return np.array([one for one in values if isinstance(one, int | float)], np.float64)

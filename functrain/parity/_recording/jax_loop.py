@@ -2,50 +2,123 @@
 
 import contextlib
 from collections.abc import Container, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
 import optax
+from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.typing import ArrayLike, DTypeLike
 
 from functrain._base import checks
-from functrain._base.types import PyTree, Selector
+from functrain._base.types import Arrays, PyTree, Selector
+from functrain._mapping.entries import NameMapping
 from functrain._numerics.arithmetic import dtype_of, widen
 from functrain._stages.optimizer import as_stage, trained_leaves
-from functrain._stages.stage import parts
+from functrain._stages.positions import position_of
+from functrain._stages.stage import Part, parts
 from functrain._storage.files import StrPath
-from functrain._trees.leaves import flatten
-from functrain.parity._optimizer_state import options_of, slots_of
+from functrain._trees.leaves import Leaves, flatten
+from functrain.parity._optimizer_state import adam_fields, options_of, slots_of
+from functrain.parity._recording.jax_arrays import (
+    ArrayReader,
+    buffer_arrays,
+    choose_elements,
+    norms,
+)
+from functrain.parity._recording.windows import GradientSums, Window, windows_of
 from functrain.parity._recording.writer import DEFAULT_BUDGET, Writer
+from functrain.parity._sampling import buffers_to_keep
 from functrain.parity._trace import Array, Step
 from functrain.train import Trainer, TrainerState
+
+_Pair = tuple[PyTree, PyTree]
+
+
+@dataclass
+class _Call:
+    """The arguments of `JaxRecorder.add`, and what only a trainer tells."""
+
+    params: _Pair
+    grads: PyTree
+    loss: ArrayLike | None
+    optimizer: optax.GradientTransformation | None
+    opt_state: _Pair | None
+    ema: _Pair | None
+    buffers: _Pair | None
+    loss_scale: ArrayLike | None
+    skipped: ArrayLike
+    dtype: DTypeLike | None
+    pending_calls: int = 0
+    """How many calls were in the window of `accumulate=k` before this one."""
+    updates: bool = True
+    """Whether this call closed that window."""
+    is_random: bool = False
+
+
+@dataclass
+class _Update:
+    """What the calls that make one update have gathered."""
+
+    is_whole: bool
+    """Whether the first of these calls was recorded too."""
+    ema_before: dict[str, Array] = field(default_factory=dict)
+    buffers_before: dict[str, Array] = field(default_factory=dict)
+    losses: list[float | None] = field(default_factory=list)
+    skipped: bool = False
+    precision: str = "float32"
 
 
 class JaxRecorder:
     """What `record_jax` yields. Use `step` with a trainer, and `add` in a loop of your own."""
 
-    def __init__(self, writer: Writer, leaves: Selector) -> None:
-        self._writer, self._leaves, self._started = writer, leaves, False
+    def __init__(
+        self, writer: Writer, leaves: Selector, mapping: NameMapping | None, whole: Selector | None
+    ) -> None:
+        self._writer, self._leaves, self._mapping, self._whole = writer, leaves, mapping, whole
+        self._reader = ArrayReader({}, {})
+        self._started = False
+        self._buffer_names: list[str] = []
+        self._update: _Update | None = None
+        self._sums = GradientSums()
+        self._is_random: dict[Trainer, bool] = {}
 
     def step(
         self, trainer: Trainer, state: TrainerState, batch: PyTree
     ) -> tuple[TrainerState, dict[str, Any]]:
-        """`trainer.step(state, batch)`, jitted and recorded. It keeps the first average only."""
+        """`trainer.step(state, batch)`, jitted and recorded. It keeps the first average only.
+
+        Args:
+            trainer: From `make_trainer`.
+            state: Its state, which is not donated.
+            batch: The second argument of the loss.
+        """
         after, metrics, grads = _step_with_gradients(trainer, state, batch)
-        several = isinstance(trainer._updater.ema_decay, tuple)
-        self.add(
+        if trainer not in self._is_random:
+            traced = _step_with_gradients.trace(trainer, state, batch)
+            self._is_random[trainer] = _draws_random_numbers(traced.jaxpr.jaxpr)
+        ema = None if state.ema is None else (state.ema, after.ema)
+        if isinstance(trainer._updater.ema_decay, tuple):
+            ema = state.ema[0], after.ema[0]
+        # The calls' weights are not kept, so the loss of their whole window is not known.
+        is_weighted = state.window is not None and trainer._objective.weigh is not None
+        call = _Call(
             (state.params, after.params),
             grads,
-            loss=metrics["loss"],
+            loss=None if is_weighted else metrics["loss"],
             optimizer=trainer.optimizer,
             opt_state=(state.opt_state, after.opt_state),
-            ema=None
-            if state.ema is None
-            else tuple(s.ema[0] if several else s.ema for s in (state, after)),
+            ema=ema,
+            buffers=None if state.buffers is None else (state.buffers, after.buffers),
             loss_scale=None if state.loss_scale is None else metrics["loss_scale"],
             skipped=metrics["skipped"],
             dtype=trainer._objective.dtype,
+            pending_calls=int(state.pending_calls),
+            updates=not after.pending_calls,
+            is_random=self._is_random[trainer],
         )
+        self._add(call)
         return after, metrics
 
     def add(
@@ -53,84 +126,216 @@ class JaxRecorder:
         params: tuple[PyTree, PyTree],
         grads: PyTree,
         *,
-        loss: Any = None,
+        loss: ArrayLike | None = None,
         optimizer: optax.GradientTransformation | None = None,
-        opt_state: tuple[Any, Any] | None = None,
+        opt_state: tuple[PyTree, PyTree] | None = None,
         ema: tuple[PyTree, PyTree] | None = None,
-        loss_scale: Any = None,
-        skipped: Any = False,
-        dtype: Any = None,
+        loss_scale: ArrayLike | None = None,
+        skipped: ArrayLike = False,
+        dtype: DTypeLike | None = None,
+        buffers: tuple[PyTree, PyTree] | None = None,
     ) -> None:
-        """Record one update. `params`, `opt_state` and `ema` are pairs: before it, and after.
+        """Record one call of the optimizer. Each pair holds the value before it, and after.
 
-        `grads` are unscaled and accumulated, and clipped or not. With one of functrain's
-        optimizers and its `opt_state`, the rate and the moments are kept too. `dtype` is that of
-        the forward pass, if it is narrower than the weights'.
+        Args:
+            params: The pair of weights.
+            grads: The gradients that the optimizer got: unscaled, and clipped or not.
+            loss: The loss.
+            optimizer: With `opt_state`, it gives the rate, hyperparameters and moments; of plain
+                optax, only Adam's moments. The calls of an `optim.accumulate` make one step.
+            opt_state: The pair of the optimizer's states.
+            ema: The pair of averaged weights.
+            loss_scale: The scale that the backward pass used.
+            skipped: Whether the update was left out as not finite.
+            dtype: That of the forward pass, if it is narrower than the weights'.
+            buffers: The pair of buffers, such as linen's `batch_stats`.
         """
-        for name, pair in (("params", params), ("opt_state", opt_state), ("ema", ema)):
+        pairs = {"params": params, "opt_state": opt_state, "ema": ema, "buffers": buffers}
+        for name, pair in pairs.items():
             if pair is not None and (type(pair) is not tuple or len(pair) != 2):
                 raise TypeError(
                     f"{name} must be a pair (before, after), got a {type(pair).__name__}"
                 )
         if (optimizer is None) != (opt_state is None):
             raise ValueError("give both optimizer and opt_state, or neither")
-        floating = flatten(params[0]).floating()
-        chosen = floating.select(self._leaves, "leaves")
-        if not self._started:
-            copies = 2 + 2 * (optimizer is not None) + (ema is not None)
-            size = sum(np.size(leaf) * dtype_of(leaf).itemsize for leaf in chosen.values())
-            self._writer.start("jax", {n: np.shape(x) for n, x in floating.items()}, copies * size)
-            self._started = True
-
-        def arrays(tree: PyTree, what: str, none_ok: bool = False) -> dict[str, Array]:
-            found = chosen.match(tree, what, none_ok=none_ok)
-            return {name: np.array(x, dtype_of(x)) for name, x in found.items()}
-
-        if self._writer.wanted:
-            given = arrays(grads, "grads", none_ok=True)
-            dtypes = (
-                [x.dtype for x in given.values()]
-                if dtype is None
-                else [checks.floating_dtype("dtype", dtype)]
+        self._add(
+            _Call(
+                params, grads, loss, optimizer, opt_state, ema, buffers, loss_scale, skipped, dtype
             )
-            step = Step(
-                self._writer.number,
-                grads={name: given.get(name) for name in chosen},
-                weights_before=arrays(params[0], "params"),
-                weights=arrays(params[1], "params after the step"),
-                loss=None if loss is None else float(loss),
-                loss_scale=None if loss_scale is None else float(loss_scale),
-                skipped=bool(skipped),
-                precision=min(dtypes, key=lambda d: d.itemsize, default=np.dtype("float32")).name,
-            )
-            if ema is not None:
-                step.ema_before, step.ema = (arrays(one, "ema") for one in ema)
-            if opt_state is not None:
-                _add_optimizer(step, optimizer, opt_state, params[0])
-            self._writer.write(step)
-        self._writer.number += 1
-
-
-def _add_optimizer(step: Step, optimizer: Any, states: tuple[Any, Any], params: PyTree) -> None:
-    stage = as_stage(optimizer, "optimizer")
-    trained = trained_leaves(stage, params)
-    if any(part.window > 1 for part in parts(stage, states[0], trained)):
-        raise ValueError(
-            "a trace has one step for each update, so it cannot follow optim.accumulate. Use the "
-            "trainer's microbatches, or add each window's gradients without an optimizer."
         )
-    step.state_before, step.state = (
-        slots_of(optimizer, one, params, step.weights) for one in states
-    )
-    options = options_of(optimizer, states[0], params)
-    step.options = {name: options[name] for name in step.weights if name in options}
+
+    def _add(self, call: _Call) -> None:
+        leaves = flatten(call.params[0]).floating()
+        chosen = leaves.select(self._leaves, "leaves")
+        optimizer_parts, windows = _outline(call)
+        if not self._started:
+            self._start(call, leaves, chosen, optimizer_parts)
+
+        waiting, pending = _open_windows(optimizer_parts, windows)
+        pending += call.pending_calls
+        if self._update is not None and not pending:
+            self._next_step()  # `flush` has made an update, which counts but is not recorded
+        trained = sum(len(part.params) for part in optimizer_parts)
+        closes = call.updates and (not waiting or len(waiting) < trained)
+
+        is_wanted = self._writer.wants(self._writer.number)
+        if self._update is None:
+            self._update = self._new_update(call, chosen, is_wanted and not pending)
+        if is_wanted:
+            grads = self._gather(call, self._update, chosen, windows)
+            if closes:
+                step = self._step(call, self._update, chosen.without(waiting), grads)
+                self._add_optimizer(step, call, optimizer_parts)
+                self._writer.write(step)
+        else:
+            self._sums.forget()
+        if closes:
+            self._next_step()
+
+    def _start(self, call: _Call, leaves: Leaves, chosen: Leaves, own_parts: list[Part]) -> None:
+        shapes = {name: np.shape(leaf) for name, leaf in leaves.items()}
+        elements, sample = {}, self._writer.sample
+        if sample is not None:
+            elements = choose_elements(
+                leaves, chosen, own_parts, sample, self._mapping, self._whole
+            )
+        self._reader = ArrayReader(shapes, elements)
+        buffers = {} if call.buffers is None else buffer_arrays(call.params[0], call.buffers[0])
+        buffer_shapes = {name: np.shape(buffer) for name, buffer in buffers.items()}
+        self._buffer_names = buffers_to_keep(buffer_shapes, sample)
+
+        copies = 2 + 2 * (call.optimizer is not None) + (call.ema is not None)
+        size = 0
+        for name, leaf in chosen.items():
+            size += copies * self._reader.size(name) * dtype_of(leaf).itemsize
+        for name in self._buffer_names:
+            size += np.size(buffers[name]) * dtype_of(buffers[name]).itemsize
+        self._writer.start("jax", shapes, size, elements, buffer_shapes)
+        self._started = True
+
+    def _next_step(self) -> None:
+        self._writer.number += 1
+        self._update = None
+
+    def _new_update(self, call: _Call, chosen: Leaves, is_whole: bool) -> _Update:
+        update = _Update(is_whole)
+        if is_whole and call.ema is not None:
+            update.ema_before = self._reader.copies(chosen.match(call.ema[0], "ema"))
+        if is_whole and call.buffers is not None:
+            update.buffers_before = self._buffers(call.params[0], call.buffers[0])
+        return update
+
+    def _buffers(self, params: PyTree, buffers: PyTree) -> dict[str, Array]:
+        arrays = buffer_arrays(params, buffers)
+        return {name: np.array(arrays[name], dtype_of(arrays[name])) for name in self._buffer_names}
+
+    def _gather(
+        self, call: _Call, update: _Update, chosen: Leaves, windows: list[Window]
+    ) -> Arrays:
+        """Add the call to `update`, and return the gradients that now reach the rules."""
+        grads = chosen.match(call.grads, "grads", none_ok=True)
+        update.losses.append(None if call.loss is None else float(np.asarray(call.loss)))
+        update.skipped |= bool(call.skipped)
+        update.precision = _precision(call.dtype, grads)
+        if not call.updates:
+            return {}
+        handed_on = dict(grads)
+        for window in windows:
+            for name in window.leaves:
+                handed_on.pop(name, None)
+            handed_on |= self._sums.add(window, chosen, grads)
+        return handed_on
+
+    def _step(self, call: _Call, update: _Update, stepped: Leaves, grads: Arrays) -> Step:
+        reader = self._reader
+        step = Step(
+            self._writer.number,
+            grads=dict.fromkeys(stepped) | reader.copies(grads),
+            weights_before=reader.copies(dict(stepped)),
+            weights=reader.copies(stepped.match(call.params[1], "params after the step")),
+            loss_scale=None if call.loss_scale is None else float(np.asarray(call.loss_scale)),
+            skipped=update.skipped,
+            precision=update.precision,
+            backward_passes=len(update.losses),
+            random="the step" if call.is_random else None,
+        )
+        losses = [loss for loss in update.losses if loss is not None]
+        if update.is_whole and len(losses) == len(update.losses):
+            step.loss = sum(losses) / len(losses)
+            step.losses = losses if len(losses) > 1 else []
+        if update.ema_before and call.ema is not None:
+            step.ema_before = update.ema_before
+            step.ema = reader.copies(stepped.match(call.ema[1], "ema"))
+        if update.buffers_before and call.buffers is not None:
+            step.buffers_before = update.buffers_before
+            step.buffers = self._buffers(call.params[1], call.buffers[1])
+        if self._writer.sample is not None:
+            step.grad_norms = norms(grads)
+        if self._writer.wants_weight_norms:
+            step.weight_norms = norms(dict(stepped))
+        return step
+
+    def _add_optimizer(self, step: Step, call: _Call, own_parts: list[Part]) -> None:
+        if call.opt_state is None:
+            return
+        fields = adam_fields(own_parts)
+        before, after = (
+            slots_of(call.optimizer, state, call.params[0], step.weights, fields)
+            for state in call.opt_state
+        )
+        step.state_before, step.state = self._reader.states(before), self._reader.states(after)
+        options = options_of(own_parts)
+        step.options = {name: options[name] for name in step.weights if name in options}
+        for part in own_parts:
+            names = part.params.only(step.weights)
+            step.position |= dict.fromkeys(names, position_of(part, fields))
 
 
-def _unjitted_step(trainer: Trainer, state: TrainerState, batch: PyTree) -> tuple[Any, Any, PyTree]:
-    after, metrics, grads = trainer._step_and_gradients(state, batch)
-    grads = (
-        jax.tree.map(widen, grads) if state.loss_scale is None else state.loss_scale.unscale(grads)
-    )
+def _outline(call: _Call) -> tuple[list[Part], list[Window]]:
+    """The optimizer's parts and windows, as they stand before the call."""
+    if call.opt_state is None:
+        return [], []
+    stage = as_stage(call.optimizer, "optimizer")
+    trained, state = trained_leaves(stage, call.params[0]), call.opt_state[0]
+    return list(parts(stage, state, trained)), list(windows_of(stage, state, trained))
+
+
+def _open_windows(optimizer_parts: list[Part], windows: list[Window]) -> tuple[set[str], int]:
+    """The leaves that this call leaves waiting, and the calls since any leaf was last updated."""
+    waiting: set[str] = set()
+    for window in windows:
+        if not window.closes:
+            waiting.update(window.leaves)
+    trained = sum(len(part.params) for part in optimizer_parts)
+    if sum(len(window.leaves) for window in windows) < trained:
+        return waiting, 0  # some leaves are updated at every call
+    return waiting, min((window.calls for window in windows), default=0)
+
+
+def _precision(dtype: DTypeLike | None, grads: Arrays) -> str:
+    if dtype is not None:
+        return str(checks.floating_dtype("dtype", dtype).name)
+    dtypes = [dtype_of(grad) for grad in grads.values()]
+    return min(dtypes, key=lambda one: one.itemsize, default=np.dtype("float32")).name
+
+
+def _draws_random_numbers(jaxpr: Jaxpr) -> bool:
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "random_bits":
+            return True
+        if any(map(_draws_random_numbers, jaxprs_in_params(equation.params))):
+            return True
+    return False
+
+
+def _unjitted_step(
+    trainer: Trainer, state: TrainerState, batch: PyTree
+) -> tuple[TrainerState, dict[str, Any], PyTree]:
+    after, metrics, scaled = trainer._step_and_gradients(state, batch)
+    if state.loss_scale is None:
+        grads = jax.tree.map(widen, scaled)
+    else:
+        grads = state.loss_scale.unscale(scaled)
     return after, metrics, flatten(state.params).build(grads)
 
 
@@ -146,12 +351,29 @@ def record_jax(
     first_step: int = 0,
     max_bytes: int = DEFAULT_BUDGET,
     overwrite: bool = False,
+    sample: int | None = None,
+    whole: Selector | None = None,
+    mapping: NameMapping | None = None,
 ) -> Iterator[JaxRecorder]:
-    """Write a trace of a JAX loop to the folder `path`. The options are those of `record_torch`.
+    """Write a trace of a JAX loop to the folder `path`.
+
+    Args:
+        path: The folder to make.
+        steps: How many updates to keep, or which, such as `range(100, 110)`.
+        leaves: Selects the parameters to keep.
+        first_step: The number of the first update, for a recording that starts in mid-run.
+        max_bytes: Recording stops here, with a warning. The run goes on.
+        overwrite: Replace a trace at `path`.
+        sample: Keep this many elements of each of torch's tensors, and each leaf's norm.
+        whole: Selects leaves to keep whole in spite of `sample`. By default, a rule that needs
+            whole leaves, such as Muon, keeps two small ones.
+        mapping: As for `interop.export_weights`. `sample` needs it to find torch's elements in
+            leaves that are stacked, joined or split, or that have a layout of their own.
 
     >>> from functrain import make_trainer, optim
     >>> trainer = make_trainer(lambda w, x: w * x, optim.sgd(0.1))
     >>> with record_jax(getfixture("tmp_path")) as recorder:
     ...     state, metrics = recorder.step(trainer, trainer.init(jnp.ones(())), 2.0)
     """
-    yield JaxRecorder(Writer(path, steps, first_step, max_bytes, overwrite), leaves)
+    writer = Writer(path, steps, first_step, max_bytes, overwrite, sample)
+    yield JaxRecorder(writer, leaves, mapping, whole)

@@ -2,7 +2,7 @@
 
 import warnings
 import zlib
-from collections.abc import Container, Mapping, Sized
+from collections.abc import Container, Mapping, Sequence, Sized
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +11,18 @@ import numpy as np
 
 from functrain import checkpoint
 from functrain._base import checks
+from functrain._base.types import Shape
 from functrain._storage.files import StrPath, local_path
-from functrain.parity._trace import HEADER, STARTS, STEP_FILE, VERSION, Step, encode
+from functrain.parity._trace import (
+    ELEMENTS,
+    HEADER,
+    STARTS,
+    STEP_FILE,
+    VERSION,
+    Array,
+    Step,
+    encode,
+)
 
 DEFAULT_BUDGET = 10 * 2**30
 
@@ -27,7 +37,9 @@ class Writer:
         first_step: int,
         max_bytes: int,
         overwrite: bool,
+        sample: int | None,
     ) -> None:
+        self.sample = None if sample is None else checks.integer("sample", sample, at_least=1)
         self._path = local_path(path)
         self._budget = checks.integer("max_bytes", max_bytes)
         self.number = checks.integer("first_step", first_step)
@@ -46,11 +58,20 @@ class Writer:
                     f"{path} already holds a trace. To replace it, pass overwrite=True."
                 )
 
-    def start(self, framework: str, shapes: Mapping[str, Any], bytes_per_step: int) -> None:
+    def start(
+        self,
+        framework: str,
+        shapes: Mapping[str, Shape],
+        bytes_per_step: int,
+        elements: Mapping[str, Array],
+        buffer_shapes: Mapping[str, Shape],
+        frozen: Sequence[str] = (),
+    ) -> None:
+        """Write the header. `Trace` explains its fields."""
         if bytes_per_step > self._budget:
             raise ValueError(
                 f"one step takes about {bytes_per_step:,} bytes, more than max_bytes="
-                f"{self._budget:,}. Raise it, or record fewer leaves."
+                f"{self._budget:,}. Raise it, record fewer leaves, or pass sample=1024."
             )
         if isinstance(self._steps, Sized) and len(self._steps) * bytes_per_step > self._budget:
             warnings.warn(
@@ -61,12 +82,28 @@ class Writer:
         for file in self._path.glob("step_*"):
             if STEP_FILE.fullmatch(file.name):
                 file.unlink()
-        self._header = {"version": VERSION, "framework": framework, "shapes": shapes, "gaps": []}
+        self._header = {
+            "version": VERSION,
+            "framework": framework,
+            "shapes": shapes,
+            "buffers": buffer_shapes,
+            "frozen": frozen,
+            "sample": self.sample,
+            "gaps": [],
+        }
         checkpoint.write_json(self._path / HEADER, self._header)
+        (self._path / ELEMENTS).unlink(missing_ok=True)
+        if self.sample:
+            checkpoint.save(self._path / ELEMENTS, dict(elements))
+            self._written = (self._path / ELEMENTS).stat().st_size
+
+    def wants(self, number: int) -> bool:
+        return not self._stopped and (self._steps is None or number in self._steps)
 
     @property
-    def wanted(self) -> bool:
-        return not self._stopped and (self._steps is None or self.number in self._steps)
+    def wants_weight_norms(self) -> bool:
+        """They take a pass over all weights, and only the start of a comparison needs them."""
+        return self.sample is not None and self._last_stored is None
 
     def write(self, step: Step) -> None:
         """A failure stops the recording with a warning, and never the run."""
@@ -80,15 +117,17 @@ class Writer:
                 checkpoint.save(file, stored)
                 size = file.stat().st_size  # with its header
         except OSError as error:
-            return self._stop(step, str(error))
+            self._stop(step, str(error))
+            return
         self._written += size
         if self._written > self._budget:
             file.unlink(missing_ok=True)
-            return self._stop(step, f"it would pass max_bytes={self._budget:,}")
+            self._stop(step, f"it would pass max_bytes={self._budget:,}")
+            return
         for end in STARTS.values():
-            self._digests |= {(end, name): _digest(x) for name, x in getattr(step, end).items()}
+            for name, value in getattr(step, end).items():
+                self._digests[end, name] = _digest(value)
         self._last_stored = step.number
-        return None
 
     def _changed(self, starts: dict[str, Any], end: str) -> dict[str, Any]:
         """The starting values that differ from what the last stored step ended with."""

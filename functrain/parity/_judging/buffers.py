@@ -1,0 +1,103 @@
+"""Judging what the forward pass does to the buffers, such as BatchNorm's running statistics."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from functrain.parity._explaining.statistics import CONVENTIONS, Statistic, statistics_cause
+from functrain.parity._measure import (
+    Difference,
+    Explanation,
+    beyond_rounding,
+    difference,
+    norm,
+    ratio,
+    wide,
+)
+from functrain.parity._trace import Array, Step
+
+_MEAN, _VARIANCE = "running_mean", "running_var"
+
+
+def judge_buffers(a: Step, b: Step, allowed: float, shift: float) -> Iterator[Difference]:
+    """`allowed` is the forward pass's relative error, and `shift` how far a mean may be off.
+
+    A bias before a BatchNorm has a gradient of pure noise, which Adam turns into whole steps. It
+    drifts apart in two right runs, and nothing but the running mean shows it.
+    """
+    for name in a.buffers:
+        if name not in b.buffers:
+            continue
+        share, expected = _share(a, name), a.buffers[name]
+        if share < 1:
+            if not np.isfinite(expected).all():  # torch keeps a NaN for good; a trainer does not
+                continue
+            # What the reference would hold, had it started from the port's value.
+            head_start = wide(b.buffers_before[name]) - wide(a.buffers_before[name])
+            expected = (wide(expected) + (1 - share) * head_start).astype(expected.dtype)
+        error = beyond_rounding(expected, b.buffers[name], _finite(b.buffers_before[name]))
+        yield difference(
+            "buffers",
+            name,
+            ratio(error, share * _tolerance(a, name, allowed, shift)),
+            expected,
+            b.buffers[name],
+            partial(_explain, a, b, name, allowed, shift),
+            allowed,
+        )
+
+
+def _share(step: Step, name: str) -> float:
+    """How much of the buffer the step replaced. Without a known momentum, all of it may be new."""
+    layer, _, field = name.rpartition(".")
+    if field in (_MEAN, _VARIANCE) and layer in step.batch_norms:
+        return step.batch_norms[layer]["share"] or 1.0
+    return 1.0
+
+
+def _taken_in(step: Step, name: str) -> Array:
+    """The batch's own statistic."""
+    share = _share(step, name)
+    before = _finite(step.buffers_before[name]).astype(np.float64)
+    return (_finite(step.buffers[name]) - (1 - share) * before) / share
+
+
+def _finite(array: Array) -> Array:
+    """A running minimum, for one, starts at infinity."""
+    return np.nan_to_num(wide(array), posinf=0, neginf=0)
+
+
+def _statistics_of(step: Step, name: str) -> tuple[str, str] | None:
+    """The names of the mean and the variance, if `name` is one of such a pair."""
+    prefix = name.removesuffix(name.rpartition(".")[2])
+    pair = prefix + _MEAN, prefix + _VARIANCE
+    return pair if name in pair and set(pair) <= step.buffers.keys() else None
+
+
+def _tolerance(step: Step, name: str, allowed: float, shift: float) -> float:
+    pair = _statistics_of(step, name)
+    if pair is None:
+        return allowed * norm(_taken_in(step, name))
+    mean, variance = _taken_in(step, pair[0]), np.abs(_taken_in(step, pair[1]))
+    if name == pair[1]:
+        return allowed * norm(variance + 0.01 * mean**2)  # flax subtracts the mean's square
+    # A mean can cancel to nothing, but its rounding follows the spread of the values.
+    return allowed * norm(np.sqrt(mean**2 + variance)) + shift * math.sqrt(mean.size)
+
+
+def _explain(a: Step, b: Step, name: str, allowed: float, shift: float) -> Explanation:
+    pair, layer = _statistics_of(a, name), name.rpartition(".")[0]
+    if pair is None or _statistics_of(b, name) is None:
+        return Explanation()
+    if layer not in a.batch_norms:
+        if np.array_equal(a.buffers[name], a.buffers_before[name]):
+            return Explanation("the running statistics move here, and stay as they are there")
+        return Explanation(notes=(CONVENTIONS,))
+
+    def statistic(name: str) -> Statistic:
+        tolerance = _tolerance(a, name, allowed, shift)
+        return Statistic(_taken_in(a, name), b.buffers_before[name], b.buffers[name], tolerance)
+
+    return statistics_cause(a.batch_norms[layer], statistic(pair[0]), statistic(pair[1]))

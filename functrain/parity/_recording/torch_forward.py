@@ -1,0 +1,123 @@
+"""What a trace keeps of a torch model's forward passes: precision, buffers and randomness."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+from functrain._base.extras import require
+from functrain.parity._recording.torch_arrays import Tensor, whole_copy
+from functrain.parity._sampling import buffers_to_keep
+from functrain.parity._trace import Array, Step
+
+Module = Any
+
+
+class ForwardWatcher:
+    def __init__(self, model: Module, parameters: Mapping[str, Tensor], sample: int | None) -> None:
+        self._torch = require("torch", "torch")
+        self._root: Module = _inner_model(model, parameters)
+        self._first_parameter: Tensor = next(iter(parameters.values()), None)
+        self._names: dict[int, str] = {}
+        self.buffer_shapes = {}
+        if self._root is not None:
+            self._names = {id(module): name for name, module in self._root.named_modules()}
+            for name, buffer in _stored_buffers(self._root).items():
+                self.buffer_shapes[name] = tuple(buffer.shape)
+        self._kept = buffers_to_keep(self.buffer_shapes, sample)
+        self.precision: str | None = None
+        self._is_on = self._has_run = False
+        self._buffers_before: dict[str, Array] = {}
+        self._batch_norms: dict[str, dict[str, float]] = {}
+        self._random: str | None = None
+        self._generator_states: dict[int, Tensor] = {}
+
+    @property
+    def bytes_per_step(self) -> int:
+        return sum(self._root.get_buffer(name).nbytes for name in self._kept)
+
+    def hook(self, stack: contextlib.ExitStack) -> None:
+        if self._root is None:
+            return
+        # Global, since a hook on the model would be copied and pickled along with it.
+        registry = self._torch.nn.modules.module
+        stack.callback(registry.register_module_forward_pre_hook(self._before).remove)
+        stack.callback(registry.register_module_forward_hook(self._after).remove)
+
+    def begin(self, is_wanted: bool) -> None:
+        """The forward passes from here on belong to the next step."""
+        self._is_on, self._has_run = is_wanted, False
+        # For a compiled model, whose passes no hook sees.
+        self._buffers_before = self._buffers() if is_wanted else {}
+        self._batch_norms, self._random = {}, None
+
+    def add_to(self, step: Step) -> None:
+        if self._is_on:
+            step.buffers_before, step.buffers = self._buffers_before, self._buffers()
+            step.batch_norms, step.random = self._batch_norms, self._random
+
+    def _buffers(self) -> dict[str, Array]:
+        return {name: whole_copy(self._root.get_buffer(name)) for name in self._kept}
+
+    def _before(self, module: Module, args: tuple[object, ...]) -> None:
+        if self._torch.compiler.is_compiling() or not self._is_on or id(module) not in self._names:
+            return
+        if not self._has_run:  # the loop may have loaded a checkpoint since `begin`
+            self._buffers_before, self._has_run = self._buffers(), True
+        is_batch_norm = isinstance(module, self._torch.nn.modules.batchnorm._BatchNorm)
+        if is_batch_norm and module.training and module.track_running_stats and args:
+            self._note_batch_norm(module, args[0])
+        if not self._torch.is_grad_enabled():  # an evaluation between two steps
+            return
+        device = self._first_parameter.device.type
+        if self.precision is None and self._torch.is_autocast_enabled(device):
+            self.precision = dtype_name(self._torch.get_autocast_dtype(device))
+        if self._random is None:
+            self._generator_states[id(module)] = self._generator_state()
+
+    def _after(self, module: Module, args: object, output: object) -> None:
+        """The first module to return with the generator moved is the innermost that drew."""
+        if self._torch.compiler.is_compiling():
+            return
+        before = self._generator_states.pop(id(module), None)
+        if before is None or self._random is not None or before.equal(self._generator_state()):
+            return
+        name, kind = self._names[id(module)], type(module).__name__
+        self._random = f"{name!r} ({kind})" if name else f"the model ({kind})"
+
+    def _generator_state(self) -> Tensor:
+        device = self._first_parameter.device
+        if device.type == "cpu":
+            return self._torch.get_rng_state()
+        return self._torch.get_device_module(device).get_rng_state(device)
+
+    def _note_batch_norm(self, module: Module, batch: Tensor) -> None:
+        momentum = module.momentum
+        if momentum is None:  # the plain mean of all batches
+            momentum = 1 / (int(module.num_batches_tracked) + 1)
+        layer = self._batch_norms.setdefault(self._names[id(module)], {"share": 0.0, "passes": 0})
+        layer["share"] += momentum * (1 - layer["share"])
+        layer["passes"] += 1
+        layer["count"] = batch.numel() // module.num_features
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _inner_model(model: Module, parameters: Mapping[str, Tensor]) -> Module | None:
+    """The module that gives the parameters their names, inside wrappers such as DDP."""
+    if isinstance(model, Mapping) or not parameters:
+        return None
+    outer_name, _ = next(model.named_parameters())
+    wrappers = outer_name.removesuffix(next(iter(parameters)))
+    return model.get_submodule(wrappers.removesuffix("."))
+
+
+def _stored_buffers(model: Module) -> dict[str, Tensor]:
+    """The floating buffers that a `state_dict` holds. The others are caches."""
+    buffers = {}
+    for layer, module in model.named_modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if buffer.is_floating_point() and name not in module._non_persistent_buffers_set:
+                buffers[f"{layer}.{name}" if layer else name] = buffer
+    return buffers
