@@ -6,7 +6,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from functrain import make_trainer, optim, parity
+from functrain import make_trainer, optim, parity, schedules
 from functrain.parity._trace import Trace
 from parity_tests.helpers.small_loops import (
     RATE,
@@ -113,10 +113,7 @@ def test_a_recording_from_the_middle_of_an_epoch(tmp_path, rule, has_scheduler):
                 scheduler.step()
 
     def port(length):
-        def rate(update):
-            return 0.1 * 0.5 ** (update // length)
-
-        rate.steps_per_epoch = length
+        rate = schedules.per_epoch(schedules.exponential_lr(0.1, 0.5), length)
         return getattr(optim, rule.lower())(rate)
 
     train(range(7))

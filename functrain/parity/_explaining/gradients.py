@@ -42,8 +42,10 @@ def leaf_cause(expected: Array | None, found: Array | None, allowed: float) -> s
     if found is None or not found.any():
         return "it gets no gradient here"
     factor = best_factor([(expected, found)])
-    # Any two single numbers are in proportion.
-    if found.size > 1 and norm(wide(expected) * factor - wide(found)) <= allowed * norm(found):
+    # Any two single numbers are in proportion, and a factor near 1 may be rounding.
+    if found.size == 1 or abs(factor - 1) <= max(1e-2, allowed):
+        return None
+    if norm(wide(expected) * factor - wide(found)) <= allowed * norm(found):
         return f"its gradient is {factor:.4g} times as large here"
     return None
 
@@ -91,8 +93,8 @@ def softmax_rounding(shapes: Mapping[str, Shape], error: float) -> list[str]:
     if classes < _MANY_CLASSES or not 0 < error <= classes * epsilon("float32"):
         return []
     return [
-        f"a difference this small can also be torch's own rounding, in a float32 softmax over "
-        f"{classes:,} classes. To rule that out, compute torch's loss from logits.double()"
+        f"a difference this small can also be the rounding of a float32 softmax over {classes:,} "
+        "classes. Most of it goes if torch's loss is computed from logits.double()"
     ]
 
 
