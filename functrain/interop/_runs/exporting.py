@@ -226,7 +226,7 @@ def _put_scale(run: SavedRun, state: TrainerState) -> None:
     for found in run.scalers:
         kind = DynamicScale if isinstance(found.value, Mapping) else LogScale
         if isinstance(state.loss_scale, kind):
-            found.replace_with(export_loss_scale(state.loss_scale))  # type: ignore[arg-type]
+            found.replace_with(export_loss_scale(state.loss_scale))
         else:
             message = f"the trainer has no {kind.__name__}, so {found.place} stays as it was"
             warnings.warn(message, stacklevel=3)

@@ -31,14 +31,14 @@ class Mapped:
 
     def __init__(self, run: SavedRun, like: Model, mapping: NameMapping | None, ties: Ties) -> None:
         if run.holds_adapters:
-            trial = Translation(like.params, mapping, is_whole_model=False)
+            trial = Translation(like.as_tree(), mapping)
             run.spell_like(lambda name: trial.first_name(name) is not None)
         self._run = run
         rooted_ties = {f"params.{a}": f"params.{b}" for a, b in (ties or {}).items()}
         self.mapping = resolve_mapping(
             like.as_tree(), mapping, state_dict=run.weights(), ties=rooted_ties
         )
-        self.params = Translation(like.params, self.mapping, is_whole_model=False)
+        self.params = Translation(like.params, self.mapping)
         self._whole = Translation(like.as_tree(), self.mapping)
 
     def is_buffer(self, name: str) -> bool:

@@ -14,7 +14,7 @@ from parity_tests.helpers.tiny_run import BATCHES, advanced, assert_same_end, li
 
 
 def run_two_ranks(folder, *checkpoint):
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     command = [sys.executable, PROCESSES / "fsdp_run.py", folder]
     ranks = [subprocess.Popen([*command, rank, *checkpoint], env=environment) for rank in "01"]
     try:

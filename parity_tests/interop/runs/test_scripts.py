@@ -38,6 +38,11 @@ def update(model, optimizer, step, clip=math.inf):
     optimizer.step()
 
 
+def set_rate(optimizer, rate):
+    for group in optimizer.param_groups:
+        group["lr"] = rate
+
+
 def cross(script, tmp_path, first, last, **keywords):
     """`script(path, resume)` saves at `first`, and returns its trained state_dicts."""
     saved, back = tmp_path / "saved.pt", tmp_path / "back.pt"
@@ -123,23 +128,12 @@ def test_nanogpt(tmp_path, saved_at, late):
             optimizer.load_state_dict(saved["optimizer"])
             first = saved["iter_num"]
         for step in range(first, 15):
-            for lateness in (late, 0):
-                for group in optimizer.param_groups:
-                    group["lr"] = rate(step - lateness)
-                if step == saved_at and lateness == late:
-                    weights = {f"_orig_mod.{k}": v for k, v in model.state_dict().items()}
-                    saved = {
-                        "model": weights,
-                        "optimizer": optimizer.state_dict(),
-                        "iter_num": step,
-                    }
-                    torch.save(
-                        {**saved, "best_val_loss": torch.tensor(1.0), "config": config}, path
-                    )
-                    if late:
-                        continue
-                if lateness == 0:
-                    break
+            set_rate(optimizer, rate(step - late))
+            if step == saved_at:
+                weights = {f"_orig_mod.{k}": v for k, v in model.state_dict().items()}
+                saved = {"model": weights, "optimizer": optimizer.state_dict(), "iter_num": step}
+                torch.save({**saved, "best_val_loss": torch.tensor(1.0), "config": config}, path)
+            set_rate(optimizer, rate(step))
             update(model, optimizer, step, 1.0)
         return [model.state_dict()]
 
@@ -176,10 +170,9 @@ def adam(model):
 
 
 def by_layer(model):
-    groups = [{"params": model.head.parameters(), "lr": 0.1}, {"params": model.q.parameters()}]
-    return torch.optim.NAdam(
-        [{**groups[0]}, {"params": [*model.q.parameters(), *model.k.parameters()]}], 0.01
-    )
+    body = [*model.q.parameters(), *model.k.parameters()]
+    groups = [{"params": model.head.parameters(), "lr": 0.1}, {"params": body}]
+    return torch.optim.NAdam(groups, 0.01)
 
 
 SCHEDULERS = {

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import TypeAlias
 
 from functrain._storage.files import StrPath, local_path
-from functrain._torch_files import distributed, loading, own_format
+from functrain._torch_files import loading, own_format
+from functrain._torch_files.distributed import is_checkpoint
 from functrain.interop._runs.saved_run import SavedRun
 from functrain.interop._runs.sources.accelerate import AccelerateRun
 from functrain.interop._runs.sources.distributed import DistributedRun
@@ -43,7 +44,7 @@ def _read(given: StrPath) -> SavedRun:
         for folder_kind in _FOLDERS:
             if folder_kind.is_one(path):
                 return folder_kind(path)
-        if not distributed.is_checkpoint(path):
+        if not is_checkpoint(path):
             names = sorted(entry.name for entry in path.iterdir())[:10]
             raise ValueError(
                 f"{path} is no checkpoint of a Hugging Face Trainer, of accelerate or of "
