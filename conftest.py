@@ -23,10 +23,12 @@ sys.modules["torchvision._meta_registrations"] = types.ModuleType("_meta_registr
 ROOT = Path(__file__).parent
 # The long sweeps, which `make test-slow` runs so that `make test` stays under ten minutes.
 SLOW = {
+    "test_accelerate",
     "test_autocast_parity",
     "test_correct_ports",
     "test_extremes",
     "test_hosts",
+    "test_lightning",
     "test_mistakes",
     "test_models_sweep",
     "test_notebooks",
@@ -35,6 +37,8 @@ SLOW = {
     "test_platforms",
     "test_real_data",
     "test_rules_in_wrappers",
+    "test_timm",
+    "test_transformers",
 }
 # Sweeps of which `make test` runs the cases with these values, and `make test-slow` the others.
 SOME_OPTIMIZERS = ("name", {"adamw", "muon", "sparse_adam", "every wrapper", "plain optax"})

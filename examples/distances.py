@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 StateDict = Mapping[str, Any]
 
 
@@ -15,3 +17,10 @@ def share_of_distance(start: StateDict, unbroken: StateDict, other: StateDict) -
         return math.hypot(*(float((weights[name] - unbroken[name]).norm()) for name in floating))
 
     return distance(other) / distance(start)
+
+
+def change_last_bits(weights: StateDict) -> None:
+    """Move each weight to the next float above or below, as another order of sums would."""
+    for tensor in weights.values():
+        if tensor.is_floating_point():
+            tensor.copy_(tensor.nextafter(tensor + torch.randn_like(tensor)))

@@ -19,7 +19,7 @@ class BatchNorm(nnx.Module):
         self.mean[...] += 0.1 * (mean - self.mean[...])
         self.var[...] += 0.1 * (variance * count / (count - 1) - self.var[...])
         normal: jax.Array = (x - mean) * jax.lax.rsqrt(variance + 1e-5)
-        return normal * self.scale[...] + self.bias[...]  # type: ignore[no-any-return]
+        return normal * self.scale[...] + self.bias[...]
 
 
 def conv(inputs: int, outputs: int, size: int, stride: int, rngs: nnx.Rngs) -> nnx.Conv:

@@ -21,9 +21,11 @@ import torch
 from flax import nnx
 from sklearn.datasets import load_digits
 
-from examples.distances import share_of_distance
+from examples.distances import change_last_bits, share_of_distance
 from examples.resnet import ResNet
 from functrain import interop
+
+Batches = Sequence[tuple[Any, Any]]
 
 MODEL = "resnet18.a1_in1k"
 LEAVES_AFTER, RETURNS_AFTER, EPOCHS = 2, 4, 6
@@ -47,7 +49,7 @@ ARGS = argparse.Namespace(
 )
 
 
-def train(model: Any, batches: Sequence[Any], folder: Path, resume: Path | None = None) -> Any:
+def train(model: Any, batches: Batches, folder: Path, resume: Path | None = None) -> Any:
     """The PyTorch script. It saves after each epoch, and returns the weights and their average."""
     optimizer = timm.optim.create_optimizer_v2(model, **timm.optim.optimizer_kwargs(ARGS))
     first = 0 if resume is None else timm.models.resume_checkpoint(model, str(resume), optimizer)
@@ -70,7 +72,7 @@ def train(model: Any, batches: Sequence[Any], folder: Path, resume: Path | None 
     return model.state_dict(), average.module.state_dict()
 
 
-def through_jax(model: ResNet, batches: Sequence[Any], original: Path, back: Path) -> None:
+def through_jax(model: ResNet, batches: Batches, original: Path, back: Path) -> None:
     graph, like, statistics = nnx.split(model, nnx.Param, nnx.BatchStat)
 
     def loss_fn(params: Any, batch: Any, buffers: Any) -> tuple[jax.Array, Any]:
@@ -93,20 +95,28 @@ def through_jax(model: ResNet, batches: Sequence[Any], original: Path, back: Pat
     print(f"export_run took {time.perf_counter() - began:.1f} s")
 
 
-def main(model: Any, ported: ResNet, batches: Sequence[Any], folder: Path) -> dict[str, float]:
+def main(model: Any, ported: ResNet, batches: Batches, folder: Path) -> dict[str, float]:
     start = copy.deepcopy(model.state_dict())
     unbroken = train(copy.deepcopy(model), batches, folder / "unbroken")
     original = folder / "unbroken" / f"checkpoint-{LEAVES_AFTER - 1}.pth.tar"
     through_jax(ported, batches, original, folder / "back.pth.tar")
     resumed = train(model, batches, folder / "resumed", resume=folder / "back.pth.tar")
-    names = [name for name, _ in model.named_parameters()]
+
+    # ReLUs and max-pooling make rounding grow. This shows by how much, in PyTorch alone.
+    saved = torch.load(original, weights_only=False)
+    change_last_bits(saved["state_dict"])
+    torch.save(saved, folder / "control.pth.tar")
+    control = train(copy.deepcopy(model), batches, folder / "control", folder / "control.pth.tar")
+
+    params = [name for name, _ in model.named_parameters()]
+    buffers = [name for name, _ in model.named_buffers()]
+    compared = {"weights": (0, params), "average": (1, params), "statistics": (0, buffers)}
     shares = {}
-    for what, theirs, ours in zip(("weights", "average"), unbroken, resumed, strict=True):
-        shares[what] = share_of_distance(start, {name: theirs[name] for name in names}, ours)
-    statistics = {name: unbroken[0][name] for name, _ in model.named_buffers()}
-    shares["statistics"] = share_of_distance(start, statistics, resumed[0])
-    for what, share in shares.items():
-        print(f"{what}: {share:.1e} of the distance travelled from the unbroken run's")
+    for what, (index, names) in compared.items():
+        theirs = {name: unbroken[index][name] for name in names}
+        shares[what] = share_of_distance(start, theirs, resumed[index])
+        alone = share_of_distance(start, theirs, control[index])
+        print(f"{what}: {shares[what]:.1e} of the distance travelled; the control: {alone:.1e}")
     return shares
 
 

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from functrain import interop
+
 BATCHES = np.random.default_rng(0).normal(size=(64, 8, 4)).astype(np.float32)
 
 
@@ -51,6 +53,11 @@ def advanced(trainer, state, batches):
     for batch in batches:
         state, _ = step(state, batch)
     return state
+
+
+def assert_at_step(path, step, steps_per_epoch=None):
+    """A script that resumes from an unchanged checkpoint would come to the same end too."""
+    assert f"at step {step}." in interop.trainer_source(path, steps_per_epoch=steps_per_epoch)
 
 
 def assert_same_end(unbroken, resumed, start=None):

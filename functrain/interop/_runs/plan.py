@@ -64,7 +64,8 @@ class Plan:
             factory = self._factory(found)
             for index, group in enumerate(found.value["param_groups"]):
                 rate = self._rate(number, index)
-                self.report.facts.setdefault("rate", Fact(_text(rate.value), rate.source))
+                saved_rate = Fact(f"the file's rate is {plain(group['lr']):g}", rate.source)
+                self.report.facts.setdefault("schedule", saved_rate)
                 calls.append(groups.rule_call(factory, group, rate.value))
         if len(self.run.optimizers) > 1:
             self.report.assume(

@@ -66,7 +66,7 @@ class SavedRun:
         return [(f"{found.place}." if len(every) > 1 else "", found) for found in every]
 
     def weights(self) -> dict[str, HostArray]:
-        merged = {}
+        merged: dict[str, Any] = {}
         for prefix, found in self.models:
             merged |= {self.name_of(prefix + name): value for name, value in found.value.items()}
         return merged

@@ -12,7 +12,8 @@ from functrain._mapping.translation import Translation
 from functrain._torch_files import originals
 from functrain._trees.leaves import refuse
 from functrain.interop._runs.saved_run import SavedRun
-from functrain.interop._weights import export_weights, import_strictly, resolve_mapping
+from functrain.interop._tensors import owned
+from functrain.interop._weights import import_strictly, resolve_mapping
 
 Ties = Mapping[str, str] | None
 
@@ -64,7 +65,14 @@ class Mapped:
         return Model(**import_strictly(tensors, translation, needs_every_leaf=False))
 
     def exported(self, model: Model) -> dict[str, HostArray]:
-        return export_weights(model.as_tree(), self.mapping)
+        """The tensors that the original has a place for. Under adapters, it lacks the base."""
+        translation = Translation(model.as_tree(), self.mapping)
+        present = set(map(translation.first_name, self._run.weights()))
+        tensors: dict[str, HostArray] = {}
+        for link in translation.links_of(translation.without_aliases(translation.links)):
+            if not present.isdisjoint(link.first_names):
+                tensors |= translation.to_torch({n: translation.leaves[n] for n in link.leaves})
+        return {name: owned(tensor) for name, tensor in tensors.items()}
 
     def refill(self, tensors: Any, names: Mapping[Any, str], new: Mapping[str, HostArray]) -> None:
         """Put `new` values into the saved `tensors`, a dict or a list, each in its old dtype."""

@@ -9,7 +9,15 @@ diffusers = pytest.importorskip("diffusers")
 from diffusers.training_utils import EMAModel
 
 from functrain import interop
-from parity_tests.helpers.tiny_run import BATCHES, Net, advanced, assert_same_end, like, loss_fn
+from parity_tests.helpers.tiny_run import (
+    BATCHES,
+    Net,
+    advanced,
+    assert_at_step,
+    assert_same_end,
+    like,
+    loss_fn,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:(functrain|parity_tests)")
 
@@ -79,5 +87,6 @@ def test_there_and_back(tmp_path, options):
     trainer, state = interop.import_run(tmp_path / "saved", loss_fn, like(), order=order)
     state = advanced(trainer, state, BATCHES[4:8])
     interop.export_run(tmp_path / "back", trainer, state, tmp_path / "saved")
+    assert_at_step(tmp_path / "back", 8)
     for theirs, ours in zip(unbroken, train(tmp_path, tmp_path / "back", **options), strict=True):
         assert_same_end(theirs, ours)

@@ -6,7 +6,15 @@ torch = pytest.importorskip("torch")
 lightning = pytest.importorskip("lightning")
 
 from functrain import interop
-from parity_tests.helpers.tiny_run import BATCHES, Net, advanced, assert_same_end, like, loss_fn
+from parity_tests.helpers.tiny_run import (
+    BATCHES,
+    Net,
+    advanced,
+    assert_at_step,
+    assert_same_end,
+    like,
+    loss_fn,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:(functrain|parity_tests)")
 schedulers = torch.optim.lr_scheduler
@@ -81,6 +89,7 @@ def test_there_and_back(tmp_path, module, options, name, first, last):
     clip = options.get("gradient_clip_val")
     trainer, state = interop.import_run(original, loss_fn, like(), {"net": ""}, max_grad_norm=clip)
     interop.export_run(back, trainer, advanced(trainer, state, BATCHES[first:last]), original)
+    assert_at_step(back, last // options.get("accumulate_grad_batches", 1))
     resumed, resumed_steps = fit(module(), tmp_path / "resumed", back, **options)
     assert resumed_steps == steps
     assert_same_end(end, resumed)

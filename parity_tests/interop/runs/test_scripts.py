@@ -16,6 +16,7 @@ from parity_tests.helpers.tiny_run import (
     BATCHES,
     Net,
     advanced,
+    assert_at_step,
     assert_same_end,
     decay_groups,
     like,
@@ -49,6 +50,7 @@ def cross(script, tmp_path, first, last, **keywords):
     unbroken = script(saved, None)
     trainer, state = run = interop.import_run(saved, loss_fn, like(), **keywords)
     interop.export_run(back, trainer, advanced(trainer, state, BATCHES[first:last]), saved)
+    assert_at_step(back, last, keywords.get("steps_per_epoch"))
     for theirs, ours in zip(unbroken, script(tmp_path / "unused.pt", back), strict=True):
         assert_same_end(theirs, ours)
     return run
@@ -473,3 +475,32 @@ def test_a_rule_of_ones_own_gets_the_saved_options(tmp_path, capsys):
     assert cli.main(["port", str(path)]) == 1
     assert cli.main(["port", str(path), "--rule", "adamw"]) == 0
     assert "rho" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["Adafactor", "Muon"])
+def test_a_rule_on_whole_matrices_gets_the_mapping(tmp_path, name):
+    """q and k are one leaf here, and two tensors with their own statistics in torch."""
+
+    def packed_loss(params, x):
+        kernels, biases = (jnp.split(params["qk"][key], 2, -1) for key in ("kernel", "bias"))
+        q, k = ({"kernel": kernels[i], "bias": biases[i]} for i in (0, 1))
+        return loss_fn({"q": q, "k": k, "head": params["head"]}, x)
+
+    model = Net()
+    matrices = [(n, p) for n, p in model.named_parameters() if p.ndim > 1]
+    others = [(n, p) for n, p in model.named_parameters() if p.ndim == 1]
+    optimizers = [getattr(torch.optim, name)(matrices, 0.02), torch.optim.AdamW(others, 0.01)]
+    for step in range(4):
+        if step == 3:
+            states = [optimizer.state_dict() for optimizer in optimizers]
+            torch.save({"model": model.state_dict(), "optimizers": states}, tmp_path / "a.pt")
+        model.zero_grad()
+        model(BATCHES[step]).backward()
+        optimizers[0].step(), optimizers[1].step()
+    qk = {"kernel": jnp.zeros((4, 8)), "bias": jnp.zeros(8)}
+    packed = {"qk": qk, "head": like()["head"]}
+    trainer, state = interop.import_run(tmp_path / "a.pt", packed_loss, packed, {"q + k": "qk"})
+    state = advanced(trainer, state, BATCHES[3:4])
+    interop.export_run(tmp_path / "b.pt", trainer, state, tmp_path / "a.pt")
+    start, end = (load(tmp_path / file)["model"] for file in ("a.pt", "b.pt"))
+    assert_same_end(model.state_dict(), end, start)

@@ -16,7 +16,7 @@ transformers = pytest.importorskip("transformers")
 from examples import llama
 from examples import take_over_trainer as example
 from functrain import cli, interop, optim
-from parity_tests.helpers.tiny_run import advanced, assert_same_end
+from parity_tests.helpers.tiny_run import advanced, assert_at_step, assert_same_end
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:(functrain|parity_tests|examples)")
 
@@ -54,6 +54,7 @@ def unbroken(tmp_path_factory):
 def test_there_and_back(unbroken, tmp_path, capsys):
     original, end = unbroken
     example.through_jax(CONFIG, ROWS, original, tmp_path / "checkpoint-6")
+    assert_at_step(tmp_path / "checkpoint-6", 6)
     resumed = example.train(new_model(), ROWS, tmp_path, tmp_path / "checkpoint-6", **RATE)
     assert_same_end(end, resumed, new_model().state_dict())
     names = [sorted(f.name for f in one.iterdir()) for one in (original, tmp_path / "checkpoint-6")]
@@ -163,5 +164,6 @@ def test_adapters_there_and_back(tmp_path):
     trainer, state = interop.import_run(tmp_path / "checkpoint-3", loss_fn, base, llama.MAPPING)
     state = advanced(trainer, state, BATCHES[6:12])
     interop.export_run(tmp_path / "checkpoint-6", trainer, state, tmp_path / "checkpoint-3")
+    assert_at_step(tmp_path / "checkpoint-6", 6)
     resumed = example.train(adapted(), ROWS, tmp_path, tmp_path / "checkpoint-6", **RATE)
     assert_same_end(end, resumed, adapted().state_dict())

@@ -45,7 +45,12 @@ class LightningRun(SavedRun):
 
     def steps_per_epoch(self) -> Fact | None:
         total, current = self._optimizer_steps["total"], self._optimizer_steps["current"]
-        if self._earlier_epochs:
+        if self._is_manual:  # its `current` count is never cleared
+            batches = self._loop[_BATCHES]["total"]["processed"]
+            steps, rest = divmod(total["completed"] * (self._batches_per_epoch or 0), batches)
+            if rest or not steps:
+                return None
+        elif self._earlier_epochs:
             steps = (total["completed"] - current["completed"]) // self._earlier_epochs
         elif self._loop[_BATCHES]["is_last_batch"]:
             steps = current["completed"]
@@ -84,8 +89,10 @@ class LightningRun(SavedRun):
             updates, batches = length, batches_per_epoch
 
         each, loop = self._steps_per_update, self._loop
-        _set(self._optimizer_steps, now * each, updates * each)
-        if not self._is_manual:
+        if self._is_manual:
+            _set(self._optimizer_steps, now * each, now * each)
+        else:
+            _set(self._optimizer_steps, now, updates)
             _set(loop[_AUTOMATIC]["optimizer"]["zero_grad"], now, updates)
         _set(loop[_BATCHES], total_batches, batches)
         _set(loop[_EPOCHS], epochs, epochs)
