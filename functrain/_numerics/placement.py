@@ -105,8 +105,5 @@ def replicate_uncommitted(state: PyTree, params: Iterable[object]) -> PyTree:
     return jax.tree.map(place, state)
 
 
-beside = replicate_uncommitted  # the name that `train` imports
-
-
 def _is_concrete(leaf: object) -> TypeGuard[jax.Array]:
     return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)

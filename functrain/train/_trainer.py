@@ -14,7 +14,7 @@ from functrain._base import checks
 from functrain._base.types import Arrays, PyTree, Scalar, ScalarOrSchedule, Selector
 from functrain._numerics.arithmetic import COUNT_LIMIT, both
 from functrain._numerics.norms import check_max_norm
-from functrain._numerics.placement import beside, copy, counter, widened_copy
+from functrain._numerics.placement import copy, counter, replicate_uncommitted, widened_copy
 from functrain._stages.optimizer import Optimizer, as_optimizer, as_stage, trained_leaves
 from functrain._trees.leaves import Leaves, flatten
 from functrain._trees.selectors import check_selector
@@ -87,7 +87,7 @@ class Trainer:
         )
         if self._accumulator is not None:
             state = state._replace(window=self._accumulator.empty_window(trained, state.opt_state))
-        placed: TrainerState = beside(state, trained.values())
+        placed: TrainerState = replicate_uncommitted(state, trained.values())
         return placed
 
     def step(

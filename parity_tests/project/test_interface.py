@@ -1,6 +1,7 @@
 """A name that has been released stays, with its defaults."""
 
 import inspect
+import re
 import subprocess
 import sys
 
@@ -71,3 +72,35 @@ def test_importing_loads_no_extra_and_starts_no_backend():
         "print(sorted(extras & set(sys.modules)), bridge.backends_are_initialized())"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[] False\n"
+
+
+def public_callables():
+    """Each function, method and constructor that a user calls, with the text that explains it."""
+    for name, value in interface.public_objects():
+        if not inspect.isclass(value):
+            yield name, value, inspect.getdoc(value)
+            continue
+        if value.__name__ not in interface.MADE_BY_FUNCTIONS:
+            yield name, value, inspect.getdoc(value)
+        for member in interface.members(value):
+            method = getattr(value, member, None)
+            if inspect.isroutine(method):
+                yield f"{name}.{member}", method, inspect.getdoc(method)
+
+
+def explained_names(docstring):
+    """Those under `Args:`, or under `Attributes:`, which are a dataclass's arguments."""
+    names = set()
+    for section in re.findall(r"^(?:Args|Attributes):\n((?: +.*\n?)+)", docstring, re.MULTILINE):
+        names.update(re.findall(r"^    \*{0,2}(\w+):\s+\S", section, re.MULTILINE))
+    return names
+
+
+def test_every_public_docstring_explains_each_argument():
+    unexplained = {}
+    for name, function, docstring in public_callables():
+        arguments = set(inspect.signature(function).parameters) - {"self"}
+        missing = arguments - explained_names(docstring or "")
+        if missing:
+            unexplained[name] = sorted(missing)
+    assert unexplained == {}

@@ -1,4 +1,4 @@
-"""The four schedules of the originals, against live LambdaLR schedulers."""
+"""The four schedules of the originals, against our rewrites of them on live LambdaLRs."""
 
 import numpy as np
 import pytest
