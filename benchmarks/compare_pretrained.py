@@ -32,7 +32,7 @@ class Case(NamedTuple):
     gradients: bool = True
 
 
-class ExactMLP(nnx.Module):
+class ExactMLP(gpt2.MLP):
     """GPT-2 was trained with the tanh approximation."""
 
     def __init__(self, mlp: gpt2.MLP) -> None:
@@ -136,7 +136,7 @@ def main() -> None:
         report = parity.compare_models(
             *case.arguments, float64=case.float64, gradients=case.gradients
         )
-        verdict = "agree" if report else f"{report.name}: {report.cause}"
+        verdict = "agree" if report else str(report.name)
         rows.append((case.label, verdict, f"{time.process_time() - start:.1f}", peak_gib()))
         print(f"{case.label}\n{report}\n", flush=True)
         if options.pictures is not None:

@@ -185,6 +185,17 @@ def test_a_value_without_a_counterpart_is_no_fault():
     assert compared(model, functools.partial(fused, tanh_gelu)).name == "act"
 
 
+def test_a_value_that_every_layer_changes_on_purpose_is_not_blamed():
+    layers = nn.Sequential(*(Net(lambda m, x: m.act(4 * m.a(x)), act=nn.Tanh()) for _ in range(2)))
+    model = Net(lambda m, x: m.layers(x), layers=layers)
+
+    def port(w, x):
+        folded = {name: 4 * array for name, array in w.items()}
+        return tanh_gelu(dense(folded, "layers.1.a", jnp.tanh(dense(folded, "layers.0.a", x))))
+
+    assert compared(model, port).name == "layers.1.act"
+
+
 def test_a_fault_in_one_of_two_branches_is_not_excused_by_the_other():
     model = Net(lambda m, x: m.act(m.a(x)) + m.b(x), act=nn.Tanh())
     assert (
@@ -298,6 +309,8 @@ def test_dropout_in_jax_is_named_and_its_stream_is_not_advanced():
     report = compared(model, lambda w, x: dense(w, "b", dropout(dense(w, "a", x))))
     assert report.name == "drop"
     assert "JAX draws random numbers, so dropout is on" in report.cause
+    model = Net(lambda m, x: m.drop(m.a(x)), drop=nn.Dropout(0.1))
+    assert compared(model, lambda w, x: dropout(dense(w, "a", x))).name == "drop"
     assert dropout.rngs.count[...] == 0
 
 

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import pytest
 
-pytest.importorskip("torch")
+torch = pytest.importorskip("torch")
 
 from functrain import precision
 from functrain.parity import compare_models
@@ -67,3 +67,19 @@ def test_under_autocast_only_large_faults_show(mistake):
     else:
         assert report.ok, report
         assert f"would show changes an output by {report.tolerance:.0e}" in str(report)
+
+
+@pytest.mark.parametrize("float64", [False, True])
+def test_values_and_gradients_pass_through_complex_numbers(float64):
+    class Spectrum(torch.nn.Module):
+        def forward(self, x):
+            return (torch.fft.rfft(x) * 1.5j).abs()
+
+    def port(x):
+        return jnp.abs(jnp.fft.rfft(x) * 1.5j)
+
+    x = torch.randn(3, 8, generator=torch.Generator().manual_seed(0))
+    report = compare_models(Spectrum(), (x,), port, (x.numpy(),), float64=float64)
+    assert report.ok, report
+    assert report.layers[0].gradient_error < 1e-5
+    assert report.layers[-1].error < (1e-14 if float64 else 1e-6)

@@ -31,7 +31,7 @@ class Cause(NamedTuple):
 
 
 def find_cause(matching: Matching, value: Value) -> Cause | None:
-    for check in (_torch_dropout, _jax_dropout, _usual_mistake, _other_input, _order, _factor):
+    for check in (_torch_dropout, jax_dropout, _usual_mistake, _other_input, _order, _factor):
         cause = check(matching, value)
         if cause is not None:
             return cause
@@ -45,7 +45,7 @@ def _torch_dropout(matching: Matching, value: Value) -> Cause | None:
     return Cause("torch draws random numbers here, so dropout is on: call torch_model.eval()")
 
 
-def _jax_dropout(matching: Matching, value: Value) -> Cause | None:
+def jax_dropout(matching: Matching, value: Value) -> Cause | None:
     """Random numbers that reach the outputs, and that no value in agreement depends on."""
     program = matching.program
     agreeing = [own.node for key, own in matching.nearest.items() if matching.agrees(key)]
@@ -58,11 +58,12 @@ def _jax_dropout(matching: Matching, value: Value) -> Cause | None:
         "JAX draws random numbers, so dropout is on: "
         "pass deterministic=True, or use the model's evaluation or inference mode"
     )
-    dropouts = []
+    dropouts, passed_on = [], {value, *value.sources}
     for call in matching.torch.calls:
-        if "drop" in type(call.module).__name__.lower() and value.sources.intersection(
-            call.outputs
-        ):
+        is_dropout = "drop" in type(call.module).__name__.lower()
+        # Turned off, it returns its input, which JAX has too.
+        reached = [own for own in call.outputs if own in passed_on and matching.agrees(own)]
+        if is_dropout and reached:
             dropouts.append(call)
     return Cause(text, dropouts[-1] if dropouts else None, draws[0].line)
 

@@ -129,7 +129,7 @@ def _steps_after(matching: Matching, nodes: Collection[Node], value: Value) -> l
     reached, steps = set(nodes), []
     for step in matching.program.steps:
         if reached.intersection(step.inputs):
-            reached.update(node for node in step.outputs if node.is_float and node not in known)
+            reached.update(node for node in step.outputs if node.is_inexact and node not in known)
             if not step.is_bypassed:
                 steps.append(step)
     return steps

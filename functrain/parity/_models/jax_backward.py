@@ -28,7 +28,7 @@ def gradients(
     totals = {node: seed.astype(node.dtype) for node, seed in seeds.items()}
 
     for step in reversed(steps):
-        outputs = [node for node in step.outputs if node.is_float]
+        outputs = [node for node in step.outputs if node.is_inexact]
         reached = {node: totals.pop(node) for node in outputs if node in totals}
         yield from reached.items()
         pullback = pullbacks.pop(step, None)
@@ -62,7 +62,7 @@ def _forward(steps: list[Step]) -> dict[Step, _Pullback]:
     live, pullbacks = Live(steps), {}
     for step in steps:
         arrays = live.read(step)
-        if _moving(step) and any(node.is_float for node in step.outputs):
+        if _moving(step) and any(node.is_inexact for node in step.outputs):
             outputs, pullbacks[step] = _with_pullback(step, arrays)
         else:
             outputs = step.function(arrays, False)
@@ -79,7 +79,7 @@ def _with_pullback(step: Step, arrays: list[Any]) -> tuple[Sequence[Any], _Pullb
             inputs[position] = array
         outputs = step.function(inputs, False)
         pairs = zip(step.outputs, outputs, strict=True)
-        return [array for node, array in pairs if node.is_float], outputs
+        return [array for node, array in pairs if node.is_inexact], outputs
 
     _, pullback, outputs = jax.vjp(function, *(arrays[at] for at in positions), has_aux=True)
     return outputs, pullback

@@ -54,6 +54,11 @@ class Node:
     def is_float(self) -> bool:
         return bool(jnp.issubdtype(self.dtype, jnp.floating))
 
+    @cached_property
+    def is_inexact(self) -> bool:
+        """Whether it can have a gradient. Some rotary embeddings use complex values."""
+        return bool(jnp.issubdtype(self.dtype, jnp.inexact))
+
     @property
     def is_real(self) -> bool:
         """Whether it holds plain numbers, and not random keys, tokens or complex numbers."""
@@ -104,7 +109,7 @@ class Program:
         self.nodes.append(node)
         if step is not None:
             step.outputs.append(node)
-            node.is_differentiable = node.is_float and step.passes_gradients
+            node.is_differentiable = node.is_inexact and step.passes_gradients
         return node
 
     def add_step(self, step: Step) -> None:

@@ -22,8 +22,6 @@ _DTYPE_PARAMS = ("dtype", "new_dtype", "preferred_element_type")
 # Their parameters fix the dtypes, or they work on the bits.
 _FIXED_DTYPES = {
     "bitcast_convert_type",
-    "complex",
-    "fft",
     "ffi_call",
     "io_callback",
     "pure_callback",
@@ -204,16 +202,22 @@ def _bind(equation: JaxprEqn, arrays: Sequence[Any], float64: bool) -> list[Any]
         kinds: list[Any] = [own.aval for own in equation.invars]
         dtypes = [kind.dtype for kind in kinds]
         return bind(equation, [_cast(*pair) for pair in zip(arrays, dtypes, strict=True)])
-    wide = np.dtype(np.float64)
     changed = {}
     for name in _DTYPE_PARAMS:
-        dtype = equation.params.get(name)
-        if dtype is not None and jnp.issubdtype(dtype, jnp.floating):
-            changed[name] = wide
-    return bind(equation, [_cast(array, wide) for array in arrays], **changed)
+        if equation.params.get(name) is not None:
+            changed[name] = _widest(equation.params[name])
+    return bind(equation, [_cast(array, _widest(array.dtype)) for array in arrays], **changed)
+
+
+def _widest(dtype: Any) -> Any:
+    if jnp.issubdtype(dtype, jnp.floating):
+        return np.dtype(np.float64)
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        return np.dtype(np.complex128)
+    return dtype
 
 
 def _cast(array: Any, dtype: Any) -> Any:
-    if jnp.issubdtype(array.dtype, jnp.floating) and array.dtype != dtype:
+    if jnp.issubdtype(array.dtype, jnp.inexact) and array.dtype != dtype:
         return np.asarray(array).astype(dtype)
     return array

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from functrain.parity._models.causes import Cause, find_cause, following
+from functrain.parity._models.causes import Cause, find_cause, following, jax_dropout
 from functrain.parity._models.findings import Finding
 from functrain.parity._models.inputs import differing_input
 from functrain.parity._models.jax_program import REARRANGING, ancestors
@@ -114,12 +114,15 @@ def _fault_at_the_end(matching: Matching, outputs: Outputs, key: str) -> Finding
         return Finding("activations", call, value, line, before, None, tolerance, None, text)
 
     reference, ours = returned.reference, matching.aligned(returned)
-    if key in outputs.swapped:
+    line, dropout = returned.node.line, jax_dropout(matching, value)
+    if dropout is not None:
+        text, call, line = dropout.text, dropout.call or call, dropout.line
+    elif key in outputs.swapped:
         text = f"JAX returns torch's output {key!r} as its output {outputs.swapped[key]!r}"
     elif is_reordering(reference, ours, tolerance):
         text = f"{REORDERED}: it returns {returned.node.shape}, and torch {reference.shape}"
         call = mixer(matching, value, call)
     else:
         text = "JAX computes torch's output, but returns something else"
-    error, pair, line = reference.error(ours), reference.worst_pair(ours), returned.node.line
+    error, pair = reference.error(ours), reference.worst_pair(ours)
     return Finding("activations", call, value, line, before, error, tolerance, pair, text)

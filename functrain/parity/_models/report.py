@@ -104,7 +104,7 @@ class ModelReport(Report):
         names = [self.layers[at].name or self.layers[at].value for at in ticks]
         ax.set_xticks(ticks, names, rotation=60, ha="right", rotation_mode="anchor", size="x-small")
         ax.set(yscale="log", xlabel="torch's modules, in order", ylabel="relative error")
-        ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
+        ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
         return ax
 
     def _verdict(self) -> list[str]:

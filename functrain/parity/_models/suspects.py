@@ -1,6 +1,7 @@
 """Which of the values that JAX lacks is the first one that matters."""
 
 import math
+import re
 from collections.abc import Iterable
 
 from functrain.parity._models.matching import Matching
@@ -15,6 +16,7 @@ def first_suspect(matching: Matching, failing: Iterable[Value]) -> Value | None:
     behind, later_errors = upstream(failing), _least_later_errors(matching)
     blamable = _blamable(matching)
     level = matching.rounding.eps
+    harmless = set()
     for value in matching.torch.values:
         if matching.agrees(value):
             level = max(level, matching.nearest[value].error)
@@ -22,9 +24,18 @@ def first_suspect(matching: Matching, failing: Iterable[Value]) -> Value | None:
             # A residual stream can dilute a small fault below the tolerance. The error still jumps.
             is_close = value in matching.nearest and matching.nearest[value].error < _CLOSE
             later = later_errors.get(value, math.inf)
-            if later == math.inf or (is_close and later > _JUMP * level):
+            if later < math.inf and not (is_close and later > _JUMP * level):
+                harmless.add(_role(value))
+            elif _role(value) not in harmless:
                 return _start_of_stream(matching, value, blamable)
     return None
+
+
+def _role(value: Value) -> str:
+    """The same in each layer of a stack. A port that folds a scale into q does so in each."""
+    assert value.maker is not None
+    name = f"{value.maker.name} {type(value.maker.module).__name__} {value.title}"
+    return re.sub(r"\.\d+\.", ".#.", name)
 
 
 def _start_of_stream(matching: Matching, value: Value, blamable: set[Value]) -> Value:

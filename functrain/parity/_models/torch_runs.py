@@ -150,6 +150,8 @@ def _replace_weights(model: Module, float64: bool, grad: bool) -> None:
 
 
 def _widened(tensor: Tensor, float64: bool) -> Tensor:
+    if float64 and tensor.is_complex():
+        return tensor.cdouble()
     return tensor.double() if float64 and tensor.is_floating_point() else tensor
 
 
@@ -236,6 +238,8 @@ class _Relay:
     def _wide_dtype(self, value: Any) -> Any:
         if isinstance(value, self._torch.dtype) and value.is_floating_point:
             return self._torch.float64
+        if isinstance(value, self._torch.dtype) and value.is_complex:
+            return self._torch.complex128
         return value
 
     def _back_up(self, tensor: Any) -> None:
