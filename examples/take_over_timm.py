@@ -73,7 +73,8 @@ def train(model: Any, batches: Batches, folder: Path, resume: Path | None = None
 
 
 def through_jax(model: ResNet, batches: Batches, original: Path, back: Path) -> None:
-    graph, like, statistics = nnx.split(model, nnx.Param, nnx.BatchStat)
+    graph = nnx.graphdef(model)
+    like, statistics = nnx.state(model, nnx.Param), nnx.state(model, nnx.BatchStat)
 
     def loss_fn(params: Any, batch: Any, buffers: Any) -> tuple[jax.Array, Any]:
         model = nnx.merge(graph, params, buffers)
