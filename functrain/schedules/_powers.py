@@ -57,5 +57,7 @@ def _log2(base: Scalar) -> Scalar:
 
 def polynomial_fall(done: jax.Array, remaining: jax.Array, degree: Scalar) -> jax.Array:
     """`remaining**degree`. Early on it uses `done`, as a high degree magnifies rounding near 1."""
+    if isinstance(degree, float) and degree > 0:
+        degree = max(degree, 1e-30)  # in float32 it must not become 0, since 0**0 is 1
     early = jnp.exp(degree * jnp.log1p(-jnp.minimum(done, 0.125)))
     return jnp.where(done < 0.125, early, remaining**degree)

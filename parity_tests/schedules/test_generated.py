@@ -187,6 +187,7 @@ CYCLIC = spec("cyclic_lr", LR, 0.1, 4, max_momentum=1.0)
     [
         spec("cosine_annealing_warm_restarts", 1, 2),
         spec("cosine_annealing_warm_restarts", 10, 3),
+        spec("polynomial_lr", 1, 1e-200),
         spec("sequential_lr", [spec("linear_lr"), spec("constant_lr", 0.5, 0)], [9]),
         spec("sequential_lr", [CYCLIC, spec("cyclic_lr", LR, 1.0), spec("linear_lr")], [7, 7]),
         spec("chained_scheduler", [spec("exponential_lr", 100.0), spec("step_lr", 2, 1e-4)]),
