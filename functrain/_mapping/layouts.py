@@ -17,6 +17,10 @@ class Layout(NamedTuple):
 
     They are applied to a weight and to its moments, so they should only move elements.
 
+    Args:
+        from_torch: Turns an array in torch's layout into one in ours.
+        to_torch: Turns it back.
+
     >>> heads = Layout(lambda w: w.T.reshape(64, 4, 16), lambda w: w.reshape(64, 64).T)
     """
 

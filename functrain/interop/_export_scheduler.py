@@ -2,18 +2,20 @@
 
 import bisect
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import optax
 
 from functrain._base.types import PyTree
 from functrain._stages import positions
 from functrain._stages.driver import Driver
 from functrain._stages.optax_state import OptaxFields
-from functrain._stages.stage import Part
+from functrain._stages.optimizer import as_stage, trained_leaves
+from functrain._stages.stage import Part, Stage
+from functrain._stages.states import PlateauState
 from functrain._torch_classes.schedulers import Scheduled, schedule_for
+from functrain._trees.leaves import Leaves
 from functrain.interop._clocks import gives_rate, tick_length
 from functrain.interop._export_optimizer import chosen_parts
 from functrain.interop._optimizer_parts import StateDict, check_optimizer_dict, translated
@@ -54,10 +56,11 @@ def export_scheduler_state(
     """
     check_optimizer_dict("exported", exported)
     groups = exported["param_groups"]
-    plateau = plateau_in(state)
+    params = translated(params, None)[0]
+    chosen = chosen_parts(state, optimizer, params, group)
+    plateau = plateau_of(chosen, state, optimizer, params)
     if is_plateau(like) or (like is None and plateau is not None):
         return exported_plateau(plateau, like, groups)
-    chosen = chosen_parts(state, optimizer, translated(params, None)[0], group)
     ticks = {_ticks(part, optax_fields or {}) for part in chosen if part.params}
     if len(ticks) != 1:
         raise ValueError(f"the groups' schedules stand at {sorted(ticks)}; choose one with group=")
@@ -86,10 +89,20 @@ def moved_scheduler(like: StateDict, ticks: int, exported: StateDict) -> dict[st
     return _moved_to(like, ticks, [one["lr"] for one in groups])
 
 
-def plateau_in(state: PyTree) -> Plateau | None:
-    """Any of them: they see the same metrics, so their counters are the same."""
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Plateau))
-    return next((node for node in nodes if isinstance(node, Plateau)), None)
+def plateau_of(
+    chosen: Sequence[Part], state: Any, optimizer: optax.GradientTransformation, params: PyTree
+) -> Plateau | None:
+    """The first that sets the rate of a `chosen` part. One scheduler has one set of counters."""
+    names = {name for part in chosen for name in part.params}
+
+    def plateaus(stage: Stage, state: Any, own: Leaves) -> Iterator[Plateau]:
+        if isinstance(state, PlateauState) and names.intersection(own):
+            yield state.plateau
+        for child in stage.children(state, own):
+            yield from plateaus(child.stage, child.state, child.params)
+
+    stage = as_stage(optimizer, "optimizer")
+    return next(plateaus(stage, state, trained_leaves(stage, params)), None)
 
 
 def exported_plateau(

@@ -166,7 +166,8 @@ def _with_plateau(state: PlateauState, entry: SavedParameter, notes: list[str]) 
     if entry.scheduler is None or not _plateau.is_plateau(entry.scheduler):
         notes.append("no ReduceLROnPlateau was given as scheduler, so the plateau starts afresh")
         return state
-    notes += _plateau.differing_settings(state.plateau, entry.scheduler)
+    index = [group is entry.group for group in entry.optimizer["param_groups"]].index(True)
+    notes += _plateau.differing_settings(state.plateau, entry.scheduler, index)
     plateau = _plateau.with_counters(state.plateau, entry.scheduler, float(entry.group["lr"]))
     return state._replace(plateau=plateau)
 

@@ -19,8 +19,10 @@ _Scale = TypeVar("_Scale", DynamicScale, LogScale)
 def import_loss_scale(saved: Mapping[str, Any] | float, like: _Scale) -> _Scale:
     """`like`, moved to where torch's scale stood. It keeps its settings, and warns if they differ.
 
-    `saved` is a `GradScaler`'s `state_dict()` for a `DynamicScale`, and AniGen's `log_scale` for
-    a `LogScale`.
+    Args:
+        saved: A `GradScaler`'s `state_dict()` for a `DynamicScale`, and AniGen's `log_scale` for
+            a `LogScale`.
+        like: Our loss scale, such as the one in a trainer's fresh state.
 
     >>> float(import_loss_scale(12.0, LogScale(init=20.0)).value)
     4096.0
@@ -47,6 +49,9 @@ def import_loss_scale(saved: Mapping[str, Any] | float, like: _Scale) -> _Scale:
 
 def export_loss_scale(scale: DynamicScale | LogScale) -> Any:
     """A `GradScaler`'s `state_dict()` for a `DynamicScale`, or `log_scale` for a `LogScale`.
+
+    Args:
+        scale: Our loss scale, such as the one in a trainer's state.
 
     >>> export_loss_scale(DynamicScale(8.0))["scale"]
     8.0

@@ -178,7 +178,7 @@ def _readings(
     ways: dict[tuple[int, ...], list[_Choices]] = {(0,) * len(groups): [()]}
     for index, candidate in enumerate(candidates):
         later = len(candidates) - index - 1
-        following = collections.defaultdict(list)
+        following: dict[tuple[int, ...], list[_Choices]] = collections.defaultdict(list)
         for filled, choices in ways.items():
             options: list[int | None] = [None] if sum(sizes) - sum(filled) <= later else []
             options += [g for g in range(len(groups)) if _fits(candidate, g, groups[g], filled[g])]

@@ -79,9 +79,10 @@ def with_counters(plateau: Plateau, saved: StateDict, lr: float) -> Plateau:
     return plateau.replace(**arrays)
 
 
-def differing_settings(plateau: Plateau, saved: StateDict) -> list[str]:
+def differing_settings(plateau: Plateau, saved: StateDict, group: int) -> list[str]:
+    theirs = {**saved, "min_lr": saved["min_lrs"][group]}
     return [
-        f"the plateau's {key} is {saved[key]} there and {ours} here"
+        f"the plateau's {key} is {theirs[key]} there and {ours} here"
         for key, ours in settings_of(plateau).items()
-        if key in _SETTINGS and saved[key] != ours
+        if theirs[key] != ours
     ]

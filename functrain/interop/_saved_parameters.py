@@ -85,11 +85,18 @@ def _read(optimizer: StateDict, scheduler: StateDict | None) -> Iterator[SavedPa
     for group in optimizer["param_groups"]:
         for key in group["params"]:
             state = optimizer["state"].get(key, {})
-            slots = {f: on_host(x) for f, x in state.items() if x is not None and f != "step"}
+            slots = {f: _slot(f, x) for f, x in state.items() if x is not None and f != "step"}
             # SGD and Muon count no steps; that a leaf has had one is all that matters there.
             shared_step = group.get("step", 1) if slots else 0
             step = int(plain(state.get("step", shared_step)))
             yield SavedParameter(slots, step, group, optimizer, scheduler, updates)
+
+
+def _slot(field: str, value: Any) -> HostArray:
+    try:
+        return on_host(value)
+    except ValueError as error:
+        raise ValueError(f"the saved state's {field!r} is not an array: {error}") from None
 
 
 def _cut_apart(

@@ -19,6 +19,9 @@ def owned(array: HostArray) -> HostArray:
 def to_torch(obj: Any) -> Any:
     """`obj` with a CPU tensor for each numpy or JAX array, ready for a `load_state_dict`.
 
+    Args:
+        obj: An array, or dicts, lists and tuples that hold arrays. Other values stay as they are.
+
     >>> to_torch({"bias": np.zeros(2, np.float32), "lr": 0.1})  # doctest: +SKIP
     {'bias': tensor([0., 0.]), 'lr': 0.1}
     """

@@ -148,7 +148,7 @@ def _check_constant_rate(optimizer: Any) -> None:
 
 def _check_counts_updates(optimizer: Any, scheduler: Any) -> None:
     updates = max((int(state.get("step", 0)) for state in optimizer.state.values()), default=0)
-    ticks = position_of(scheduler.state_dict())
+    ticks = position_of(scheduler_state(scheduler, optimizer))
     if ticks < updates - 1:
         warnings.warn(
             f"the scheduler has stepped {ticks} times in {updates} updates. If it steps once an "

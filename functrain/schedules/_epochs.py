@@ -1,5 +1,7 @@
 """Schedules that count something other than updates."""
 
+from fractions import Fraction
+
 import jax
 import jax.numpy as jnp
 
@@ -28,20 +30,28 @@ def per_epoch(schedule: Schedule, steps_per_epoch: float) -> Schedule:
     checks.function("schedule", schedule)
     if isinstance(steps_per_epoch, jax.core.Tracer):
         raise TypeError("steps_per_epoch must be known before tracing, got a traced value")
-    length = as_fraction(checks.number("steps_per_epoch", steps_per_epoch, above=0))
-    steps, epochs = length.numerator, length.denominator  # so many steps make so many epochs
-    if steps * epochs > LAST_STEP:
-        raise ValueError(
-            f"steps_per_epoch must be a whole number or a simple fraction, got {steps_per_epoch}"
-        )
+    length = simple_length("steps_per_epoch", steps_per_epoch)
 
     def epoch_of(step: jax.Array) -> jax.Array:
-        rounds, rest = jnp.divmod(step, steps)
-        rounds = jnp.minimum(rounds, (LAST_STEP - epochs + 1) // epochs)
-        return rounds * epochs + rest * epochs // steps
+        return whole_periods(step, length)
 
     momentum = getattr(schedule, "momentum", None)
     return Curve(
         lambda step: schedule(epoch_of(step)),
         momentum=None if momentum is None else lambda step: momentum(epoch_of(step)),
     )
+
+
+def simple_length(argument: str, value: float) -> Fraction:
+    length = as_fraction(checks.number(argument, value, above=0))
+    if length.numerator * length.denominator > LAST_STEP:
+        raise ValueError(f"{argument} must be a whole number or a simple fraction, got {value}")
+    return length
+
+
+def whole_periods(step: jax.Array, length: Fraction) -> jax.Array:
+    """`step // length`, exactly. It stops growing just before it would overflow."""
+    steps, periods = length.numerator, length.denominator  # so many steps make so many periods
+    rounds, rest = jnp.divmod(step, steps)
+    rounds = jnp.minimum(rounds, (LAST_STEP - periods + 1) // periods)
+    return rounds * periods + rest * periods // steps

@@ -12,6 +12,7 @@ import numpy as np
 from functrain._base import checks
 from functrain._base.types import Scalar, Schedule
 from functrain.schedules._described import schedule_factory
+from functrain.schedules._epochs import simple_length, whole_periods
 from functrain.schedules._powers import power as whole_power
 from functrain.schedules._steps import (
     LAST_STEP,
@@ -53,6 +54,8 @@ def from_timm(name: str, lr: Scalar, **kwargs: Any) -> Schedule:
     is_prefix = options.pop("warmup_prefix", name in ("step", "multistep"))
     try:
         arguments = inspect.signature(_AFTER_WARMUP[name]).bind(check_rate(lr), **options)
+        if "cycles" in arguments.arguments:
+            inspect.signature(_cycles).bind_partial(**arguments.arguments["cycles"])
     except TypeError as error:
         raise TypeError(f"timm's schedule {name!r}: {error}") from None
     later = _AFTER_WARMUP[name](*arguments.args, **arguments.kwargs)
@@ -68,9 +71,15 @@ def from_timm(name: str, lr: Scalar, **kwargs: Any) -> Schedule:
 
 
 def _step(lr: Scalar, decay_t: float, decay_rate: Scalar = 1.0) -> Schedule:
-    length = checks.number("decay_t", decay_t, above=0)
-    length = int(length) if length % 1 == 0 else length
-    return lambda t: whole_power(decay_rate, (t // length).astype(jnp.int32)).of(lr)
+    length = simple_length("decay_t", decay_t)
+
+    def value_at(t: jax.Array) -> jax.Array:
+        decays = whole_periods(t, length).astype(jnp.int32)
+        if float(decay_t) > length:  # the float 2.2 is above 11/5, so timm's 11 // 2.2 is 4
+            decays -= (t > 0) & (t % length.numerator == 0)
+        return whole_power(decay_rate, decays).of(lr)
+
+    return value_at
 
 
 def _multistep(lr: Scalar, decay_t: Sequence[float], decay_rate: Scalar = 1.0) -> Schedule:

@@ -101,3 +101,23 @@ def test_diffusers_average_is_a_list_in_the_order_of_the_parameters():
     head = ema_model(model.head.parameters()).state_dict()
     average = interop.import_ema(head, template(2)["head"])
     jax.tree.map(np.testing.assert_array_equal, average, expected["head"])
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [("Muon", "muon"), ("Adafactor", "adafactor")])
+def test_a_rule_on_matrices_needs_the_mapping_of_stacked_layers(theirs, ours):
+    model = torch.nn.ModuleDict(
+        {"h": torch.nn.ModuleList(torch.nn.Linear(4, 6, bias=False) for _ in range(3))}
+    )
+    optimizer = getattr(torch.optim, theirs)(model.parameters(), lr=0.01)
+    set_gradients(model, 0)
+    optimizer.step()
+    params, mapping = {"blocks": {"kernel": np.zeros((3, 4, 6), "f4")}}, {"h.#": "blocks"}
+    saved, names = optimizer.state_dict(), order(model)
+    right, wrong = getattr(optim, ours)(0.01, mapping=mapping), getattr(optim, ours)(0.01)
+    state = interop.import_optimizer_state(saved, right, params, names, mapping=mapping)
+    exported = interop.export_optimizer_state(state, right, params, names, mapping)
+    torch.testing.assert_close(interop.to_torch(exported["state"]), saved["state"])
+    with pytest.raises(ValueError, match="mapping="):
+        interop.import_optimizer_state(saved, wrong, params, names, mapping=mapping)
+    with pytest.raises(ValueError, match="mapping="):
+        interop.export_optimizer_state(wrong.init(params), wrong, params, names, mapping)

@@ -105,3 +105,51 @@ def test_what_cannot_be_translated_is_named(optimizer_class, scheduler, message)
     optimizer = optimizer_class(model.parameters())
     with pytest.raises(ValueError, match=message):
         parity.port(model, optimizer, scheduler and scheduler(optimizer))
+
+
+def test_a_rate_set_by_hand_warns():
+    model = new_model()
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    for step in range(3):
+        optimizer.param_groups[0]["lr"] = 0.001 * (step + 1)
+        train(model, [optimizer], 1)
+    with pytest.warns(UserWarning, match="made with lr=0.01, and now has 0.003"):
+        parity.port(model, optimizer)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_two_optimizers_become_groups(tmp_path):
+    model = new_model()
+    muon = torch.optim.Muon([p for p in model.parameters() if p.ndim == 2], 0.02)
+    adamw = torch.optim.AdamW([p for p in model.parameters() if p.ndim == 1], 0.01)
+    scheduler = schedulers.ExponentialLR(adamw, 0.5)
+    train(model, [muon, adamw], 2, scheduler)
+    ported = parity.port(model, [muon, adamw], [None, scheduler], params=params_of(model))
+    assert ported.state["group1"].count == 2
+    with parity.record_torch(tmp_path, model, [muon, adamw]):
+        train(model, [muon, adamw], 2, scheduler)
+    parity.replay(tmp_path, pasted(ported), like=params_of(model)).assert_ok()
+
+
+@pytest.mark.parametrize("tells_scheduler", [False, True])
+@pytest.mark.parametrize("name", ["Adam", "SGD"])
+def test_a_scheduler_that_counts_epochs(tmp_path, name, tells_scheduler):
+    model = new_model()
+    optimizer = getattr(torch.optim, name)(model.parameters(), 0.01)
+    scheduler = schedulers.ExponentialLR(optimizer, 0.5)
+
+    def train_epochs(epochs):
+        for _ in range(epochs):
+            train(model, [optimizer], 3)
+            scheduler.step()
+
+    train_epochs(2)
+    if name == "Adam":  # SGD counts no updates
+        with pytest.warns(UserWarning, match="2 times in 6 updates.*steps_per_epoch="):
+            parity.port(model, optimizer, scheduler)
+    ported = parity.port(model, optimizer, scheduler, params=params_of(model), steps_per_epoch=3)
+    assert ported.state.count == 6
+    clock = {"scheduler": scheduler} if tells_scheduler else {"first_step": 6}
+    with parity.record_torch(tmp_path, model, optimizer, **clock):
+        train_epochs(2)
+    parity.replay(tmp_path, pasted(ported), like=params_of(model)).assert_ok()
