@@ -56,7 +56,7 @@ def distilgpt2() -> Iterator[Case]:
 
     yield case("correct, forward only", nnx.merge(graph, weights), gradients=False)
     port = nnx.merge(graph, weights)
-    port.h[3].mlp = ExactMLP(port.h[3].mlp)  # type: ignore[assignment]
+    port.h[3].mlp = ExactMLP(port.h[3].mlp)
     yield case("exact GELU in block 3", port)
     port = nnx.merge(graph, weights)
     port.h[4].attn.heads = 6

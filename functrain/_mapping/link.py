@@ -10,7 +10,7 @@ import numpy as np
 from functrain._base.types import Shape
 from functrain._mapping.layouts import Layout, flattened, with_heads
 from functrain._mapping.packing import Packing
-from functrain._trees.leaves import shown
+from functrain._trees.leaves import quoted
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,11 +49,11 @@ class Link:
         return self.packing.layouts[0]
 
     @property
-    def ours_shown(self) -> str:
-        return shown(" + ".join(self.leaves))
+    def our_label(self) -> str:
+        return quoted(" + ".join(self.leaves))
 
     @property
-    def torch_shown(self) -> str:
+    def torch_label(self) -> str:
         return repr(" + ".join(self.patterns[0]))
 
     def checked_packing(self) -> Packing:
@@ -62,7 +62,7 @@ class Link:
             raise ValueError(self.doubt)
         if self.packing.lacks_sizes:
             raise ValueError(
-                f"{self.ours_shown} holds {self.torch_shown}, and nothing here tells the sizes of "
+                f"{self.our_label} holds {self.torch_label}, and nothing here tells the sizes of "
                 "these parts, which may differ. Take them from torch's weights: "
                 "mapping = interop.resolve_mapping(like, mapping, state_dict=saved)"
             )
@@ -76,12 +76,12 @@ class Link:
         if packing.lacks_sizes:
             return [
                 f"{' + '.join(names[: packing.parts])!r}: expected the shape "
-                f"{packing.joined_shape()} in all for {self.ours_shown}, "
+                f"{packing.joined_shape()} in all for {self.our_label}, "
                 f"found {', '.join(map(str, shapes[: packing.parts]))}"
             ]
         expected = packing.part_shapes() * math.prod(packing.stack)
         return [
-            f"{name!r}: expected shape {wanted} for {self.ours_shown}, found {found}"
+            f"{name!r}: expected shape {wanted} for {self.our_label}, found {found}"
             for name, wanted, found in zip(names, expected, shapes, strict=True)
             if wanted != found
         ]

@@ -18,7 +18,7 @@ from functrain._mapping.layouts import NAMED, SAME, Layout
 from functrain._mapping.link import Link
 from functrain._mapping.packing import Packing, with_length
 from functrain._mapping.resolved import ResolvedLayout
-from functrain._trees.leaves import Leaves, flatten, is_array, is_instance, shown
+from functrain._trees.leaves import Leaves, flatten, is_array, is_instance, quoted
 
 _COLLECTIONS = {"params", "batch_stats", "buffers"}
 _WEIGHTS = {"kernel", "embedding", "scale"}
@@ -131,7 +131,7 @@ class Linker:
             self._used.add(fit.entry)
             if _form(fit) != _form(first):
                 raise ValueError(
-                    f"mapping: {first.entry} and {fit.entry} both name {shown(name)}, "
+                    f"mapping: {first.entry} and {fit.entry} both name {quoted(name)}, "
                     "but stack or join it in different ways"
                 )
         for fit in fits[len(best) :]:
@@ -144,7 +144,7 @@ class Linker:
         if len(stack) < entry.stack_depth or 0 in stack:
             raise ValueError(
                 f"mapping: {entry} needs an axis of layers for each #, "
-                f"but {shown(name)} has shape {np.shape(self.leaves[name])}"
+                f"but {quoted(name)} has shape {np.shape(self.leaves[name])}"
             )
         for other in leaves:
             if other == name:
@@ -195,7 +195,7 @@ class Linker:
     def _stack_doubt(self, name: str) -> str:
         branch = name.removeprefix(self.root(name)).rpartition(".")[0].partition(".")[0]
         return (
-            f"{shown(name)}, of shape {np.shape(self.leaves[name])}, is the kernel of a stack of "
+            f"{quoted(name)}, of shape {np.shape(self.leaves[name])}, is the kernel of a stack of "
             "layers and not of one convolution. Say in mapping where torch numbers them, as in "
             f"{{{joined(branch, '#')!r}: {branch!r}}}, or give the leaf a layout."
         )

@@ -22,9 +22,9 @@ def states_to_torch(translation: Translation, ours: States) -> dict[str, dict[st
     """By the first of each tensor's names in torch. The arrays are on the host."""
     theirs: dict[str, dict[str, Any]] = {}
     for link in translation.links_of(translation.without_aliases(ours)):
-        check_complete(link.torch_shown, link.leaves, ours)
+        check_complete(link.torch_label, link.leaves, ours)
         states = [ours[name] for name in link.leaves]
-        summary = f"{link.torch_shown} has one state in torch, but its leaves differ"
+        summary = f"{link.torch_label} has one state in torch, but its leaves differ"
         refuse(summary, _differences(link.leaves, states))
         theirs |= {name: {} for name in link.first_names}
         for field, value in states[0].items():
@@ -52,7 +52,7 @@ def states_from_torch(
         ours |= {name: dict(states[0]) for name in trained}
         found = _differences(link.first_names, states)
         if found:
-            problems += [f"{link.ours_shown} has one state here, but {line}" for line in found]
+            problems += [f"{link.our_label} has one state here, but {line}" for line in found]
             continue
         for field in states[0].keys() - {"step"}:
             slots = [np.asarray(state[field]) for state in states]
@@ -119,8 +119,8 @@ def _slots_to_torch(link: Link, slots: Sequence[HostArray]) -> list[HostArray]:
             tensors += slot_to_torch(packing, layer)
     if len(tensors) != len(link.tensors):
         raise ValueError(
-            f"a slot of shape {slots[0].shape} cannot be shared out among {link.torch_shown}. "
-            f"Give the optimizer of {link.ours_shown} the same mapping=."
+            f"a slot of shape {slots[0].shape} cannot be shared out among {link.torch_label}. "
+            f"Give the optimizer of {link.our_label} the same mapping=."
         )
     return tensors
 
@@ -146,7 +146,7 @@ def _slot_problems(
     ]
     if not problems and not shape:
         differing = _different_values(field, names, slots)
-        return [f"{link.ours_shown} has one state here, but {line}" for line in differing]
+        return [f"{link.our_label} has one state here, but {line}" for line in differing]
     return problems
 
 

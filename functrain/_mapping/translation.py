@@ -13,7 +13,7 @@ from functrain._base.types import HostArray, PyTree, Shape
 from functrain._mapping.entries import NameMapping, ParsedMapping
 from functrain._mapping.link import Link
 from functrain._mapping.linking import Linker
-from functrain._trees.leaves import refuse, shown
+from functrain._trees.leaves import quoted, refuse
 from functrain._trees.ties import check_ties
 
 
@@ -86,7 +86,7 @@ class Translation:
         return self.links[name].packing.joined_shape()
 
     def only_ours(self, name: str) -> str:
-        return f"only here: {shown(name)}, which torch would call {self.links[name].torch_shown}"
+        return f"only here: {quoted(name)}, which torch would call {self.links[name].torch_label}"
 
     def learn(self, shapes: Mapping[str, Shape]) -> None:
         """Take what our side leaves open from the shapes of tensors, under any of their names."""
@@ -103,7 +103,7 @@ class Translation:
         """Arrays for some of our leaves, as the tensors that they make up, on the host."""
         tensors: dict[str, HostArray] = {}
         for link in self.links_of(self.without_aliases(values)):
-            check_complete(link.torch_shown, link.leaves, values)
+            check_complete(link.torch_label, link.leaves, values)
             arrays = [np.asarray(values[name]) for name in link.leaves]
             converted = map(np.asarray, link.checked_packing().to_torch(arrays))
             tensors.update(zip(link.first_names, converted, strict=True))
@@ -122,7 +122,7 @@ class Translation:
         for link in self.links_of(self.links):
             if by_first_name.keys().isdisjoint(link.first_names):
                 continue
-            check_complete(link.ours_shown, link.first_names, by_first_name)
+            check_complete(link.our_label, link.first_names, by_first_name)
             arrays = [by_first_name[name] for name in link.first_names]
             problems = link.shape_problems(link.first_names, [array.shape for array in arrays])
             refuse("the tensors do not fit", problems)
@@ -149,7 +149,7 @@ class Translation:
             if absent == self.tensors_of(name):
                 problems.append(self.only_ours(name))
             elif absent:
-                problems.append(f"{shown(name)} also holds {absent}, which order lacks")
+                problems.append(f"{quoted(name)} also holds {absent}, which order lacks")
         problems += [f"{name!r} is named twice" for name, count in counts.items() if count > 1]
         refuse("order does not fit the parameters", problems)
         return tensors
@@ -184,7 +184,7 @@ class Translation:
                 for name in names:
                     owner = owners.setdefault(name, link)
                     if owner is not link:
-                        both = f"{owner.ours_shown} and {link.ours_shown}"
+                        both = f"{owner.our_label} and {link.our_label}"
                         problems.append(f"{both} would both be {name!r}")
         refuse("leaves would share a name in torch; tell them apart in mapping", problems)
 

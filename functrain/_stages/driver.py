@@ -29,7 +29,7 @@ from functrain._stages.rows import touched_rows
 from functrain._stages.rule import Options, Rule
 from functrain._stages.stage import Call, Stage, check_state_type, vector_order
 from functrain._stages.tensor_view import View, slot_shapes, views_of
-from functrain._trees.leaves import Leaves, flatten, refuse, shown, unbox
+from functrain._trees.leaves import Leaves, flatten, quoted, refuse, unbox
 from functrain._xla.per_leaf import PerLeaf
 from functrain._xla.sharding import in_place_of, varying_axes
 from functrain._xla.tracing import once_per_shape
@@ -150,7 +150,7 @@ class Driver(Stage):
             for name, array in tree.items():
                 found[field, name] = np.shape(array)
         problems = [
-            f"{field} of {shown(name)}: expected {expected.get((field, name), 'nothing')}, "
+            f"{field} of {quoted(name)}: expected {expected.get((field, name), 'nothing')}, "
             f"found {found.get((field, name), 'nothing')}"
             for field, name in {**expected, **found}
             if expected.get((field, name)) != found.get((field, name))
@@ -164,7 +164,7 @@ class Driver(Stage):
     def _check_whole(self, name: str, param: jax.Array) -> None:
         if self.rule.whole_tensor and varying_axes(param):
             raise ValueError(
-                f"{self.rule.name} needs all of {shown(name)}, but shard_map split it along "
+                f"{self.rule.name} needs all of {quoted(name)}, but shard_map split it along "
                 f"{varying_axes(param)}. Step outside the shard_map."
             )
 

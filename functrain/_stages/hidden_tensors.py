@@ -7,7 +7,7 @@ import numpy as np
 from functrain._frameworks import layers
 from functrain._mapping.linking import Linker
 from functrain._stages.rule import Rule
-from functrain._trees.leaves import Leaves, shown
+from functrain._trees.leaves import Leaves, quoted
 
 
 def warn_of_hidden_tensors(rule: Rule, params: Leaves) -> None:
@@ -33,7 +33,7 @@ def warn_of_hidden_tensors(rule: Rule, params: Leaves) -> None:
         else:
             continue
         warnings.warn(
-            f"{shown(name)} {what}, but {rule.name} takes it as one tensor. To take torch's step "
+            f"{quoted(name)} {what}, but {rule.name} takes it as one tensor. To take torch's step "
             f"for each matrix, give {rule.name} the model's mapping=, or {{}} if it needs none.",
             stacklevel=4,
         )

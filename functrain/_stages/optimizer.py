@@ -15,7 +15,7 @@ from functrain._stages.description import table
 from functrain._stages.plain_optax import OUTER_ACTIVE, PlainOptax
 from functrain._stages.rows import row_masks
 from functrain._stages.stage import Call, Stage
-from functrain._trees.leaves import Leaves, ancestors, flatten, is_array, refuse, shown
+from functrain._trees.leaves import Leaves, ancestors, flatten, is_array, quoted, refuse
 
 
 class Optimizer(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
@@ -202,7 +202,7 @@ def _active_by_name(active: PyTree, params: Leaves) -> dict[str, Flag]:
     known = {""}
     for name in params.source.names:
         known.update(ancestors(name))
-    problems = [f"{shown(name)}: expected no such leaf" for name in given if name not in known]
+    problems = [f"{quoted(name)}: expected no such leaf" for name in given if name not in known]
     flags = {}
     for name in params:
         for branch in ancestors(name):
@@ -210,7 +210,7 @@ def _active_by_name(active: PyTree, params: Leaves) -> dict[str, Flag]:
                 flags[name] = given[branch]
                 break
         if name not in flags:
-            problems.append(f"{shown(name)}: expected a bool, found nothing")
+            problems.append(f"{quoted(name)}: expected a bool, found nothing")
     refuse("active does not fit params", problems)
     return flags
 
@@ -218,7 +218,7 @@ def _active_by_name(active: PyTree, params: Leaves) -> dict[str, Flag]:
 def _as_flag(name: str, flag: Any) -> Flag:
     is_bool = isinstance(flag, bool) or getattr(flag, "dtype", 0) == np.bool
     if np.shape(flag) != () or not is_bool:
-        raise TypeError(f"active must hold single bools, but {shown(name)} is {flag!r}")
+        raise TypeError(f"active must hold single bools, but {quoted(name)} is {flag!r}")
     if isinstance(flag, jax.Array):
         return flag
     return bool(flag)

@@ -6,7 +6,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from functrain._base.types import Arrays, PyTree, Shape
-from functrain._trees.leaves import Leaves, flatten, refuse, shown
+from functrain._trees.leaves import Leaves, flatten, quoted, refuse
 
 
 def row_masks(rows: PyTree, params: Leaves) -> Arrays:
@@ -15,7 +15,7 @@ def row_masks(rows: PyTree, params: Leaves) -> Arrays:
         return {}
     given = flatten(rows)
     unknown = [name for name in given if name not in params.source.leaves]
-    refuse("rows does not fit params", [f"{shown(n)}: expected no such leaf" for n in unknown])
+    refuse("rows does not fit params", [f"{quoted(n)}: expected no such leaf" for n in unknown])
     masks = {}
     for name, value in given.only(params).items():
         masks[name] = _mask(name, value, np.shape(params[name])[:1])
@@ -35,9 +35,9 @@ def _mask(name: str, given: ArrayLike, shape: Shape) -> jax.Array:
         return rows
     if not shape or not jnp.issubdtype(rows.dtype, jnp.integer):
         raise ValueError(
-            f"rows of {shown(name)} must be indices, or bools of shape {shape}; "
+            f"rows of {quoted(name)} must be indices, or bools of shape {shape}; "
             f"got {rows.dtype} of shape {rows.shape}"
         )
     if not isinstance(rows, jax.core.Tracer) and jnp.any((rows < -shape[0]) | (rows >= shape[0])):
-        raise ValueError(f"rows of {shown(name)} must be below {shape[0]}, got {rows}")
+        raise ValueError(f"rows of {quoted(name)} must be below {shape[0]}, got {rows}")
     return jnp.zeros(shape, bool).at[rows.ravel()].set(True, mode="drop")

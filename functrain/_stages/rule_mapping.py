@@ -13,7 +13,7 @@ from functrain._stages.driver import Driver
 from functrain._stages.rule import Rule
 from functrain._stages.stage import Part
 from functrain._stages.tensor_view import View, slot_shapes, views_of
-from functrain._trees.leaves import Leaves, refuse, shown
+from functrain._trees.leaves import Leaves, quoted, refuse
 
 
 def check_rule_sees_tensors(part: Part, translation: Translation) -> None:
@@ -31,9 +31,9 @@ def check_rule_sees_tensors(part: Part, translation: Translation) -> None:
         if view.packing is None:
             problems += _unshared_slots(rule, view, link, part.params)
         elif not _groups_alike(view.leaves, view.packing, link):
-            problems.append(f"{shown(name)} holds {link.torch_shown}")
+            problems.append(f"{quoted(name)} holds {link.torch_label}")
         elif _has_slots_in_other_layout(rule, view, link, np.shape(part.params[name])):
-            problems.append(f"{shown(name)} has another layout as {link.torch_shown}")
+            problems.append(f"{quoted(name)} has another layout as {link.torch_label}")
         elif rule.reads_axes and _matrix_axes(view.packing) != _matrix_axes(link.packing):
             transposed.append(name)
     remedy = f"Give {rule.name} the same mapping="
@@ -41,7 +41,7 @@ def check_rule_sees_tensors(part: Part, translation: Translation) -> None:
     refuse(summary, problems)
     if transposed:
         warnings.warn(
-            f"{rule.name} sees {shown(transposed[0])} with other axes than torch's "
+            f"{rule.name} sees {quoted(transposed[0])} with other axes than torch's "
             f"{translation.torch_shape(transposed[0])}, so its steps differ. {remedy}.",
             stacklevel=3,
         )
@@ -61,8 +61,8 @@ def _has_slots_in_other_layout(rule: Rule, view: View, link: Link, shape: Shape)
         return False
     if slots_follow_leaf(view.packing) and slots_follow_leaf(link.packing):
         return False
-    held = slot_shapes(rule, view, view.leaves[0], shape).values()
-    return any(len(slot) > len(link.packing.stack) + 1 and slot != shape for slot in held)
+    shapes = slot_shapes(rule, view, view.leaves[0], shape).values()
+    return any(len(slot) > len(link.packing.stack) + 1 and slot != shape for slot in shapes)
 
 
 def _matrix_axes(packing: Packing) -> Shape:
@@ -78,7 +78,7 @@ def _unshared_slots(rule: Rule, view: View, link: Link, params: Leaves) -> list[
     (name,) = view.leaves
     shape = np.shape(params[name])
     return [
-        f"{field} has shape {held} for all of {link.torch_shown}, which needs whole_tensor=True"
-        for field, held in slot_shapes(rule, view, name, shape).items()
-        if held not in ((), shape)
+        f"{field} has shape {found} for all of {link.torch_label}, which needs whole_tensor=True"
+        for field, found in slot_shapes(rule, view, name, shape).items()
+        if found not in ((), shape)
     ]

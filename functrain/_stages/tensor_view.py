@@ -12,7 +12,7 @@ from functrain._mapping.linking import Linker
 from functrain._mapping.packing import Packing
 from functrain._mapping.slot_packing import slot_from_torch, slot_to_torch
 from functrain._stages.rule import Rule, Slot
-from functrain._trees.leaves import Leaves, shown
+from functrain._trees.leaves import Leaves, quoted
 
 
 class View(NamedTuple):
@@ -38,8 +38,8 @@ def views_of(rule: Rule, params: Leaves) -> dict[str, View]:
         elsewhere = [leaf for leaf in link.leaves if leaf not in params]
         if elsewhere:
             raise ValueError(
-                f"{rule.name} updates {link.torch_shown} as a whole, so it needs {elsewhere} "
-                f"as well as {shown(name)}. Put them in one group, and freeze all or none."
+                f"{rule.name} updates {link.torch_label} as a whole, so it needs {elsewhere} "
+                f"as well as {quoted(name)}. Put them in one group, and freeze all or none."
             )
         views |= dict.fromkeys(link.leaves, View(link.leaves, link.checked_packing()))
     return views
@@ -52,11 +52,11 @@ def slot_shapes(rule: Rule, view: View, name: str, shape: Shape) -> dict[str, Sh
         if slot is None:
             continue
         if view.packing is None:
-            held = slot._shape_for(name, shape)
+            slot_shape = slot._shape_for(name, shape)
         else:
-            held = _held_shape(field, slot, view.leaves[0], view.packing, shape)
-        if held is not None:
-            shapes[field] = tuple(held)
+            slot_shape = _slot_shape(field, slot, view.leaves[0], view.packing, shape)
+        if slot_shape is not None:
+            shapes[field] = tuple(slot_shape)
     return shapes
 
 
@@ -66,7 +66,7 @@ def _view_by_name(name: str, shape: Shape) -> View:
     return View((name,), Packing((), (shape,), (layout,)))
 
 
-def _held_shape(field: str, slot: Slot, name: str, packing: Packing, shape: Shape) -> Shape | None:
+def _slot_shape(field: str, slot: Slot, name: str, packing: Packing, shape: Shape) -> Shape | None:
     tensors = packing.part_shapes()
     found = [slot._shape_for(name, tensor) for tensor in tensors]
     wanted = [tuple(one) for one in found if one is not None]
@@ -74,14 +74,14 @@ def _held_shape(field: str, slot: Slot, name: str, packing: Packing, shape: Shap
         return None
     if wanted == tensors:
         return shape
-    held = _packed_shape(packing, wanted) if len(wanted) == len(tensors) else None
+    slot_shape = _packed_shape(packing, wanted) if len(wanted) == len(tensors) else None
     # A slot that had the leaf's shape would be taken for one with a value for each weight.
-    if held is None or (held,) == packing.shapes:
+    if slot_shape is None or (slot_shape,) == packing.shapes:
         raise ValueError(
-            f"{field} of {shown(name)} cannot be kept in one array: for tensors of the shapes "
+            f"{field} of {quoted(name)} cannot be kept in one array: for tensors of the shapes "
             f"{tensors}, it has the shapes {found}"
         )
-    return (*packing.stack, *held)
+    return (*packing.stack, *slot_shape)
 
 
 def _packed_shape(packing: Packing, shapes: Sequence[Shape]) -> Shape | None:

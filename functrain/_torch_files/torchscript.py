@@ -73,10 +73,10 @@ def _module_classes(archive: Archive, budget: Budget) -> dict[str, _Declared]:
         for match in _MODULE_CLASS.finditer(archive.checked_record(name)):
             budget.charge(_BYTES_PER_CHARACTER * (match.end() - match.start()), "its source")
             class_name, parameters, buffers = match.groups(b"")
-            declared = _Declared(_quoted_names(parameters), _quoted_names(buffers))
+            declared = _Declared(_quoteds(parameters), _quoteds(buffers))
             classes[f"{package}.{class_name.decode()}"] = declared
     return classes
 
 
-def _quoted_names(text: bytes) -> frozenset[str]:
+def _quoteds(text: bytes) -> frozenset[str]:
     return frozenset(name.decode() for name in _QUOTED.findall(text))

@@ -13,7 +13,7 @@ from functrain._torch_files.dtypes import DTYPES, Array
 from functrain._torch_files.limits import MAX_DEPTH
 from functrain._torch_files.placeholder import Global, Placeholder
 from functrain._torch_files.plain import describe_change, plain_data
-from functrain._trees.leaves import is_box, is_instance, path_name, shown, unbox
+from functrain._trees.leaves import is_box, is_instance, path_name, quoted, unbox
 
 _Path = tuple[Any, ...]
 _MAX_INTEGER_BITS = 255 * 8 - 1
@@ -143,4 +143,4 @@ def _is_torchs_own(value: object) -> bool:
 
 
 def _name(path: _Path) -> str:
-    return shown(path_name(path))
+    return quoted(path_name(path))

@@ -54,7 +54,7 @@ def ancestors(name: str) -> Iterator[str]:
         yield name
 
 
-def shown(name: str) -> str:
+def quoted(name: str) -> str:
     return repr(name) if name else "the root leaf"
 
 
@@ -137,7 +137,7 @@ class Leaves(Mapping[str, Any]):
         for name, leaf in other.items():
             if name not in self.source.leaves:
                 problems.append(
-                    f"{shown(name)}: expected no such leaf, found shape {np.shape(leaf)}"
+                    f"{quoted(name)}: expected no such leaf, found shape {np.shape(leaf)}"
                 )
         for name, leaf in self.items():
             expected = f"shape {np.shape(leaf)}"
@@ -150,7 +150,7 @@ class Leaves(Mapping[str, Any]):
             else:
                 found = "None"
             if found != expected:
-                problems.append(f"{shown(name)}: expected {expected}, found {found}")
+                problems.append(f"{quoted(name)}: expected {expected}, found {found}")
         refuse(f"{what} does not have the expected leaves", problems)
         matched = other.only(self)
         matched.floating()  # refuses complex leaves
@@ -191,11 +191,11 @@ def _rebox(node: PyTree, value: PyTree) -> PyTree:
 
 def _is_floating(name: str, path: KeyPath[Any], leaf: Any) -> bool:
     if is_instance(leaf, "torch", "Tensor"):
-        raise TypeError(f"{shown(name)} is a torch tensor. Convert it with devices.put.")
+        raise TypeError(f"{quoted(name)} is a torch tensor. Convert it with devices.put.")
     if isinstance(leaf, complex) or (
         is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.complexfloating)
     ):
-        raise TypeError(f"{shown(name)} is complex. Store its real and imaginary parts apart.")
+        raise TypeError(f"{quoted(name)} is complex. Store its real and imaginary parts apart.")
     if is_array(leaf):
         return bool(jnp.issubdtype(leaf.dtype, jnp.floating))
     # A Python float on a module is a setting, such as an equinox Dropout's `p`.

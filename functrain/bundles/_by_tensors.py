@@ -35,8 +35,8 @@ class ByTensors:
                 answers.add(predicate(tensor, shaped))
             if len(answers) > 1:
                 raise ValueError(
-                    f"the bundle treats the tensors {link.torch_shown} differently, "
-                    f"so they cannot share {link.ours_shown}"
+                    f"the bundle treats the tensors {link.torch_label} differently, "
+                    f"so they cannot share {link.our_label}"
                 )
             return answers.pop()
 

@@ -14,7 +14,7 @@ import numpy as np
 from functrain._storage import safetensors_file
 from functrain._storage.files import atomic_write
 from functrain._storage.safetensors_file import Array, ArrayEntry, Header
-from functrain._trees.leaves import shown
+from functrain._trees.leaves import quoted
 from functrain.checkpoint._leaf import StoredLeaf, stored_as, to_host
 from functrain.checkpoint._threads import submit
 
@@ -152,7 +152,7 @@ class Reader:
 
     def _checked(self, name: str, data: Array, crc: Future[str]) -> tuple[str, Array]:
         if crc.result() != self._sums[name]:
-            raise ValueError(f"{self._path} is damaged: {shown(name)} fails its checksum")
+            raise ValueError(f"{self._path} is damaged: {quoted(name)} fails its checksum")
         entry = self._header.entries[name]
         return name, data.view(entry.dtype).reshape(entry.shape)
 

@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 
 from functrain._frameworks.tensors import is_tensor
 from functrain._storage.safetensors_file import CODES, Array, as_bytes
-from functrain._trees.leaves import is_array, shown
+from functrain._trees.leaves import is_array, quoted
 from functrain.checkpoint._tree_checks import holds_arrays
 
 # Each plain type as text and back. JSON's own numbers have no NaN, and other parsers round them.
@@ -55,7 +55,7 @@ def is_plain(value: Any) -> bool:
 def describe(name: str, value: object) -> StoredLeaf:
     """What a file records about `value`. Raises a `TypeError` for a kind that it cannot hold."""
     if isinstance(value, jax.core.Tracer):
-        raise TypeError(f"{shown(name)} is traced. Save and load outside jit.")
+        raise TypeError(f"{quoted(name)} is traced. Save and load outside jit.")
     if is_plain(value):
         to_text, _ = _PLAIN[type(value)]
         return StoredLeaf(type(value).__name__, text=to_text(value))
@@ -65,7 +65,7 @@ def describe(name: str, value: object) -> StoredLeaf:
     if is_function or isinstance(value, np.dtype):
         return StoredLeaf("code")
     remedy = "Convert it with devices.put." if is_tensor(value) else "Use arrays or plain values."
-    raise TypeError(f"{shown(name)} is a {type(value).__name__}, which cannot be stored. {remedy}")
+    raise TypeError(f"{quoted(name)} is a {type(value).__name__}, which cannot be stored. {remedy}")
 
 
 def _describe_array(name: str, array: Any) -> StoredLeaf:
@@ -73,7 +73,7 @@ def _describe_array(name: str, array: Any) -> StoredLeaf:
         impl = str(jax.random.key_impl(array)) if isinstance(array, jax.Array) else ""
         return StoredLeaf("key", str(array.dtype), array.shape, text=impl)
     if _dtype(array.dtype.name) is None:
-        raise TypeError(f"{shown(name)} has the dtype {array.dtype}, which cannot be stored")
+        raise TypeError(f"{quoted(name)} has the dtype {array.dtype}, which cannot be stored")
     if isinstance(array, np.generic):
         return StoredLeaf("scalar", array.dtype.name, array.shape)
     if isinstance(array, np.ndarray):
@@ -90,7 +90,7 @@ def check_nothing_is_lost(name: str, value: object, leaf: StoredLeaf) -> None:
     kind = type(value).__name__
     if hides_arrays(value, leaf):
         raise TypeError(
-            f"{shown(name)} is a {kind} that holds arrays, which cannot be stored. Save the "
+            f"{quoted(name)} is a {kind} that holds arrays, which cannot be stored. Save the "
             "arrays as leaves: register the class as a pytree, use jax.tree_util.Partial, or "
             "take a torch module's state_dict."
         )
@@ -98,7 +98,7 @@ def check_nothing_is_lost(name: str, value: object, leaf: StoredLeaf) -> None:
     is_bare = isinstance(value, np.memmap | np.matrix) or not getattr(value, "__dict__", None)
     if leaf.kind == "numpy" and not is_bare:
         raise TypeError(
-            f"{shown(name)} is a {kind}, of which only the values could be stored. "
+            f"{quoted(name)} is a {kind}, of which only the values could be stored. "
             "Save its parts, such as the data and the mask, as plain arrays."
         )
 
@@ -106,9 +106,9 @@ def check_nothing_is_lost(name: str, value: object, leaf: StoredLeaf) -> None:
 def contents(name: str, value: Any, leaf: StoredLeaf) -> Any:
     """The array that holds the leaf's bits, still where it lies."""
     if isinstance(value, jax.ShapeDtypeStruct):
-        raise TypeError(f"{shown(name)} is a ShapeDtypeStruct, which has no values to save")
+        raise TypeError(f"{quoted(name)} is a ShapeDtypeStruct, which has no values to save")
     if isinstance(value, jax.Array) and value.is_deleted():
-        raise ValueError(f"{shown(name)} was donated. Save the state that the step returned.")
+        raise ValueError(f"{quoted(name)} was donated. Save the state that the step returned.")
     return jax.random.key_data(value) if leaf.kind == "key" else value
 
 

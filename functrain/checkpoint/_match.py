@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from functrain._trees.leaves import shown
+from functrain._trees.leaves import quoted
 from functrain.checkpoint._leaf import StoredLeaf, describe, hides_arrays, narrows
 
 _NUMBERS = {"bool": jnp.bool_, "int": jnp.integer, "float": jnp.floating}
@@ -34,11 +34,11 @@ class LeftOut(NamedTuple):
     def __str__(self) -> str:
         lines = []
         for name, expected in self.missing.items():
-            lines.append(f"{shown(name)}: expected {expected}, missing from the file")
+            lines.append(f"{quoted(name)}: expected {expected}, missing from the file")
         for name, found in self.unused.items():
-            lines.append(f"{shown(name)}: found {found}, missing from the template")
+            lines.append(f"{quoted(name)}: found {found}, missing from the template")
         for name, difference in self.mismatched.items():
-            lines.append(f"{shown(name)}: {difference}")
+            lines.append(f"{quoted(name)}: {difference}")
         return "\n".join(lines) or "nothing was left out"
 
 

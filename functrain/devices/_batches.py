@@ -8,7 +8,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from functrain._base import checks
 from functrain._base.types import HostArray, PyTree
-from functrain._trees.leaves import shown
+from functrain._trees.leaves import quoted
 from functrain.devices._put import map_arrays, put
 
 
@@ -33,7 +33,7 @@ def split_batch(batch: PyTree, mesh: Mesh, *, axis: str = "data") -> PyTree:
     def split(name: str, array: jax.Array | HostArray) -> jax.Array:
         if array.ndim and len(array) % pieces:
             raise ValueError(
-                f"{shown(name)} has {len(array)} rows, which do not divide among this "
+                f"{quoted(name)} has {len(array)} rows, which do not divide among this "
                 f"process's {pieces} devices along {axis!r}"
             )
         spec = PartitionSpec(axis) if array.ndim else PartitionSpec()

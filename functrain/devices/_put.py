@@ -11,7 +11,7 @@ import numpy as np
 
 from functrain._base.types import DType, HostArray, PyTree
 from functrain._frameworks.tensors import is_tensor, to_numpy
-from functrain._trees.leaves import is_instance, path_name, shown
+from functrain._trees.leaves import is_instance, path_name, quoted
 
 
 def put(t: PyTree, device: jax.Device | jax.sharding.Sharding | None = None) -> PyTree:
@@ -38,7 +38,7 @@ def put(t: PyTree, device: jax.Device | jax.sharding.Sharding | None = None) -> 
         try:
             return jax.device_put(array, device)
         except ValueError as error:
-            raise ValueError(f"cannot place {shown(name)}: {error}") from error
+            raise ValueError(f"cannot place {quoted(name)}: {error}") from error
 
     return map_arrays(move, t)
 
@@ -98,7 +98,7 @@ def host_copy(name: str, array: HostArray) -> HostArray:
             lost = np.isinf(narrowed) & np.isfinite(array)
         if lost.any():
             raise OverflowError(
-                f"{shown(name)} holds {array[lost].flat[0]}, which does not fit in {dtype}. "
+                f"{quoted(name)} holds {array[lost].flat[0]}, which does not fit in {dtype}. "
                 "Convert it yourself, or turn on jax_enable_x64."
             )
     return narrowed

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from functrain._base.types import PyTree, Scalar, ScalarOrSchedule
 from functrain._numerics.arithmetic import dtype_of, lerp, working_dtype
 from functrain._numerics.placement import copy, widened_copy
-from functrain._trees.leaves import flatten, refuse, shown
+from functrain._trees.leaves import flatten, quoted, refuse
 from functrain._xla.sharding import in_place_of, typed_like
 from functrain._xla.tracing import once_per_shape
 from functrain.ema._decay import weight_of
@@ -49,7 +49,7 @@ def update(
     for name, leaf in floating.items():
         if dtype_of(leaf) != working_dtype(leaf):
             expected, found = working_dtype(leaf), dtype_of(leaf)
-            too_narrow.append(f"{shown(name)}: expected {expected}, found {found}")
+            too_narrow.append(f"{quoted(name)}: expected {expected}, found {found}")
     refuse("the average would stall in low precision; make it with ema.init", too_narrow)
 
     blend = once_per_shape(lambda old, new: _blend(old, new, weight))

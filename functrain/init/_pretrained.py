@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from functrain._base.types import PyTree, Selector
 from functrain._numerics.arithmetic import dtype_of
 from functrain._numerics.placement import placed_like
-from functrain._trees.leaves import flatten, refuse, shown
+from functrain._trees.leaves import flatten, quoted, refuse
 from functrain._trees.selectors import near_names
 from functrain.tree import drop_tied
 
@@ -30,7 +30,7 @@ def copy_pretrained(params: PyTree, pretrained: PyTree, *, selector: Selector = 
     if not shared:
         first = next(iter(leaves), "")
         raise ValueError(
-            f"pretrained has none of the selected leaves, such as {shown(first)}. "
+            f"pretrained has none of the selected leaves, such as {quoted(first)}. "
             f"{near_names(first, source)}"
         )
     found = shared.match(shared.build(source), "pretrained")

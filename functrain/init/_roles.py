@@ -34,7 +34,7 @@ class Role(NamedTuple):
             return math.prod(shape[1:])
         found = {math.prod(part[1:]) for part in self.weight.checked_packing().part_shapes()}
         if len(found) > 1:
-            raise ValueError(f"the parts of {self.weight.ours_shown} differ in their fan_in")
+            raise ValueError(f"the parts of {self.weight.our_label} differ in their fan_in")
         return found.pop()
 
 

@@ -99,7 +99,7 @@ def _order_by_shapes(shapes: Sequence[Shape], translation: Translation) -> list[
     for link in translation.links_of(translation.without_aliases(translation.links)):
         if link.packing.lacks_sizes:
             raise ValueError(
-                f"shadow_params has no names, so the parts of {link.ours_shown} cannot be found "
+                f"shadow_params has no names, so the parts of {link.our_label} cannot be found "
                 f"in it. {_ASK_FOR_ORDER}"
             )
         for name in link.first_names:

@@ -10,7 +10,7 @@ from functrain._stages import positions
 from functrain._stages.driver import Driver
 from functrain._stages.stage import Part
 from functrain._torch_classes.groups import unknown_keys
-from functrain._trees.leaves import shown
+from functrain._trees.leaves import quoted
 from functrain.interop._clocks import gives_rate, tick_length
 from functrain.interop._optimizer_parts import StateDict
 from functrain.interop._saved_parameters import SavedParameter
@@ -32,7 +32,7 @@ def disagreements(
     notes = []
     for text, names in leaves_by_text.items():
         others = f" and {len(set(names)) - 1} more" if len(set(names)) > 1 else ""
-        notes.append(f"{text}, for {shown(names[0])}{others}")
+        notes.append(f"{text}, for {quoted(names[0])}{others}")
     return notes
 
 

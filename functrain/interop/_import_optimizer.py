@@ -21,7 +21,7 @@ from functrain._stages.stage import Part, Stage, parts
 from functrain._stages.states import PlateauState
 from functrain._torch_classes.groups import refuse_other_rules
 from functrain._torch_classes.schedulers import position_of
-from functrain._trees.leaves import Leaves, refuse, shown
+from functrain._trees.leaves import Leaves, quoted, refuse
 from functrain.interop import _clocks, _plateau
 from functrain.interop._disagreements import disagreements
 from functrain.interop._optimizer_parts import Order, StateDict, check_optax_fields, translated
@@ -200,5 +200,5 @@ def _frozen_here(
     for tensor, entry in entries.items():
         for name in translation.leaves_of(tensor):
             if entry.slots and name not in trained:
-                notes.append(f"{shown(name)} is frozen here, so its saved state is left out")
+                notes.append(f"{quoted(name)} is frozen here, so its saved state is left out")
     return notes

@@ -89,7 +89,7 @@ def _match_link(
     if absent:
         more = f" and {len(absent) - 1} more" if len(absent) > 1 else ""
         problems.append(
-            f"{link.ours_shown} is made of {link.torch_shown}, but torch lacks {absent[0]!r}{more}"
+            f"{link.our_label} is made of {link.torch_label}, but torch lacks {absent[0]!r}{more}"
         )
     tensors = [found[name] for name in names]
     problems = problems or link.shape_problems(names, [tensor.shape for tensor in tensors])

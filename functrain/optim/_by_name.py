@@ -17,7 +17,7 @@ from functrain._stages.driver import Driver
 from functrain._stages.optax_state import OptaxFields
 from functrain._stages.optimizer import as_stage, trained_leaves
 from functrain._stages.stage import Part, parts, replace_parts, vector_order
-from functrain._trees.leaves import Leaves, refuse, shown, unbox
+from functrain._trees.leaves import Leaves, quoted, refuse, unbox
 from functrain._trees.selectors import near_names
 from functrain._xla.tracing import is_traced
 
@@ -155,8 +155,8 @@ def _written_to_optax(
     for name, other in steps.items():
         if not is_traced((step, other)) and other != step:
             raise ValueError(
-                f"optax keeps one count for all leaves, but {shown(first)} is at step {step} and "
-                f"{shown(name)} at {other}. Use a rule of functrain.optim."
+                f"optax keeps one count for all leaves, but {quoted(first)} is at step {step} and "
+                f"{quoted(name)} at {other}. Use a rule of functrain.optim."
             )
     count = _counts(step, optax_state.step_count(state, fields))
     return optax_state.with_step_count(state, fields, count)
@@ -170,13 +170,13 @@ def _check_fit(by_name: ByName, current: ByName) -> None:
             continue
         for field, value in values.items():
             if field not in current[name]:
-                problems.append(f"{shown(name)} keeps {sorted(current[name])}, not {field!r}")
+                problems.append(f"{quoted(name)} keeps {sorted(current[name])}, not {field!r}")
             elif np.shape(value) != np.shape(current[name][field]):
                 problems.append(
-                    f"{field} of {shown(name)}: expected shape {np.shape(current[name][field])}, "
+                    f"{field} of {quoted(name)}: expected shape {np.shape(current[name][field])}, "
                     f"found {np.shape(value)}"
                 )
             elif field == "step" and not is_traced(value):
-                step = checks.integer(f"the step of {shown(name)}", value)
-                checks.number(f"the step of {shown(name)}", step, at_most=COUNT_LIMIT)
+                step = checks.integer(f"the step of {quoted(name)}", value)
+                checks.number(f"the step of {quoted(name)}", step, at_most=COUNT_LIMIT)
     refuse("by_name does not fit the state", problems)

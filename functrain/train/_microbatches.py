@@ -9,7 +9,7 @@ import numpy as np
 
 from functrain._base.types import PyTree
 from functrain._numerics.arithmetic import widest_float
-from functrain._trees.leaves import path_name, refuse, shown
+from functrain._trees.leaves import path_name, quoted, refuse
 from functrain._xla.tracing import scan
 
 
@@ -44,9 +44,9 @@ def _check_sizes(sizes: dict[str, int], count: int) -> None:
     problems = []
     for name, rows in sizes.items():
         if rows != size:
-            problems.append(f"{shown(name)} has {rows} rows, but {shown(first)} has {size}")
+            problems.append(f"{quoted(name)} has {rows} rows, but {quoted(first)} has {size}")
         elif rows == 0 or rows % count:
-            problems.append(f"{shown(name)} has {rows} rows")
+            problems.append(f"{quoted(name)} has {rows} rows")
     refuse(f"the batch does not divide into microbatches={count}", problems)
 
 

@@ -13,7 +13,7 @@ from functrain._mapping.entries import NameMapping
 from functrain._numerics.arithmetic import lerp
 from functrain._stages.optimizer import Optimizer
 from functrain._stages.rule import Options, Slot, Updated
-from functrain._trees.leaves import shown
+from functrain._trees.leaves import quoted
 from functrain._xla import cpu
 from functrain.optim._from_rule import from_rule
 from functrain.optim._rules.common import (
@@ -25,7 +25,7 @@ from functrain.optim._rules.common import (
 def _matrix(name: str, shape: Shape) -> Shape:
     if len(shape) != 2:
         raise ValueError(
-            f"muon takes matrices only, but {shown(name)} has shape {shape}. "
+            f"muon takes matrices only, but {quoted(name)} has shape {shape}. "
             "Give the other leaves to another optimizer with optim.groups. If this one is a "
             "stack of matrices or has an axis for the heads, give muon the model's mapping=, "
             "or {} if it needs none."

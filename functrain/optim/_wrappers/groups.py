@@ -9,7 +9,7 @@ import optax
 from functrain._base.types import Arrays, Schedule, Selector
 from functrain._stages.optimizer import Optimizer, as_optimizer, as_stage
 from functrain._stages.stage import Call, Child, Stage, check_state_type, join_groups
-from functrain._trees.leaves import Leaves, refuse, shown
+from functrain._trees.leaves import Leaves, quoted, refuse
 from functrain._trees.selectors import check_selector
 
 _DEFAULT = "default"
@@ -30,13 +30,13 @@ class _Groups(Stage):
             members[group] = params.select(selector, f"group {group!r}")
             for name in members[group]:
                 if owner.setdefault(name, group) != group:
-                    overlaps.append(f"{shown(name)} is in both {owner[name]!r} and {group!r}")
+                    overlaps.append(f"{quoted(name)} is in both {owner[name]!r} and {group!r}")
         refuse("groups overlap", overlaps)
         leftovers = params.without(owner)
         if len(self.stages) > len(self.selectors):
             members[_DEFAULT] = leftovers
         else:
-            refuse("leaves are in no group, and there is no default", list(map(shown, leftovers)))
+            refuse("leaves are in no group, and there is no default", list(map(quoted, leftovers)))
         return members
 
     def trained(self, params: Leaves) -> Leaves:

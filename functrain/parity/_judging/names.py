@@ -86,7 +86,7 @@ class Names:
                 found = [_positions_in(offsets, place) for place in places]
                 places = [positions for positions in found if positions is not None]
             if len(places) < len(names):
-                problems.append(f"{link.ours_shown}, which holds {link.torch_shown}")
+                problems.append(f"{link.our_label}, which holds {link.torch_label}")
             self._positions[link] = places
         refuse(
             "the two sides have sampled different elements. Record the JAX side again with "
