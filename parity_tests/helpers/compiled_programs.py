@@ -13,14 +13,21 @@ SCHEDULES = {
     **SWEPT,
     "cosine_annealing_warm_restarts": SWEPT["warm_restarts"],
     "exponential_lr": lambda x: schedules.exponential_lr(x, x),
+    "from_timm": lambda x: schedules.from_timm("cosine", x, t_initial=4, warmup_t=2, cycle_limit=2),
     "lambda_lr": lambda x: schedules.lambda_lr(x, lambda step: 1 / (1 + step)),
     "linear_warmup": lambda x: schedules.linear_warmup(x, 4),
     "linear_warmup_decay": lambda x: schedules.linear_warmup_decay(x, 2, 8),
+    "per_epoch": lambda x: schedules.per_epoch(schedules.exponential_lr(x, x), 3),
     "reduce_lr_on_plateau": lambda x: lambda n: schedules.reduce_lr_on_plateau(x).update(n * x),
     "switch": lambda x: schedules.switch(RATE, x, 2),
+    "update_plateau": lambda x: lambda n: schedules.update_plateau(_plateau_state(x), n * x),
     "warmup_cosine": lambda x: schedules.warmup_cosine(x, 2, 8),
 }
 del SCHEDULES["warm_restarts"]
+
+
+def _plateau_state(rate):
+    return optim.sgd(schedules.reduce_lr_on_plateau(rate)).init({"w": jnp.zeros(2)})
 
 
 def _weights(dtype):
