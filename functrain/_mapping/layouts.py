@@ -17,7 +17,7 @@ class Layout(NamedTuple):
 
     They are applied to a weight and to its moments, so they should only move elements.
 
-    Args:
+    Attributes:
         from_torch: Turns an array in torch's layout into one in ours.
         to_torch: Turns it back.
 
