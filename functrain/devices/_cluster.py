@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from functrain._base import checks
+from functrain.devices import _launchers
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -25,6 +26,9 @@ def join_cluster(
     sets, or lets JAX find a SLURM, Open MPI or TPU cluster. Alone, or called again, it does
     nothing.
 
+    A process that is alone on its host uses all the GPUs there. Where several share a host, each
+    uses the GPU with its local rank. Pass `local_device_ids` to choose others.
+
     Args:
         coordinator_address: The `host:port` at which process 0 listens.
         num_processes: How many processes the run has, torch's `world_size`.
@@ -35,17 +39,21 @@ def join_cluster(
     """
     if jax.distributed.is_initialized():
         return
-    if coordinator_address is None and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if coordinator_address is None and _has_torch_variables(process_id):
         # torchrun's own store listens on MASTER_PORT.
         coordinator_address = f"{_variable('MASTER_ADDR')}:{int(_variable('MASTER_PORT')) + 1}"
-        num_processes, process_id = int(_variable("WORLD_SIZE")), int(_variable("RANK"))
-        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
-            options.setdefault("local_device_ids", [int(_variable("LOCAL_RANK"))])
+        if num_processes is None:
+            num_processes = _launchers.count("WORLD_SIZE")
+        if process_id is None:
+            process_id = int(_variable("RANK"))
     if num_processes is not None and process_id is not None:
         checks.number("process_id", process_id, at_least=0, below=num_processes)
         options.setdefault("cluster_detection_method", "deactivate")
-    elif coordinator_address is None and not options and not _in_known_cluster():
+    elif coordinator_address is None and not options and not _launchers.jax_finds_cluster():
         return
+    gpus = _launchers.own_gpus()
+    if gpus is not None and not os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        options.setdefault("local_device_ids", list(gpus))
     if coordinator_address and coordinator_address.startswith(("127.", "localhost:")):
         options.setdefault("coordinator_bind_address", coordinator_address)  # not every interface
     jax.distributed.initialize(coordinator_address, num_processes, process_id, **options)
@@ -74,15 +82,16 @@ def on_first_process(
     return guarded
 
 
+def _has_torch_variables(process_id: int | None) -> bool:
+    if _launchers.count("WORLD_SIZE") <= 1:
+        return False
+    if process_id is not None or "RANK" in os.environ:
+        return True
+    # A batch script often exports WORLD_SIZE for the whole job, and leaves the ranks to srun.
+    return not (_launchers.jax_finds_cluster() or "SLURM_STEP_NUM_TASKS" in os.environ)
+
+
 def _variable(name: str) -> str:
     if name not in os.environ:
         raise RuntimeError(f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but {name} is not set")
     return os.environ[name]
-
-
-def _in_known_cluster() -> bool:
-    slurm_tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
-    mpi_processes = int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1))
-    several_processes = slurm_tasks > 1 or mpi_processes > 1
-    several_tpu_hosts = "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
-    return several_processes or several_tpu_hosts or "JAX_COORDINATOR_ADDRESS" in os.environ

@@ -1,12 +1,14 @@
 """A mesh, and state laid out on it."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from functrain._base import checks
@@ -26,6 +28,9 @@ def make_mesh(
     explicit: bool = False,
 ) -> Mesh:
     """A mesh of all devices of all processes: torch's `init_device_mesh`.
+
+    On several hosts, the first axes span the hosts and the last stay inside one as far as they
+    fit. So put the axis with the most traffic last, as in `{"data": -1, "model": 8}`.
 
     Args:
         axes: Each axis's size by its name. One size may be -1, for the devices that remain. By
@@ -50,7 +55,33 @@ def make_mesh(
     if len(axes) - len(fixed) > 1 or math.prod(sizes) != len(devices):
         raise ValueError(f"axes={dict(axes)} do not make up the {len(devices)} devices")
     axis_type = AxisType.Explicit if explicit else AxisType.Auto
-    return jax.make_mesh(sizes, tuple(axes), (axis_type,) * len(sizes), devices=devices)
+    axis_types = (axis_type,) * len(sizes)
+    if len({_slice_of(device) for device in devices}) == 1:
+        return jax.make_mesh(sizes, tuple(axes), axis_types, devices=devices)
+    return Mesh(_across_slices(sizes, devices), tuple(axes), axis_types=axis_types)
+
+
+def _slice_of(device: jax.Device) -> int:
+    """A slice is a group of devices with fast links: one GPU host, or one TPU slice."""
+    return getattr(device, "slice_index", 0)
+
+
+def _across_slices(sizes: Sequence[int], devices: Sequence[jax.Device]) -> np.ndarray:
+    """The devices of several slices as a grid, which `jax.make_mesh` refuses to make."""
+    slice_sizes = Counter(map(_slice_of, devices))
+    if len(set(slice_sizes.values())) > 1:
+        in_order = sorted(devices, key=lambda device: (_slice_of(device), device.id))
+        return np.array(in_order).reshape(sizes)
+    across, inside = [], []
+    slices_left = len(slice_sizes)
+    for size in sizes:
+        spanned = math.gcd(size, slices_left)
+        across.append(spanned)
+        inside.append(size // spanned)
+        slices_left //= spanned
+    return mesh_utils.create_hybrid_device_mesh(
+        inside, across, devices, allow_split_physical_axes=True
+    )
 
 
 def replicate(t: PyTree, mesh: Mesh) -> PyTree:
