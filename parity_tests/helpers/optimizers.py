@@ -3,26 +3,16 @@
 import optax
 
 from functrain import optim, schedules
+from parity_tests.helpers.rule_cases import ROWS
 
 RATE = schedules.warmup_cosine(0.05, 2, 20)
 
-RULES = {
-    "sgd": lambda lr=RATE: optim.sgd(lr, momentum=0.9, dampening=0.1, weight_decay=0.1),
-    "adam": lambda lr=RATE: optim.adam(lr, amsgrad=True, weight_decay=0.1),
-    "adamw": lambda lr=RATE: optim.adamw(lr, no_decay="b"),
-    "hf_adamw": lambda lr=RATE: optim.hf_adamw(lr, weight_decay=0.1),
-    "adadelta": lambda lr=RATE: optim.adadelta(lr, eps=1e-3),
-    "adafactor": lambda lr=RATE: optim.adafactor(lr, weight_decay=0.1),
-    "adagrad": lambda lr=RATE: optim.adagrad(lr, lr_decay=0.1, initial_accumulator_value=0.1),
-    "adamax": lambda lr=RATE: optim.adamax(lr),
-    "asgd": lambda lr=RATE: optim.asgd(lr, t0=1),
-    "muon": lambda lr=RATE: optim.muon(lr, ns_steps=1),
-    "nadam": lambda lr=RATE: optim.nadam(lr),
-    "radam": lambda lr=RATE: optim.radam(lr),
-    "rmsprop": lambda lr=RATE: optim.rmsprop(lr, momentum=0.9, centered=True),
-    "rprop": lambda lr=RATE: optim.rprop(lr),
-    "sparse_adam": lambda lr=RATE: optim.sparse_adam(lr),
-}
+
+def _example(name):
+    return lambda lr=RATE: getattr(optim, name)(lr, **ROWS[name].example)
+
+
+RULES = {name: _example(name) for name in ROWS}
 
 WRAPPERS = {
     "accumulate": lambda opt: optim.accumulate(opt, 2),

@@ -1,41 +1,29 @@
 """Each rule's counterpart in PyTorch, and what a comparison with it must allow for."""
 
-import torch
+from collections.abc import Mapping
+
+import pytest
 
 from parity_tests.helpers.optimizer_runs import SHAPES
-from parity_tests.reference.hf_adamw import HFAdamW
+from parity_tests.helpers.rule_cases import ROWS
 
 
-class DenseSparseAdam(torch.optim.SparseAdam):
-    """torch's SparseAdam, given the rows of a dense gradient that are not all zero."""
+class _Originals(Mapping):
+    """Each rule's class. A library is imported by the first test that needs it."""
 
-    def step(self):
-        for group in self.param_groups:
-            for param in group["params"]:
-                if param.grad is not None and not param.grad.is_sparse:
-                    param.grad = param.grad.to_sparse(sparse_dim=1)
-        super().step()
+    def __getitem__(self, name):
+        module, _, class_name = ROWS[name].original.rpartition(".")
+        return getattr(pytest.importorskip(module), class_name)
+
+    def __iter__(self):
+        return iter(ROWS)
+
+    def __len__(self):
+        return len(ROWS)
 
 
-TORCH = {
-    "adadelta": torch.optim.Adadelta,
-    "adafactor": torch.optim.Adafactor,
-    "adagrad": torch.optim.Adagrad,
-    "adam": torch.optim.Adam,
-    "adamax": torch.optim.Adamax,
-    "adamw": torch.optim.AdamW,
-    "asgd": torch.optim.ASGD,
-    "hf_adamw": HFAdamW,
-    "muon": torch.optim.Muon,
-    "nadam": torch.optim.NAdam,
-    "radam": torch.optim.RAdam,
-    "rmsprop": torch.optim.RMSprop,
-    "rprop": torch.optim.Rprop,
-    "sgd": torch.optim.SGD,
-    "sparse_adam": DenseSparseAdam,
-}
-WITHOUT_DECAY = ("rprop", "sparse_adam")
-FLOAT64_BOUNDS = {"asgd": "float64 ASGD", "nadam": "float64 NAdam", "radam": "float64"}
+TORCH = _Originals()
+WITHOUT_DECAY = [name for name, row in ROWS.items() if "weight_decay" not in row.ranges]
 
 
 def shapes_for(name):
@@ -49,4 +37,4 @@ def bound_for(name, dtype):
         return "Muon"
     if dtype != "float64":
         return str(dtype)
-    return FLOAT64_BOUNDS.get(name, "float64 rule")
+    return ROWS[name].float64_bound

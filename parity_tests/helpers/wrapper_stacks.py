@@ -9,7 +9,8 @@ import torch
 from hypothesis import strategies as st
 
 from functrain import optim
-from parity_tests.helpers.optimizer_arguments import OPTIONS, number, options_of
+from parity_tests.helpers.optimizer_arguments import number, options_of
+from parity_tests.helpers.rule_cases import ROWS
 from parity_tests.helpers.torch_rules import TORCH
 from parity_tests.reference import wrappers
 
@@ -169,7 +170,7 @@ def rules(draw, name, leaves):
     """The rule `name` for the leaves that have the names in `leaves`."""
     factor = number(0.1, 2, 0.0, 1.0)
     schedule = st.lists(factor, min_size=SCHEDULE_LENGTH, max_size=SCHEDULE_LENGTH)
-    no_decay = draw(subsets(leaves)) if "weight_decay" in OPTIONS[name] else set()
+    no_decay = draw(subsets(leaves)) if "weight_decay" in ROWS[name].ranges else set()
     options, factors = draw(options_of(name)), draw(schedule | st.none())
     return Rule(name, options, factors, no_decay, as_arrays=draw(st.booleans()))
 

@@ -9,6 +9,7 @@ torch = pytest.importorskip("torch")
 from functrain import bundles, interop, optim, precision, schedules
 from parity_tests.helpers.harness import gradient_stream, random_weights
 from parity_tests.helpers.relay import SHAPES, TorchRun, as_ours, relay
+from parity_tests.helpers.rule_cases import ROWS
 from parity_tests.helpers.torch_rules import TORCH, WITHOUT_DECAY, bound_for
 from parity_tests.reference import schedulers
 
@@ -32,18 +33,13 @@ def ours(name="adamw", lr=RATE, **options):
     return getattr(optim, name)(lr, no_decay="*.bias", **{"weight_decay": 0.1, **options})
 
 
-OPTIONS = {
-    "sgd": {"momentum": 0.9, "dampening": 0.5},
-    "adam": {"amsgrad": True},
-    "asgd": {"t0": 5},
-    "adadelta": {"eps": 0.01},
-    "rmsprop": {"momentum": 0.5, "centered": True},
-}
+def example(name):
+    """The decay is left to `ours` and `builder`."""
+    options = ROWS[name].example
+    return {key: options[key] for key in options if key not in ("weight_decay", "no_decay")}
 
 
-@pytest.mark.parametrize(
-    ("name", "options"), [("sgd", {}), *((n, OPTIONS.get(n, {})) for n in TORCH)]
-)
+@pytest.mark.parametrize(("name", "options"), [("sgd", {}), *((n, example(n)) for n in ROWS)])
 def test_there_and_back(device, name, options):
     if name in WITHOUT_DECAY:
         opt, build = getattr(optim, name)(RATE), builder(TORCH[name], spared=())

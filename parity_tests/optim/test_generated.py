@@ -18,7 +18,8 @@ from functrain import optim
 from parity_tests.helpers.bounds import BOUNDS
 from parity_tests.helpers.generated import IS_DEEP, effort
 from parity_tests.helpers.harness import ParityError, random_weights
-from parity_tests.helpers.optimizer_arguments import OPTIONS, options_of
+from parity_tests.helpers.optimizer_arguments import options_of
+from parity_tests.helpers.rule_cases import ROWS
 from parity_tests.helpers.torch_rules import TORCH
 from parity_tests.helpers.wrapper_stacks import Rule, rules, stacks
 
@@ -174,7 +175,7 @@ def assert_agrees(device, dtype, name, stack, problem, compiled=False, torch_sta
 @pytest.mark.parametrize("name", TORCH)
 def test_every_option_is_generated(name):
     options = set(inspect.signature(getattr(optim, name)).parameters)
-    assert set(OPTIONS[name]) == options - {"lr", "no_decay", "mapping"}
+    assert set(ROWS[name].ranges) == options - {"lr", "no_decay", "mapping"}
 
 
 @pytest.mark.parametrize("name", TORCH)

@@ -10,30 +10,11 @@ torch = pytest.importorskip("torch")
 
 from functrain import interop, optim, schedules
 from parity_tests.helpers.optimizer_runs import assert_parity, inputs, run_ours, run_torch, stepper
+from parity_tests.helpers.rule_cases import ROWS
 from parity_tests.helpers.torch_rules import TORCH, WITHOUT_DECAY, bound_for, shapes_for
 from parity_tests.reference import schedulers
 
-CASES = [
-    ("adafactor", {"lr": 0.5, "eps": (1e-2, 0.5), "d": 1.1}),
-    ("adagrad", {"eps": 1e-3, "lr_decay": 0.01}),
-    ("adam", {"betas": (0.3, 0.9999), "eps": 1e-3, "weight_decay": 0.1}),
-    ("adam", {"betas": (0.0, 0.0), "eps": 1e-3}),
-    ("adam", {"weight_decay": 0.1, "decoupled_weight_decay": True}),
-    ("adamax", {"betas": (0.5, 0.9), "eps": 1e-3}),
-    ("adamw", {"lr": 0.01, "betas": (0.9, 0.9), "weight_decay": 0.5, "amsgrad": True, "eps": 0.0}),
-    ("asgd", {"lambd": 0.5, "alpha": 0.5}),
-    ("hf_adamw", {}),
-    ("hf_adamw", {"lr": 0.01, "weight_decay": 0.5, "eps": 1e-3}),
-    ("hf_adamw", {"correct_bias": False, "betas": (0.8, 0.99)}),
-    ("muon", {"nesterov": False, "adjust_lr_fn": "match_rms_adamw", "eps": 10.0}),
-    ("nadam", {"betas": (0.5, 0.9), "eps": 1e-3}),
-    ("radam", {"lr": 0.01, "betas": (0.9, 0.9999)}),
-    ("radam", {"betas": (0.9, 0.9), "eps": 1e-3}),
-    ("radam", {"lr": 0.01, "betas": (0.0, 0.0)}),
-    ("rmsprop", {"alpha": 0.9, "eps": 1e-2}),
-    ("sgd", {"lr": 0.01, "dampening": 0.5}),
-    ("sparse_adam", {"betas": (0.5, 0.9), "eps": 1e-3}),
-]
+CASES = [(name, options) for name, row in ROWS.items() for options in row.cases]
 IMPLEMENTATION = {"self", "params", "foreach", "fused", "capturable", "differentiable"}
 
 
