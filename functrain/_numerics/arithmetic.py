@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from functrain._base.types import DType, Flag, PyTree, Scalar
+from functrain._numerics import elementary
 from functrain._xla.sharding import in_place_of, typed_like
 
 COUNT_LIMIT = 2**31 - 1
@@ -42,7 +43,7 @@ def is_zero(value: object) -> bool:
 def log(value: Scalar) -> Scalar:
     """The logarithm, taken in Python floats where the value is one."""
     if isinstance(value, jax.Array):
-        return jnp.log(value)
+        return elementary.log(value)
     if value == 0:
         return -math.inf
     return math.log(value)
@@ -50,7 +51,7 @@ def log(value: Scalar) -> Scalar:
 
 def one_minus_power(base: Scalar, exponent: jax.Array) -> jax.Array:
     """`1 - base**exponent` for a positive exponent, without the cancellation near base 1."""
-    return -jnp.expm1(exponent * log(base))
+    return -elementary.expm1(exponent * log(base))
 
 
 def lerp(start: jax.Array, end: jax.Array, weight: Scalar) -> jax.Array:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from functrain._base import checks
 from functrain._base.types import Arrays, Flag, Scalar
+from functrain._numerics import elementary
 from functrain._numerics.arithmetic import select, widen
 from functrain._xla import cpu
 from functrain._xla.sharding import AxisNames, varying_axes
@@ -35,7 +36,8 @@ def global_norm(
         return _combined(largest, active, jnp.max, _largest_across)
     if norm_type == 2:
         return jnp.sqrt(_total(lambda g: jnp.square(widen(g)), grads, active))
-    return _total(lambda g: jnp.abs(widen(g)) ** norm_type, grads, active) ** (1 / norm_type)
+    total = _total(lambda g: elementary.power(jnp.abs(widen(g)), norm_type), grads, active)
+    return elementary.power(total, 1 / norm_type)
 
 
 def norm_and_finite(

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from functrain._base import checks
 from functrain._base.types import Scalar, ScalarOrSchedule, Schedule
+from functrain._numerics import elementary
 from functrain._numerics.arithmetic import COUNT_LIMIT, widest_float
 
 
@@ -99,7 +100,7 @@ def decay_schedule(
         if warmup is None:
             return jnp.asarray(least_weight, k.dtype)
         if warmup == "power":
-            return jnp.clip((1 + k / scale) ** -power, least_weight, most_weight)
+            return jnp.clip(elementary.power(1 + k / scale, -power), least_weight, most_weight)
         return jnp.clip(9 / (10 + k), least_weight, most_weight)
 
     return _Decay(weight, start, every)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from functrain._base import checks
 from functrain._base.types import Flag, PyTree, Scalar
+from functrain._numerics import elementary
 from functrain._numerics.arithmetic import COUNT_LIMIT, increment, select, widest_float
 from functrain._numerics.norms import scaled
 from functrain._numerics.placement import counter
@@ -79,7 +80,8 @@ class LossScale(Record, abc.ABC):
 
     def _inverse(self, factor: jax.Array) -> jax.Array:
         """`1 / (value * factor)`, for a `factor` that is a power of two."""
-        return 1 / (jnp.asarray(self.value, jnp.float32) * factor)
+        inverse: jax.Array = elementary.reciprocal(jnp.asarray(self.value, jnp.float32) * factor)
+        return inverse
 
 
 @stored_as("StaticScale")
@@ -202,8 +204,9 @@ class LogScale(LossScale):
         leftover = (self.growth - float(ratio)) * ratio.denominator
         if leftover:
             drift = sign * leftover * periods.astype(digits.dtype)
-            exponent += jnp.floor(drift).astype(jnp.int32)
-            digits *= jnp.exp2(drift % 1)
+            whole = jnp.floor(drift)
+            exponent += whole.astype(jnp.int32)
+            digits *= elementary.exp2(drift - whole)
         return digits, exponent
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from functrain._base.types import Scalar
+from functrain._numerics import elementary
 from functrain.schedules._steps import as_float, step_bytes
 
 _OUT_OF_RANGE = 4096  # 2 to this power is infinite, and to its negative 0, in every float type
@@ -25,8 +26,8 @@ class Factor(NamedTuple):
     def of(self, rate: Scalar) -> jax.Array:
         """`rate` times this factor, as an ordinary number."""
         exponent = jnp.clip(self.exponent, -_OUT_OF_RANGE, _OUT_OF_RANGE).astype(jnp.int32)
-        value = as_float(rate * self.mantissa)
-        return jnp.where(value == 0, 0, jnp.ldexp(value, exponent))
+        value: jax.Array = elementary.ldexp(as_float(rate * self.mantissa), exponent)
+        return value
 
 
 def power(base: Scalar, count: jax.Array) -> Factor:
@@ -37,7 +38,7 @@ def power(base: Scalar, count: jax.Array) -> Factor:
     if isinstance(base, jax.Array) or not jnp.issubdtype(count.dtype, jnp.integer):
         exponent = as_float(count) * _log2(base)
         whole = jnp.round(exponent)
-        return Factor(2 ** (exponent - whole), whole)
+        return Factor(elementary.exp2(exponent - whole), whole)
     result = Factor(1.0)
     for place, byte in step_bytes(count).items():
         exponents = np.arange(256.0) * place * float(_log2(base))
@@ -51,7 +52,7 @@ def _log2(base: Scalar) -> Scalar:
     """Finite for a base of 0 too, so that its power 0 is 1."""
     of_zero = -(2.0**64)
     if isinstance(base, jax.Array):
-        return jnp.maximum(jnp.log2(as_float(base)), of_zero)
+        return jnp.maximum(elementary.log(as_float(base)) / math.log(2), of_zero)
     return math.log2(base) if base else of_zero
 
 
@@ -59,5 +60,5 @@ def polynomial_fall(done: jax.Array, remaining: jax.Array, degree: Scalar) -> ja
     """`remaining**degree`. Early on it uses `done`, as a high degree magnifies rounding near 1."""
     if isinstance(degree, float) and degree > 0:
         degree = max(degree, 1e-30)  # in float32 it must not become 0, since 0**0 is 1
-    early = jnp.exp(degree * jnp.log1p(-jnp.minimum(done, 0.125)))
-    return jnp.where(done < 0.125, early, remaining**degree)
+    early = elementary.exp(degree * elementary.log1p(-jnp.minimum(done, 0.125)))
+    return jnp.where(done < 0.125, early, elementary.power(remaining, degree))

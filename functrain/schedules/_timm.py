@@ -11,6 +11,7 @@ import numpy as np
 
 from functrain._base import checks
 from functrain._base.types import Scalar, Schedule
+from functrain._numerics import elementary
 from functrain.schedules._described import schedule_factory
 from functrain.schedules._epochs import simple_length, whole_periods
 from functrain.schedules._powers import power as whole_power
@@ -162,8 +163,8 @@ def _bent(place: _Place, k_decay: float) -> jax.Array:
     """`1 - done**k_decay`, with its digits near the end of a cycle."""
     if k_decay == 1:
         return place.remaining
-    late = -jnp.expm1(k_decay * jnp.log1p(-jnp.minimum(place.remaining, 0.5)))
-    return jnp.where(place.remaining < 0.5, late, 1 - place.done**k_decay)
+    late = -elementary.expm1(k_decay * elementary.log1p(-jnp.minimum(place.remaining, 0.5)))
+    return jnp.where(place.remaining < 0.5, late, 1 - elementary.power(place.done, k_decay))
 
 
 def _cosine(lr: Scalar, t_initial: int, k_decay: float = 1.0, **cycles: Any) -> Schedule:
@@ -173,14 +174,15 @@ def _cosine(lr: Scalar, t_initial: int, k_decay: float = 1.0, **cycles: Any) -> 
 def _poly(
     lr: Scalar, t_initial: int, power: float = 0.5, k_decay: float = 1.0, **cycles: Any
 ) -> Schedule:
-    return _cycles(lr, lambda place: _bent(place, k_decay) ** power, t_initial, **cycles)
+    return _cycles(
+        lr, lambda place: elementary.power(_bent(place, k_decay), power), t_initial, **cycles
+    )
 
 
 def _tanh(lr: Scalar, t_initial: int, lb: float = -7.0, ub: float = 3.0, **cycles: Any) -> Schedule:
     def shape(place: _Place) -> jax.Array:
         # This is (1 - tanh(x)) / 2, without the cancellation.
-        share: jax.Array = jax.nn.sigmoid(-2 * (lb * place.remaining + ub * place.done))
-        return share
+        return elementary.sigmoid(-2 * (lb * place.remaining + ub * place.done))
 
     checks.number("ub", ub, above=lb)
     return _cycles(lr, shape, t_initial, **cycles)

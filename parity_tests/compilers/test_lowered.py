@@ -1,4 +1,4 @@
-"""Everything lowers for GPUs and TPUs, without float64 and without calling back to the host."""
+"""Everything lowers for GPUs and TPUs, without float64, host callbacks or inexact functions."""
 
 import re
 import warnings
@@ -25,6 +25,9 @@ def check_lowering(function, *arguments):
     assert not re.search(r"(callback|debug_print)\[", jaxpr), "host callback"
     module = jax.export.export(flat, platforms=("cuda", "tpu"))(*leaves).mlir_module()
     assert not re.search(r"[<x]f64>", module), "float64 in the program"
+    for line in module.splitlines():
+        if re.search(r"stablehlo\.(exponential|log|tanh)", line):
+            assert "HIGHEST" in line, f"inexact on a TPU, so use _numerics.elementary: {line}"
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
@@ -45,6 +48,8 @@ def widened(x):
     [
         (widened, False, "float64 was asked for"),
         (widened, True, "float64 in the program"),
+        (jnp.expm1, False, "inexact on a TPU"),
+        (jax.nn.sigmoid, False, "inexact on a TPU"),
         (lambda x: jax.pure_callback(abs, SCALAR, x), False, "host callback"),
         (jax.jit(lambda x: jax.debug.print("{}", x)), False, "host callback"),
     ],

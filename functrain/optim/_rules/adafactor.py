@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from functrain._base import checks
 from functrain._base.types import Arrays, Scalar, ScalarOrSchedule, Selector, Shape
 from functrain._mapping.entries import NameMapping
+from functrain._numerics import elementary
 from functrain._numerics.arithmetic import lerp
 from functrain._stages.optimizer import Optimizer
 from functrain._stages.rule import Options, Slot, Updated
@@ -40,7 +41,7 @@ _SLOTS = {
 
 def _precompute(options: Options, steps: jax.Array) -> dict[str, Scalar]:
     return {
-        "blend": steps**options.beta2_decay,
+        "blend": elementary.power(steps, options.beta2_decay),
         "relative_step": jnp.minimum(options.lr, 1 / jnp.sqrt(steps)),
     }
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from functrain._base import checks
 from functrain._base.types import Arrays, Scalar, ScalarOrSchedule, Selector
+from functrain._numerics import elementary
 from functrain._numerics.arithmetic import lerp
 from functrain._stages.optimizer import Optimizer
 from functrain._stages.rule import Options, Slot, Updated
@@ -16,7 +17,8 @@ _SLOTS = {"eta": Slot(shape=()), "mu": Slot(1.0, shape=()), "ax": Slot()}
 
 def _precompute(options: Options, steps: jax.Array) -> dict[str, Scalar]:
     return {
-        "next_eta": options.lr / (1 + options.lambd * options.lr * steps) ** options.alpha,
+        "next_eta": options.lr
+        / elementary.power(1 + options.lambd * options.lr * steps, options.alpha),
         "next_mu": 1 / jnp.maximum(steps - options.t0, 1),
     }
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from functrain._base import checks
 from functrain._base.types import Arrays, Scalar, ScalarOrSchedule, Selector
+from functrain._numerics import elementary
 from functrain._numerics.arithmetic import log, one_minus_power
 from functrain._stages.optimizer import Optimizer
 from functrain._stages.rule import Options, Slot, Updated
@@ -16,7 +17,7 @@ _SLOTS = {"exp_avg": Slot(), "exp_avg_sq": Slot(), "mu_product": Slot(1.0, shape
 
 def _precompute(options: Options, steps: jax.Array) -> dict[str, Scalar]:
     def momentum(step: jax.Array) -> Scalar:
-        power = jnp.exp(step * (options.momentum_decay * log(0.96)))
+        power = elementary.exp(step * (options.momentum_decay * log(0.96)))
         mu: Scalar = options.betas[0] * (1 - 0.5 * power)
         return mu
 

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from functrain._base.types import Arrays, Scalar, ScalarOrSchedule, Selector
+from functrain._numerics import elementary
 from functrain._numerics.arithmetic import log, one_minus_power
 from functrain._stages.optimizer import Optimizer
 from functrain._stages.rule import Options, Updated
@@ -45,7 +46,7 @@ def _average_length(beta: Scalar, longest: Scalar, t: jax.Array) -> jax.Array:
     """
     half_log = -log(beta) / 2
     early = t + _langevin(half_log) - t * _langevin(t * half_log)
-    return jnp.where(t * half_log < 1, early, longest - 2 * t / jnp.expm1(2 * t * half_log))
+    return jnp.where(t * half_log < 1, early, longest - 2 * t / elementary.expm1(2 * t * half_log))
 
 
 def _langevin(x: Scalar) -> Scalar:
