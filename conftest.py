@@ -1,9 +1,11 @@
 """Settings that the tests and the examples in docstrings share, and the choice of platform."""
 
 import gc
+import importlib.util
 import os
 import sys
 import types
+import unittest
 from pathlib import Path
 
 import jax
@@ -11,14 +13,20 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from parity_tests.helpers import rehearsal
 from parity_tests.helpers.bounds import PLATFORMS
 from parity_tests.helpers.harness import AbsentPlatformError, Device
+from parity_tests.helpers.order import most_telling_first
 from parity_tests.tools.report import Recorder
 
 jax.config.update("jax_num_cpu_devices", 8)
 # timm and transformers import torchvision, whose usual build fails in this module beside a torch
 # without CUDA. It only serves operators that no test uses.
 sys.modules["torchvision._meta_registrations"] = types.ModuleType("_meta_registrations")
+# torch's optimizer database imports expecttest, only for the base of a class that no test uses.
+if importlib.util.find_spec("expecttest") is None:
+    sys.modules["expecttest"] = types.ModuleType("expecttest")
+    sys.modules["expecttest"].TestCase = unittest.TestCase
 
 ROOT = Path(__file__).parent
 # The long sweeps, which `make test-slow` runs so that `make test` stays under ten minutes.
@@ -81,6 +89,11 @@ def pytest_addoption(parser):
     )
     parser.addoption("--platform", choices=PLATFORMS, help="where parity tests run (default: cpu)")
     parser.addoption(
+        "--rehearse",
+        choices=rehearsal.PLATFORMS,
+        help="on the CPU, take this platform's code paths and make errors as large as its own",
+    )
+    parser.addoption(
         "--report",
         type=Path,
         metavar="FOLDER",
@@ -107,6 +120,10 @@ def pytest_configure(config):
     # The CPU comes first, so tests without the `device` fixture have its eight devices everywhere.
     backends = {"cpu": "cpu", "gpu": "cpu,cuda", "tpu": "cpu,tpu"}
     jax.config.update("jax_platforms", backends[platform])
+    if rehearsed := config.getoption("rehearse"):
+        if platform != "cpu":
+            raise pytest.UsageError("--rehearse runs on the CPU: leave out --platform")
+        rehearsal.begin(rehearsed)
 
     if asked or folder:
         try:
@@ -114,7 +131,9 @@ def pytest_configure(config):
         except AbsentPlatformError as error:
             raise pytest.UsageError(str(error)) from None
         if not hasattr(config, "workerinput"):  # xdist's workers send their results here
-            config.pluginmanager.register(Recorder(device, folder or ROOT / "out" / "reports"))
+            config.pluginmanager.register(
+                Recorder(config, device, folder or ROOT / "out" / "reports")
+            )
 
 
 @pytest.hookimpl(wrapper=True)
@@ -149,6 +168,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker("optimized")
         if item.path.stem in ("test_docs", "test_hosts"):
             item.add_marker("every_version")
+    if config.getoption("markexpr") == "on_platform":
+        items[:] = most_telling_first(items)
     if config.getoption("unoptimized"):
         left_out = [item for item in items if item.get_closest_marker("optimized")]
         config.hook.pytest_deselected(items=left_out)

@@ -1,4 +1,5 @@
 import contextlib
+import re
 import sys
 
 import jax
@@ -17,10 +18,13 @@ with contextlib.suppress(ModuleNotFoundError):
     hypothesis.settings.load_profile("seeded")
 
 
-def pytest_ignore_collect(collection_path):
+def pytest_ignore_collect(collection_path, config):
     """Helpers have no doctests, and looking for some would import torch where it is missing."""
     if collection_path.suffix == ".py" and not collection_path.name.startswith("test_"):
         return True
+    # A run of the parity tests alone need not import the other tests' libraries.
+    if collection_path.suffix == ".py" and config.getoption("markexpr") == "on_platform":
+        return not re.search(r"\bdevice\b", collection_path.read_text(encoding="utf-8")) or None
     return None
 
 
@@ -44,7 +48,9 @@ def device(request):
 def dtype(request):
     """Runs a test in float32 without float64 at hand, as on a TPU, and again in float64."""
     if "device" in request.fixturenames:
-        platform = request.getfixturevalue("device").platform
+        platform = (
+            request.config.getoption("rehearse") or request.getfixturevalue("device").platform
+        )
         if BOUNDS[request.param].on(platform) is None:
             pytest.skip(f"{NOT_APPLICABLE}: a {platform.upper()} has no {request.param}")
     with jax.enable_x64(request.param == "float64"):

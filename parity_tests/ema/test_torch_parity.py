@@ -38,7 +38,9 @@ def compare(device, dtype, decay, build, bound=None):
 @pytest.mark.parametrize(("start", "every"), [(0, 1), (7, 5)])
 def test_equal_weights(device, dtype, start, every):
     def build(model):
-        averaged = swa_utils.AveragedModel(model)
+        # On CUDA, torch's default rounds the weight 1 / n to float32. On a CPU it is this function.
+        avg_fn = swa_utils.get_swa_avg_fn() if dtype == np.float64 else None
+        averaged = swa_utils.AveragedModel(model, avg_fn=avg_fn)
 
         def update(step):
             if step < start:

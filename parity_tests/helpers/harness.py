@@ -29,7 +29,7 @@ class Device:
     platform: str
     jax: jax.Device
     torch: str
-    # For the report: a dict for each comparison made, and for each of our own rewrites used.
+    # For the report: a dict for each comparison, each of our own rewrites, and each torch device.
     comparisons: list = field(default_factory=list)
     current: ClassVar["Device | None"] = None  # that of the test which is running
 
@@ -39,9 +39,12 @@ class Device:
     @classmethod
     def note_rewrite(cls, name):
         """Record that the running test uses `parity_tests/reference/<name>.py`."""
-        note = {"rewrite": name}
-        if cls.current is not None and note not in cls.current.comparisons:
-            cls.current.comparisons.append(note)
+        if cls.current is not None:
+            cls.current.note({"rewrite": name})
+
+    def note(self, fact):
+        if fact not in self.comparisons:
+            self.comparisons.append(fact)
 
     @classmethod
     def find(cls, platform):
@@ -68,6 +71,7 @@ class Device:
         """A numpy array, for the PyTorch side."""
         import torch
 
+        self.note({"torch": self.torch})
         array = np.array(array)
         if array.dtype.name == "bfloat16":
             return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(self.torch)
@@ -85,7 +89,10 @@ class Device:
 
     def fetch_torch(self, tensors):
         """One step of the PyTorch side's run, from a mapping or from pairs."""
-        return {name: np.array(to_numpy(tensor)) for name, tensor in dict(tensors).items()}
+        tensors = dict(tensors)
+        for tensor in tensors.values():
+            self.note({"torch": tensor.device.type})
+        return {name: np.array(to_numpy(tensor)) for name, tensor in tensors.items()}
 
     def assert_within(self, ours, theirs, bound, scale):
         """Each leaf's largest error at each step is at most `bound` times `scale(step, leaf)`."""

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
-pytest.importorskip("expecttest")
 
 from torch.testing._internal.common_optimizers import optim_db
 

@@ -1,9 +1,11 @@
 """The report of a parity run, and the manual's tables that come from reports.
 
-A report is a summary. The listing of every case goes to out/reports, which git ignores.
+A report is a summary, written anew after every case so that a run that is killed loses nothing.
+The listing of every case goes to out/reports, which git ignores.
 `python -m parity_tests.tools.report` rewrites the tables of docs/parity.md.
 """
 
+import functools
 import json
 import math
 import os
@@ -14,12 +16,17 @@ from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
 
+import pytest
+
 from parity_tests.helpers.bounds import BOUNDS, NOT_APPLICABLE, PLATFORMS
 from parity_tests.helpers.pages import ROOT
 
 PAGE, REPORTS = ROOT / "docs" / "parity.md", ROOT / "reports"
 PACKAGES = ("jax", "jaxlib", "libtpu", "torch", "numpy", "optax", "flax", "equinox", "transformers")
 LISTINGS = ROOT / "out" / "reports"
+NOT_RUN = "not run"
+# A schedule's original is Python code, and the models of imported layers stay on the CPU.
+NO_TENSORS = "cpu, if at all"
 # What a case was compared with, and the heading of its column.
 KINDS = {"live": "Live original", "rewrite": "Our rewrite", "other": "Other checks"}
 KINDS_NOTE = (
@@ -31,9 +38,29 @@ KINDS_NOTE = (
 class Recorder:
     """A pytest plugin. It reads test reports only, which is all that xdist's workers send."""
 
-    def __init__(self, device, folder):
-        self.device, self.folder = device, folder
+    def __init__(self, config, device, folder):
+        self.option, self.device, self.folder = config.option, device, folder
         self.cases, self.left_out, self.written = {}, {}, None
+
+    def pytest_collection_finish(self, session):
+        self._expect(
+            item.nodeid for item in session.items if item.get_closest_marker("on_platform")
+        )
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids):
+        if self.option.markexpr == "on_platform":  # otherwise ids cannot tell the parity cases
+            self._expect(ids)
+
+    def _expect(self, nodeids):
+        if not self.option.collectonly:
+            for nodeid in nodeids:
+                self._case(nodeid)
+            self._write(None)
+
+    def _case(self, nodeid):
+        waiting = {"outcome": NOT_RUN, "errors": {}, "rewrites": [], "torch": NO_TENSORS}
+        return self.cases.setdefault(nodeid.removeprefix("parity_tests/"), waiting)
 
     def pytest_collectreport(self, report):
         if not report.passed:
@@ -41,46 +68,57 @@ class Recorder:
 
     def pytest_runtest_logreport(self, report):
         recorded = [value for key, value in report.user_properties if key == "comparisons"]
-        if not recorded:
+        # The report of a worker that crashed has no properties.
+        if not recorded and report.nodeid.removeprefix("parity_tests/") not in self.cases:
             return
-        unfinished = {"outcome": "unfinished", "errors": {}, "rewrites": []}
-        case = self.cases.setdefault(report.nodeid.removeprefix("parity_tests/"), unfinished)
+        case, notes = self._case(report.nodeid), recorded[-1] if recorded else []
+        if case["outcome"] == NOT_RUN:
+            case["outcome"] = "unfinished"
         if not report.passed:
             reason = _reason(report)
             outcome = NOT_APPLICABLE if reason.startswith(NOT_APPLICABLE) else report.outcome
             case.update(outcome=outcome, reason=reason)
         elif report.when == "call":
             case["outcome"] = "passed"
-        case["rewrites"] = sorted(row["rewrite"] for row in recorded[-1] if "rewrite" in row)
-        figures = [row for row in recorded[-1] if "worst" in row]
+        case["rewrites"] = sorted(row["rewrite"] for row in notes if "rewrite" in row)
+        torch_devices = sorted(row["torch"] for row in notes if "torch" in row)
+        case["torch"] = " and ".join(torch_devices) or NO_TENSORS
+        figures = [row for row in notes if "worst" in row]
         for row in sorted(figures, key=lambda row: _size(row["worst"])):
             worst, bound = row["worst"], row["bound"]
             # A test that passes beyond a bound has planted a fault.
             if worst <= bound or case["outcome"] != "passed":
                 worst = worst if math.isfinite(worst) else str(worst)  # JSON has no NaN
                 case["errors"][row["name"]] = {"worst": worst, "bound": bound}
+        if report.when != "call":  # a call's figures come with its teardown
+            self._write(None)
 
-    def pytest_sessionfinish(self, session, exitstatus):
+    def pytest_sessionfinish(self, exitstatus):
+        self._write(int(exitstatus))
+
+    def _write(self, exit_status):
+        """`exit_status` is None until the run ends."""
         if not self.cases:
             return
-        option = session.config.option
+        option = self.option
         narrowed = option.keyword or option.file_or_dir or option.deselect
         cases = dict(sorted(self.cases.items()))
         report = {
             "platform": self.device.platform,
+            "rehearsed": option.rehearse,
             "date": datetime.now(UTC).date().isoformat(),
             "hardware": _hardware(self.device),
             "torch_device": self.device.torch,
             "versions": _versions(),
-            "exit_status": int(exitstatus),
+            "exit_status": exit_status,
             "whole_suite": not narrowed and option.markexpr in ("", "on_platform"),
             "modules_left_out": dict(sorted(self.left_out.items())),
             **summary(cases),
         }
         self.written = write(report, self.folder)
-        LISTINGS.mkdir(parents=True, exist_ok=True)
-        listing = LISTINGS / f"{self.device.platform}-cases.md"
-        listing.write_text(_listing(cases), encoding="utf-8")
+        listing = _listing(cases)
+        for folder in {LISTINGS, self.folder.resolve()} - {REPORTS}:
+            _replace(folder / f"{self.written.stem}-cases.md", listing)
 
     def pytest_terminal_summary(self, terminalreporter):
         if self.written:
@@ -90,13 +128,18 @@ class Recorder:
 def summary(cases):
     """Counts, the worst case for each bound, and the cases that did not pass."""
     worst, passed, not_passed = {}, {}, {}
+    not_run, torch_devices = Counter(), Counter()
     for name, case in cases.items():
+        file = name.partition("::")[0]
         for bound, error in case["errors"].items():
             if bound not in worst or _size(error["worst"]) > _size(worst[bound]["worst"]):
                 worst[bound] = {**error, "case": name}
         if case["outcome"] == "passed":
-            counts = passed.setdefault(name.partition("::")[0], dict.fromkeys(KINDS, 0))
+            counts = passed.setdefault(file, dict.fromkeys(KINDS, 0))
             counts[_kind(case)] += 1
+            torch_devices[case["torch"]] += 1
+        elif case["outcome"] == NOT_RUN:
+            not_run[file] += 1
         elif case["outcome"] != NOT_APPLICABLE:  # a third of a TPU's cases, so only counted
             not_passed[name] = _outcome(case)
     outcomes = Counter(case["outcome"] for case in cases.values())
@@ -104,18 +147,31 @@ def summary(cases):
         "outcomes": dict(sorted(outcomes.items())),
         "worst": dict(sorted(worst.items())),
         "passed_by_file": passed,
+        "passed_by_torch_device": dict(sorted(torch_devices.items())),
         "not_passed": not_passed,
+        "not_run_by_file": not_run,
     }
 
 
 def write(report, folder):
     """Write `report` as JSON and as Markdown, and return the latter's path."""
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"{report['platform']}.md"
-    path.write_text(markdown(report), encoding="utf-8")
-    text = json.dumps(report, indent=1, allow_nan=False) + "\n"
-    path.with_suffix(".json").write_text(text, encoding="utf-8")
+    path = folder / f"{stem(report['platform'], report['rehearsed'])}.md"
+    _replace(path, markdown(report))
+    _replace(path.with_suffix(".json"), json.dumps(report, indent=1, allow_nan=False) + "\n")
     return path
+
+
+def stem(platform, rehearsed):
+    """What a report's files are called. A rehearsal must never pass for the real platform."""
+    return f"{platform}-as-{rehearsed}" if rehearsed else platform
+
+
+def _replace(path, text):
+    """Whenever the process is killed, `path` holds the old text or the new."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
 
 
 def read(platform, folder=REPORTS):
@@ -158,6 +214,7 @@ def _hardware(device):
     return f"{model[1] if model else host.machine()}, {os.cpu_count()} cores"
 
 
+@functools.cache
 def _versions():
     found = {d.name.lower(): d.version for d in reversed(list(metadata.distributions())) if d.name}
     return {"python": host.python_version()} | {p: found[p] for p in PACKAGES if p in found}
@@ -179,7 +236,9 @@ def _result(report):
         parts.append(f"modules left out: {len(report['modules_left_out'])}")
     if not report["whole_suite"]:
         parts.append("part of the suite")
-    if report["exit_status"]:
+    if report["exit_status"] in (None, pytest.ExitCode.INTERRUPTED):
+        parts.append("the run was cut short")
+    elif report["exit_status"]:
         parts.append("the run failed")
     return ", ".join(parts)
 
@@ -191,21 +250,28 @@ def markdown(report):
         for name, error in report["worst"].items()
     ]
     files = [[f"`{file}`", *counts.values()] for file, counts in report["passed_by_file"].items()]
+    title = f"Parity on {report['platform'].upper()}"
+    if report["rehearsed"]:
+        title += f", as a rehearsal for a {report['rehearsed'].upper()}"
     parts = [
-        f"# Parity on {report['platform'].upper()}\n",
+        f"# {title}\n",
         f"- Result: {_result(report)}\n"
         f"- Date: {report['date']}\n"
-        f"- Hardware: {report['hardware']}, with torch on `{report['torch_device']}`\n"
+        f"- Hardware: {report['hardware']}\n"
         f"- Versions: {versions}\n",
         "## Worst errors\n",
         _table(["Comparison", "Worst error", "Bound", "Case"], worst),
         "## Cases that passed\n",
         KINDS_NOTE,
         _table(["File", *KINDS.values()], [*files, ["All", *_totals(report)]]),
+        _table(["Where torch ran", "Cases"], report["passed_by_torch_device"].items()),
     ]
     if report["not_passed"]:
         rows = [[f"`{name}`", outcome] for name, outcome in report["not_passed"].items()]
         parts += ["## Cases that did not pass\n", _table(["Case", "Outcome"], rows)]
+    if report["not_run_by_file"]:
+        rows = [[f"`{file}`", count] for file, count in report["not_run_by_file"].items()]
+        parts += ["## Cases that were not reached\n", _table(["File", "Cases"], rows)]
     if report["modules_left_out"]:
         rows = report["modules_left_out"].items()
         parts += ["## Modules left out\n", _table(["Module", "Reason"], rows)]
@@ -215,12 +281,14 @@ def markdown(report):
 def _listing(cases):
     rows = []
     for name, case in cases.items():
-        start = [f"`{name}`", _outcome(case), ", ".join(case["rewrites"])]
+        torch_device = case["torch"] if case["outcome"] in ("passed", "failed") else ""
+        start = [f"`{name}`", torch_device, _outcome(case), ", ".join(case["rewrites"])]
         for bound, error in case["errors"].items():
             rows.append([*start, bound, _number(error["worst"]), _number(error["bound"])])
         if not case["errors"]:
             rows.append([*start, "", "", ""])
-    return _table(["Case", "Outcome", "Our rewrites", "Comparison", "Worst error", "Bound"], rows)
+    header = ["Case", "Torch on", "Outcome", "Our rewrites", "Comparison", "Worst error", "Bound"]
+    return _table(header, rows)
 
 
 def platforms_table(folder=REPORTS):
