@@ -282,12 +282,13 @@ def _listing(cases):
     rows = []
     for name, case in cases.items():
         torch_device = case["torch"] if case["outcome"] in ("passed", "failed") else ""
-        start = [f"`{name}`", torch_device, _outcome(case), ", ".join(case["rewrites"])]
+        start = [f"`{name}`", _outcome(case), ", ".join(case["rewrites"])]
         for bound, error in case["errors"].items():
-            rows.append([*start, bound, _number(error["worst"]), _number(error["bound"])])
+            figures = _number(error["worst"]), _number(error["bound"])
+            rows.append([*start, bound, *figures, torch_device])
         if not case["errors"]:
-            rows.append([*start, "", "", ""])
-    header = ["Case", "Torch on", "Outcome", "Our rewrites", "Comparison", "Worst error", "Bound"]
+            rows.append([*start, "", "", "", torch_device])
+    header = ["Case", "Outcome", "Our rewrites", "Comparison", "Worst error", "Bound", "Torch on"]
     return _table(header, rows)
 
 
