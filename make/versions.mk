@@ -21,8 +21,9 @@ $(NEWEST)/bin/python:
 	if PYENV_VERSION=3.12 python3.12 -V; then PYENV_VERSION=3.12 python3.12 -m venv $(NEWEST); \
 	else micromamba create --yes --prefix $(CURDIR)/$(NEWEST) -c conda-forge python=3.12 pip; fi
 
-$(NEWEST)/.installed: pyproject.toml | $(NEWEST)/bin/python
-	$(NEWEST)/bin/python -m pip install --no-compile --upgrade jax --editable '.[test]'
+$(NEWEST)/.installed: pyproject.toml constraints-newest.txt | $(NEWEST)/bin/python
+	$(NEWEST)/bin/python -m pip install --no-compile --constraint constraints-newest.txt \
+		--editable '.[test]'
 	touch $@
 
 $(LOWEST)/.installed: pyproject.toml constraints-lowest.txt
