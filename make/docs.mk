@@ -3,4 +3,4 @@
 .PHONY: docs
 
 docs: $(VENV)/.installed-dev
-	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+	$(BIN)/sphinx-build --fail-on-warning --fresh-env --quiet docs out/docs

@@ -6,7 +6,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 PROCESSES = ROOT / "parity_tests" / "processes"
 README = ROOT / "README.md"
-PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
+SITE_INDEX = ROOT / "docs" / "index.md"  # it only includes the README
+PAGES = [README, *sorted(set((ROOT / "docs").glob("*.md")) - {SITE_INDEX})]
 
 
 def blocks(page, language="python"):

@@ -9,7 +9,8 @@ import pytest
 import functrain
 from parity_tests.helpers.pages import PAGES, README, ROOT, blocks
 
-OPTIONAL = ("equinox", "flax", "matplotlib", "orbax", "sklearn", "torch", "tqdm", "transformers")
+OPTIONAL = {"equinox", "flax", "lightning", "matplotlib", "orbax", "sklearn"}
+OPTIONAL |= {"torch", "tqdm", "transformers"}
 
 
 def skip_unless_installed(code):

@@ -9,7 +9,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from parity_tests.helpers.pages import README, ROOT, blocks
+from parity_tests.helpers.pages import ROOT, blocks
 
 
 def run(*arguments, cwd):
@@ -60,16 +60,17 @@ def installed(site):
     return distribution
 
 
-def test_readme_block_runs_with_the_run_time_dependencies_alone(site, tmp_path):
+def test_the_trainer_s_example_runs_with_the_run_time_dependencies_alone(site, tmp_path):
     script = f"""
 import importlib.util, sys
 sys.path.append({str(site)!r})
 assert not any(map(importlib.util.find_spec, ["flax", "torch", "matplotlib", "equinox"]))
 assert importlib.util.find_spec("functrain").origin.startswith({str(site)!r})
-{blocks(README)[0]}
+{blocks(ROOT / "docs" / "trainer.md")[0]}
+print(state.skipped_steps)
 """
     # -I and -S hide the environment's own packages and the checkout.
-    assert run("-I", "-S", "-c", script, cwd=tmp_path) == "loss 0.000\n"
+    assert run("-I", "-S", "-c", script, cwd=tmp_path) == "1\n"
 
 
 def test_wheel_holds_every_module_and_py_typed(site):
