@@ -1,4 +1,4 @@
-"""The optimizer bundles of ELIAS, as compositions of `optim` and `schedules`."""
+"""The ready-made optimizers of the ELIAS project. See "Five ported projects" in the manual."""
 
 from functrain.bundles._elias import base, elias
 

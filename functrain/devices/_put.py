@@ -17,8 +17,8 @@ from functrain._trees.leaves import is_instance, path_name, quoted
 def put(t: PyTree, device: jax.Device | jax.sharding.Sharding | None = None) -> PyTree:
     """`t` with every JAX array, numpy array and torch tensor on `device`.
 
-    DPR's `move_to_device`. Containers keep their type and order, and plain values stay as they
-    are. A mapping that JAX does not know, such as a tokenizer's output, becomes a dict. Without
+    Like `.to(device)` for a whole batch. Containers keep their type and order, and plain values
+    stay. A mapping that JAX does not know, such as a tokenizer's output, becomes a dict. Without
     `jax_enable_x64`, 64-bit values become 32-bit ones; a value that does not fit is an error.
 
     Args:

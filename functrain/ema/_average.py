@@ -29,7 +29,7 @@ def update(
 ) -> PyTree:
     """`average + (1 - decay) * (t - average)` for floating leaves; every other leaf is copied.
 
-    The detector's `ModelEMA.update`, and torch's `get_ema_multi_avg_fn`. There is no debiasing.
+    This is torch's `get_ema_multi_avg_fn`. There is no bias correction.
     An infinite element of the average stays as it is.
 
     Args:

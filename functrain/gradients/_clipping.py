@@ -92,7 +92,7 @@ def clip_grad_value(grads: PyTree, clip_value: Scalar) -> PyTree:
 
 @stored_as("PercentileClip")
 class PercentileClip(Record):
-    """AniGen's adaptive clipping threshold, as a pytree.
+    """A clipping threshold that follows the run's recent gradient norms, as a pytree.
 
     `threshold` is `max_norm` until `window` finite norms are known. From then on it is the smaller
     of `max_norm` and the `percentile` of the last `window`, interpolated as numpy does. Clip with

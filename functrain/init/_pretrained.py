@@ -13,8 +13,8 @@ from functrain.tree import drop_tied
 def copy_pretrained(params: PyTree, pretrained: PyTree, *, selector: Selector = "*") -> PyTree:
     """`params` with a copy of each selected floating leaf that `pretrained` has under that name.
 
-    TransformerCVAE's `init_para_frompretrained`: the models may differ in depth. Each copy takes
-    the dtype and the sharding of the leaf that it replaces.
+    The models may differ in depth. Each copy takes the dtype and the sharding of the leaf that it
+    replaces.
 
     Args:
         params: The model to fill.
@@ -45,8 +45,8 @@ def tie_pretrained(
 ) -> tuple[PyTree, dict[str, str]]:
     """Tie each selected leaf under the branch `alias` to its namesake under the branch `source`.
 
-    TransformerCVAE's `init_para_frompretrained` with `share_para=True`. Returns `params` with the
-    tied leaves stored once, and the `{alias: source}` map to give `tree.tie` inside the loss.
+    Returns `params` with the tied leaves stored once, and the `{alias: source}` map to give
+    `tree.tie` inside the loss.
 
     Args:
         params: The model that holds both branches.

@@ -26,7 +26,7 @@ def init_weights(
     selector: Selector = "*",
     mapping: NameMapping | None = None,
 ) -> PyTree:
-    """DPR's `init_weights`: BERT's initial values for the selected leaves.
+    """BERT's initial values for the selected leaves.
 
     Linear and Embedding weights are drawn from `N(0, std**2)`, LayerNorm weights become 1, and
     the biases of both become 0. Other layers stay. A layer is known by its module's type (nnx,

@@ -67,7 +67,7 @@ def export_optimizer_state(
         like: The `state_dict()` of the optimizer that will load the result. It gives the groups,
             and the entries that only torch has, such as `fused` or OneCycleLR's `max_lr`.
         group: Export only this one of `optim.groups`, for a run with several torch optimizers.
-        flat: Export one flat parameter, as AniGen has.
+        flat: Export the state of one flat parameter that holds all the weights.
         optax_fields: For a plain optax transformation, as for `optim.read_state`. Its
             hyperparameters cannot be read, so `like` must give them.
 

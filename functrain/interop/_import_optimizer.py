@@ -44,8 +44,8 @@ def import_optimizer_state(
     """The state in which `optimizer` goes on where a torch optimizer stopped.
 
     It warns where the saved hyperparameters differ from those of `optimizer`, which are the ones
-    that count, and of each saved option that it does not know. A single flat parameter, as in
-    AniGen, is cut into the leaves of `order`.
+    that count, and of each saved option that it does not know. A single flat parameter that holds
+    all the weights is cut into the leaves of `order`.
 
     Args:
         saved: The torch optimizer's `state_dict()`, or a list of them.

@@ -20,7 +20,7 @@ def import_loss_scale(saved: Mapping[str, Any] | float, like: _Scale) -> _Scale:
     """`like`, moved to where torch's scale stood. It keeps its settings, and warns if they differ.
 
     Args:
-        saved: A `GradScaler`'s `state_dict()` for a `DynamicScale`, and AniGen's `log_scale` for
+        saved: A `GradScaler`'s `state_dict()` for a `DynamicScale`, and the saved exponent for
             a `LogScale`.
         like: Our loss scale, such as the one in a trainer's fresh state.
 

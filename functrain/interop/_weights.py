@@ -132,7 +132,7 @@ def export_weights(
 def import_flat(
     vector: Any, like: PyTree, order: Sequence[str], mapping: NameMapping | None = None
 ) -> PyTree:
-    """`like` with the values of AniGen's flat master.
+    """`like` with the values of one flat vector of torch's weights.
 
     Unlike `precision.unflatten`, it translates names and layouts.
 
@@ -153,7 +153,7 @@ def import_flat(
 def export_flat(
     params: PyTree, order: Sequence[str], mapping: NameMapping | None = None
 ) -> HostArray:
-    """AniGen's flat master: the inverse of `import_flat`.
+    """The weights as one flat vector in torch's layouts: the inverse of `import_flat`.
 
     Args:
         params: The weights.

@@ -15,7 +15,7 @@ from functrain._trees.selectors import near_names
 
 
 def flatten(t: PyTree, order: Sequence[str] | None = None) -> jax.Array:
-    """The floating leaves of `t` as one vector in at least float32: AniGen's `make_master_params`.
+    """The floating leaves of `t` as one vector in at least float32.
 
     Args:
         t: Any tree, such as the weights or their gradients.
@@ -33,8 +33,6 @@ def flatten(t: PyTree, order: Sequence[str] | None = None) -> jax.Array:
 
 def unflatten(vector: jax.Array, like: PyTree, order: Sequence[str] | None = None) -> PyTree:
     """The inverse of `flatten`: `like` with the values of `vector`, in the dtypes of `like`.
-
-    AniGen's `master_params_to_model_params`; with masters as `like`, `unflatten_master_params`.
 
     Args:
         vector: One element for each element of the floating leaves of `like`.

@@ -14,7 +14,7 @@ from functrain._trees.leaves import flatten
 def to_master(params: PyTree) -> PyTree:
     """A copy of `params` with its floating leaves in at least float32.
 
-    AniGen's `make_master_params_regular`, except that it never shares a buffer with `params`.
+    It never shares a buffer with `params`.
 
     Args:
         params: The model's weights, in any dtypes.
@@ -28,8 +28,7 @@ def to_master(params: PyTree) -> PyTree:
 def to_model(master: PyTree, like: PyTree) -> PyTree:
     """`like` with the values of `master`, each rounded to the dtype of the leaf of the same name.
 
-    AniGen's `master_params_to_model_params_regular`. Where `master` holds `None`, as for a frozen
-    leaf, the leaf of `like` stays.
+    Where `master` holds `None`, as for a frozen leaf, the leaf of `like` stays.
 
     Args:
         master: The float32 weights.
@@ -47,8 +46,6 @@ def master_grads(
     grads: PyTree, like: PyTree, missing: Literal["zeros", "error"] = "zeros"
 ) -> PyTree:
     """A gradient in at least float32 for each floating leaf of `like`, and `None` for the others.
-
-    AniGen's `model_grads_to_master_grads`.
 
     Args:
         grads: The model's gradients, in any dtypes.

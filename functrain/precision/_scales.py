@@ -150,7 +150,7 @@ class DynamicScale(LossScale):
 
 @stored_as("LogScale")
 class LogScale(LossScale):
-    """AniGen's scale `2**log_scale`: a finite step adds `growth`, and an overflow takes off 1.
+    """The scale `2**log_scale`: a finite step adds `growth`, and an overflow takes off 1.
 
     Both kinds of step are counted in integers, so the scale does not drift. Overflows never take
     it below `2**-100`.

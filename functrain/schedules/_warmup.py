@@ -1,4 +1,4 @@
-"""The warm-up schedules of AniGen, DPR, TransformerCVAE and the detector."""
+"""Warm-up schedules that scripts write by hand."""
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,6 @@ from functrain.schedules._steps import (
 def linear_warmup(lr: Scalar, warmup_steps: Scalar) -> Schedule:
     """`lr * (step + 1) / warmup_steps` during the warm-up, then `lr`.
 
-    The port of AniGen's `LinearWarmupLRScheduler`.
-
     Args:
         lr: The rate after the warm-up.
         warmup_steps: The length of the warm-up, which may be fractional or 0.
@@ -38,8 +36,7 @@ def linear_warmup(lr: Scalar, warmup_steps: Scalar) -> Schedule:
 def linear_warmup_decay(lr: Scalar, warmup_steps: Scalar, total_steps: Scalar) -> Schedule:
     """`lr * step / W` during the warm-up `W`, then `lr * (T - step) / (T - W)` down to 0 at `T`.
 
-    transformers' `get_linear_schedule_with_warmup`, DPR's `get_schedule_linear` and
-    TransformerCVAE's `linear_schedule`. Both divisors are at least 1.
+    This is transformers' `get_linear_schedule_with_warmup`. Both divisors are at least 1.
 
     Args:
         lr: The rate at the end of the warm-up.
@@ -66,7 +63,7 @@ def warmup_cosine(
 ) -> Schedule:
     """`linear_warmup`, then half a cosine from `lr` down to `lr * min_ratio`, where it stays.
 
-    The port of the detector's `learning_rate_factor`. After the warm-up `W` the factor is
+    After the warm-up `W` the factor is
     `min_ratio + (1 - min_ratio) * (1 + cos(pi * (step - W) / max(T - W, 1))) / 2`.
 
     Args:
@@ -93,8 +90,6 @@ def warmup_cosine(
 @schedule_factory
 def switch(schedule: Schedule, mult: Scalar, switch_step: Scalar) -> Schedule:
     """`schedule` times `mult` before `switch_step`, and unchanged from there on.
-
-    The port of TransformerCVAE's `switch_schedule`.
 
     Args:
         schedule: Any schedule. Its momentum, if it cycles one, is kept.
