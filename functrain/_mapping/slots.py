@@ -9,17 +9,27 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from functrain._base.types import HostArray, Shape
+from functrain._base.types import DType, HostArray, Shape
+from functrain._mapping.deferring import deferred_leaf, deferred_tensors
 from functrain._mapping.link import Link
 from functrain._mapping.slot_packing import slot_from_torch, slot_to_torch
 from functrain._mapping.translation import Translation, check_complete
+from functrain._numerics.arithmetic import dtype_of
+from functrain._storage.deferred import Deferred, unless_deferred
+from functrain._storage.streaming import to_host
 from functrain._trees.leaves import refuse
 
 States: TypeAlias = Mapping[str, Mapping[str, Any]]
+_Slot: TypeAlias = HostArray | Deferred
 
 
-def states_to_torch(translation: Translation, ours: States) -> dict[str, dict[str, Any]]:
-    """By the first of each tensor's names in torch. The arrays are on the host."""
+def states_to_torch(
+    translation: Translation, ours: States, *, deferred: bool = False
+) -> dict[str, dict[str, Any]]:
+    """By the first of each tensor's names in torch. The arrays are on the host.
+
+    With `deferred`, the slots that are shaped like their leaves are `Deferred` instead.
+    """
     theirs: dict[str, dict[str, Any]] = {}
     for link in translation.links_of(translation.without_aliases(ours)):
         check_complete(link.torch_label, link.leaves, ours)
@@ -30,10 +40,15 @@ def states_to_torch(translation: Translation, ours: States) -> dict[str, dict[st
         for field, value in states[0].items():
             values = [value] * len(link.tensors)
             if field != "step":
-                slots = [np.asarray(state[field]) for state in states]
-                if not _is_elementwise(link, link.leaves, [slot.shape for slot in slots]):
-                    refuse(summary, _different_values(field, link.leaves, slots))
-                values = _slots_to_torch(link, slots)
+                slots = [state[field] for state in states]
+                is_elementwise = _is_elementwise(link, link.leaves, list(map(np.shape, slots)))
+                if is_elementwise and deferred:
+                    values = deferred_tensors(link.checked_packing(), slots)
+                else:
+                    slots = list(map(to_host, slots))
+                    if not is_elementwise:
+                        refuse(summary, _different_values(field, link.leaves, slots))
+                    values = _slots_to_torch(link, slots)
             for name, converted in zip(link.first_names, values, strict=True):
                 theirs[name][field] = converted
     return theirs
@@ -42,7 +57,10 @@ def states_to_torch(translation: Translation, ours: States) -> dict[str, dict[st
 def states_from_torch(
     translation: Translation, theirs: States, fresh: States
 ) -> dict[str, dict[str, Any]]:
-    """The state of each leaf of `fresh`. A tensor's has the same slots, or none as yet."""
+    """The state of each leaf of `fresh`. A tensor's has the same slots, or none as yet.
+
+    The slots that are shaped like their leaves are `Deferred`.
+    """
     translation.learn(_tensor_shapes(theirs))
     ours: dict[str, dict[str, Any]] = {}
     problems = []
@@ -55,14 +73,14 @@ def states_from_torch(
             problems += [f"{link.our_label} has one state here, but {line}" for line in found]
             continue
         for field in states[0].keys() - {"step"}:
-            slots = [np.asarray(state[field]) for state in states]
+            slots = [unless_deferred(np.asarray, state[field]) for state in states]
             shapes = {name: np.shape(fresh[name][field]) for name in trained}
             found = _slot_problems(link, field, slots, shapes)
             problems += found
             if not found:
-                converted = _slots_from_torch(link, slots, shapes)
-                for name in trained:
-                    ours[name][field] = converted[name]
+                dtype = np.result_type(*(dtype_of(fresh[name][field]) for name in trained))
+                for name, slot in _slots_from_torch(link, slots, shapes, dtype).items():
+                    ours[name][field] = slot
     refuse("the saved state does not fit this optimizer", sorted(problems))
     return {name: ours[name] for name in fresh}
 
@@ -93,7 +111,7 @@ def _slot_names(state: Mapping[str, Any]) -> str:
     return str(fields) if fields else "no state"
 
 
-def _different_values(field: str, names: Sequence[str], slots: Sequence[HostArray]) -> list[str]:
+def _different_values(field: str, names: Sequence[str], slots: Sequence[_Slot]) -> list[str]:
     for name, slot in zip(names[1:], slots[1:], strict=True):
         if not np.array_equal(slot, slots[0], equal_nan=True):
             return [f"{names[0]!r} and {name!r} have different values of {field}"]
@@ -126,7 +144,7 @@ def _slots_to_torch(link: Link, slots: Sequence[HostArray]) -> list[HostArray]:
 
 
 def _slot_problems(
-    link: Link, field: str, slots: Sequence[HostArray], shapes: Mapping[str, Shape]
+    link: Link, field: str, slots: Sequence[_Slot], shapes: Mapping[str, Shape]
 ) -> list[str]:
     """`shapes` has the shape of the slot for each of the link's leaves that is trained."""
     names, found = link.first_names, [slot.shape for slot in slots]
@@ -151,12 +169,13 @@ def _slot_problems(
 
 
 def _slots_from_torch(
-    link: Link, slots: Sequence[HostArray], shapes: Mapping[str, Shape]
-) -> dict[str, HostArray]:
+    link: Link, slots: Sequence[_Slot], shapes: Mapping[str, Shape], dtype: DType
+) -> Mapping[str, _Slot]:
     packing = link.packing
     if _is_elementwise(link, list(shapes), list(shapes.values())):
-        return dict(zip(link.leaves, packing.from_torch(slots), strict=True))
+        return {n: deferred_leaf(packing, slots, link.leaves.index(n), dtype) for n in shapes}
     if not next(iter(shapes.values())):
         return dict.fromkeys(shapes, slots[0])
-    layers = [slot_from_torch(packing, layer) for layer in packing.by_layer(slots)]
+    by_layer = packing.by_layer([np.asarray(slot) for slot in slots])
+    layers = [slot_from_torch(packing, layer) for layer in by_layer]
     return dict.fromkeys(shapes, packing.stacked(layers))

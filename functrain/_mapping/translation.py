@@ -13,6 +13,7 @@ from functrain._base.types import HostArray, PyTree, Shape
 from functrain._mapping.entries import NameMapping, ParsedMapping
 from functrain._mapping.link import Link
 from functrain._mapping.linking import Linker
+from functrain._storage.streaming import to_host
 from functrain._trees.leaves import quoted, refuse
 from functrain._trees.ties import check_ties
 
@@ -39,6 +40,9 @@ class Translation:
         """Each leaf's link. The leaves that a tensor is split over share one."""
         self._refuse_shared_names()
         self.ties = self._checked_ties(ties)
+        self._aliases: dict[str, list[str]] = {}
+        for alias, source in self.ties.items():
+            self._aliases.setdefault(source, []).append(alias)
         self._tie()
         self._places = self._find_places()
         for doubt in self.linker.overruled_entries() + self.linker.idle_entries():
@@ -69,7 +73,7 @@ class Translation:
     def leaves_of(self, torch_name: str) -> list[str]:
         """Our leaves that hold the values of torch's tensor."""
         leaves = self.links[self._places[torch_name][0]].leaves
-        aliases = [alias for alias, source in self.ties.items() if source in leaves]
+        aliases = [alias for leaf in leaves for alias in self._aliases.get(leaf, ())]
         return [*leaves, *filter(self.links.__contains__, aliases)]
 
     def links_of(self, names: Iterable[str]) -> list[Link]:
@@ -104,7 +108,7 @@ class Translation:
         tensors: dict[str, HostArray] = {}
         for link in self.links_of(self.without_aliases(values)):
             check_complete(link.torch_label, link.leaves, values)
-            arrays = [np.asarray(values[name]) for name in link.leaves]
+            arrays = [to_host(values[name]) for name in link.leaves]
             converted = map(np.asarray, link.checked_packing().to_torch(arrays))
             tensors.update(zip(link.first_names, converted, strict=True))
         return tensors
@@ -200,8 +204,7 @@ class Translation:
         return known | dict(ties or {})
 
     def _tie(self) -> None:
-        for source in dict.fromkeys(self.ties.values()):
-            aliases = [alias for alias in self.ties if self.ties[alias] == source]
+        for source, aliases in self._aliases.items():
             patterns = list(self.links[source].patterns)
             for alias in aliases:
                 patterns += self.linker.patterns(alias)

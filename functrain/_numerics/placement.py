@@ -1,7 +1,11 @@
 """New state that owns its buffers and lies where its parameters lie."""
 
-from collections.abc import Iterable
-from typing import Any, TypeGuard
+import contextlib
+import contextvars
+import functools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeGuard, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +16,13 @@ from jax.typing import DTypeLike
 from functrain._base.types import PyTree, Scalar, Shape
 from functrain._frameworks.tensors import on_host
 from functrain._numerics.arithmetic import dtype_of, working_dtype
+from functrain._numerics.transfer import Job, put, run_jobs, sharding_of
+from functrain._storage.mapped import release
 from functrain._trees.leaves import flatten
+from functrain._xla.tracing import is_traced
+
+_Key = TypeVar("_Key")
+_POSTPONES_FILLS = contextvars.ContextVar("postpones_fills", default=False)
 
 
 def copy(leaf: Any, dtype: DTypeLike | None = None) -> Any:
@@ -26,16 +36,20 @@ def copy(leaf: Any, dtype: DTypeLike | None = None) -> Any:
     return jnp.array(leaf, dtype, copy=True)
 
 
-def widened_copy(tree: PyTree, keep_dtype: Iterable[str] = ()) -> PyTree:
-    """A copy of `tree` with its floating leaves in at least float32."""
+def widened_copy(tree: PyTree, keep_dtype: Iterable[str] = (), adopt: Iterable[str] = ()) -> PyTree:
+    """A copy of `tree` with its floating leaves in at least float32.
+
+    The leaves in `adopt` belong to no one else, and are taken as they are if their dtype fits.
+    """
     leaves = flatten(tree)
-    widened = leaves.floating().without(keep_dtype)
+    widened, adopted = leaves.floating().without(keep_dtype), set(adopt)
     copies = {}
     for name, leaf in leaves.items():
-        if name in widened:
-            copies[name] = copy(leaf, working_dtype(leaf))
+        dtype = working_dtype(leaf) if name in widened else None
+        if name in adopted and (dtype is None or dtype == dtype_of(leaf)):
+            copies[name] = leaf
         else:
-            copies[name] = copy(leaf)
+            copies[name] = copy(leaf, dtype)
     return leaves.build(copies)
 
 
@@ -51,11 +65,43 @@ def filled_like(param: Any, fill: Scalar = 0.0, shape: Shape | None = None) -> j
             return jnp.full(shape, fill, dtype)
         reduced_axes = tuple(i for i, size in enumerate(np.shape(param)) if size != shape[i])
         return filled_like(param, fill).max(reduced_axes, keepdims=True, initial=fill)
+    is_slot = shape is not None
+    if is_slot and _POSTPONES_FILLS.get() and _is_concrete(param):
+        return cast(jax.Array, _Unfilled(param, fill))
     filled = jnp.full_like(param, fill, dtype)
     if isinstance(param, jax.core.Tracer):
         # Under jit a constant would be replicated; sharding follows the flow of data.
         return jnp.where(jnp.zeros_like(param, bool), param.astype(dtype), filled)
     return filled
+
+
+class _Unfilled:
+    """The shape, dtype and sharding of what `filled_like(param, fill)` would make."""
+
+    def __init__(self, param: jax.Array, fill: Scalar) -> None:
+        self.param, self.fill = param, fill
+        self.shape, self.dtype = param.shape, working_dtype(param)
+        self.sharding = sharding_of(param)
+
+
+@contextlib.contextmanager
+def fills_postponed() -> Iterator[None]:
+    """Inside, a rule's `init` makes shapes in place of slots, for a caller who will replace them.
+
+    `with_fills` makes the arrays that are still missing afterwards.
+    """
+    token = _POSTPONES_FILLS.set(True)
+    try:
+        yield
+    finally:
+        _POSTPONES_FILLS.reset(token)
+
+
+def with_fills(state: PyTree) -> PyTree:
+    def fill(leaf: object) -> object:
+        return filled_like(leaf.param, leaf.fill) if isinstance(leaf, _Unfilled) else leaf
+
+    return jax.tree.map(fill, state)
 
 
 def copied_like(values: Any, like: Any) -> jax.Array:
@@ -64,14 +110,23 @@ def copied_like(values: Any, like: Any) -> jax.Array:
     if isinstance(values, jax.core.Tracer):
         return jnp.asarray(values, dtype)
     if isinstance(values, jax.Array):
-        owned: Any = jnp.array(values, dtype, copy=True)
-    else:
-        owned = np.array(on_host(values), dtype, order="C")
-    sharding = None
-    if not isinstance(like, jax.core.Tracer) and getattr(like, "committed", True):
-        sharding = getattr(like, "sharding", None)
-    placed: jax.Array = jax.device_put(owned, sharding)
+        placed: jax.Array = jax.device_put(jnp.array(values, dtype, copy=True), sharding_of(like))
+        return placed
+    source = on_host(values)
+    placed = put(np.asarray(source, dtype), sharding_of(like))
+    release(source)
     return placed
+
+
+def copies_like(pairs: Mapping[_Key, tuple[Any, Any]], activity: str) -> dict[_Key, jax.Array]:
+    """`copied_like(values, like)` for each pair. The host holds only a few of them at a time."""
+    if is_traced(list(pairs.values())):
+        return {key: copied_like(*pair) for key, pair in pairs.items()}
+    jobs = {}
+    for key, (values, like) in pairs.items():
+        nbytes = math.prod(np.shape(like)) * dtype_of(like).itemsize
+        jobs[key] = Job(nbytes, functools.partial(copied_like, values, like))
+    return run_jobs(jobs, activity)
 
 
 def placed_like(value: jax.Array, leaf: object) -> jax.Array:

@@ -6,7 +6,6 @@ writer needs all arrays on the host at once and cannot checksum them on the way.
 
 import json
 import math
-import mmap
 import os
 from collections.abc import Mapping
 from typing import Any, BinaryIO, NamedTuple
@@ -14,7 +13,10 @@ from typing import Any, BinaryIO, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from functrain._base.progress import Progress
 from functrain._storage.files import StrPath, atomic_write, foreign_format, local_path
+from functrain._storage.mapped import map_file
+from functrain._storage.streaming import AnyArray, blocks
 
 Array = np.ndarray[Any, Any]
 
@@ -54,28 +56,38 @@ class Header(NamedTuple):
     raw: bytes  # Everything before the first array.
 
 
-def read(path: StrPath) -> tuple[dict[str, Array], dict[str, str]]:
+def read(path: StrPath, *, writable: bool = True) -> tuple[dict[str, Array], dict[str, str]]:
     """The arrays, memory-mapped so that writing to them leaves the file alone, and the metadata."""
     with open(local_path(path), "rb") as file:
         header = read_header(file, path)
-        data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
+        return mapped_arrays(file, header, writable=writable), header.metadata
+
+
+def mapped_arrays(file: BinaryIO, header: Header, *, writable: bool) -> dict[str, Array]:
+    data = np.frombuffer(map_file(file, writable=writable), np.uint8)
     data = data[len(header.raw) :]
-    arrays = {
+    return {
         name: data[entry.start : entry.stop].view(entry.dtype).reshape(entry.shape)
         for name, entry in header.entries.items()
     }
-    return arrays, header.metadata
 
 
 def write(
-    path: StrPath, arrays: Mapping[str, Array], metadata: Mapping[str, str] | None = None
+    path: StrPath,
+    arrays: Mapping[str, AnyArray],
+    metadata: Mapping[str, str] | None = None,
+    *,
+    activity: str | None = None,
 ) -> None:
+    """Arrays come to the host one at a time. With an `activity`, a long write shows progress."""
     entries = lay_out({name: (array.dtype, array.shape) for name, array in arrays.items()})
     header = encode_header(entries, metadata or {})
-    with atomic_write(path) as file:
+    total = sum(array.nbytes for array in arrays.values())
+    with Progress(activity, total) as progress, atomic_write(path) as file:
         file.write(header)
         for name in entries:
-            file.write(as_bytes(arrays[name]).data)
+            for block in blocks(arrays[name]):
+                progress.advance(file.write(block))
 
 
 def as_bytes(array: Array) -> Array:

@@ -12,6 +12,7 @@ class Options:
     verify: bool
     max_memory: int | None
     remember_classes: bool
+    passing_through: bool
 
 
 @dataclass(frozen=True)

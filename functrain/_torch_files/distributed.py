@@ -8,17 +8,21 @@ bytes are a whole `torch.save` file.
 import itertools
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from functrain._storage.deferred import Deferred
 from functrain._torch_files import limits, reading
 from functrain._torch_files.contents import Contents, Options
 from functrain._torch_files.dtypes import Array
 from functrain._torch_files.limits import BadFile, Budget
 from functrain._torch_files.placeholder import Placeholder
+from functrain._torch_files.spilling import made
 from functrain._torch_files.tensors import checked_sizes, is_size
 from functrain._torch_files.unpickler import Cursor, Unpickler
 from functrain._trees.leaves import refuse
@@ -74,18 +78,22 @@ def read(folder: Path, options: Options) -> Contents:
         by_file[piece.file].append(piece)
     _check_files(folder, by_file)
 
-    values: dict[str, Any] = {name: np.empty(*spec) for name, spec in plan.tensors.items()}
+    values: dict[str, Any] = {}
     placeholders: set[str] = set()
     notes: list[str] = []
     verified = options.verify
     for file, pieces in by_file.items():  # one at a time, as there may be thousands
         with reading.refusals_naming(folder / file):
-            data = reading.mapped(folder / file)
+            # A plain value may hold tensors of its own, which stay in the file.
+            data = reading.mapped(folder / file, writable=not options.passing_through)
             for piece in pieces:
-                part = _read_piece(data, piece, values, options, budget)
+                part = _read_piece(data, piece, plan, options, budget)
+                if piece.chunk is None:
+                    values[piece.name] = part.value
                 placeholders |= part.placeholders
                 notes += part.notes
                 verified = verified and part.verified
+    values |= _tensors(folder, plan, options, budget.cap)
     with reading.refusals_naming(folder):
         nested = _nested(values, plan.paths, budget)
         limits.measure(nested)
@@ -94,25 +102,49 @@ def read(folder: Path, options: Options) -> Contents:
 
 
 def _read_piece(
-    data: memoryview, piece: _Piece, values: dict[str, Any], options: Options, budget: Budget
+    data: memoryview, piece: _Piece, plan: _Plan, options: Options, budget: Budget
 ) -> Contents:
-    """Read one piece into its place in `values`."""
     try:
         part = reading.read_torch(data[piece.start : piece.stop], options, budget)
     except BadFile as error:
         raise BadFile(f"its part of {piece.name!r} cannot be read: {error}") from None
     if piece.chunk is None:
-        values[piece.name] = part.value
         return part
-    tensor: Array = values[piece.name]
-    expected = (piece.chunk.sizes, tensor.dtype)
-    if not isinstance(part.value, np.ndarray) or (part.value.shape, part.value.dtype) != expected:
+    sizes, dtype = piece.chunk.sizes, plan.tensors[piece.name][1]
+    found = (part.value.shape, part.value.dtype) if isinstance(part.value, np.ndarray) else None
+    if found != (sizes, dtype):
         raise BadFile(
-            f"its part of {piece.name!r} is not the {tensor.dtype}{list(piece.chunk.sizes)} that "
+            f"its part of {piece.name!r} is not the {dtype}{list(sizes)} that "
             f"{METADATA} lists. The files may come from different saves"
         )
-    tensor[piece.chunk.region] = part.value
     return part
+
+
+def _tensors(
+    folder: Path, plan: _Plan, options: Options, cap: int
+) -> Mapping[str, Array | Deferred]:
+    """Each tensor, joined from its chunks now or when it is used."""
+    by_name = defaultdict(list)
+    for piece in plan.pieces:
+        by_name[piece.name].append(piece)
+    again = replace(options, verify=False)
+
+    def joined(name: str) -> Array:
+        tensor = np.empty(*plan.tensors[name])
+        for piece in by_name[name]:
+            assert piece.chunk is not None
+            with reading.refusals_naming(folder / piece.file):
+                data = reading.mapped(folder / piece.file, writable=False)
+                tensor[piece.chunk.region] = _read_piece(
+                    data, piece, plan, again, Budget(cap)
+                ).value
+        return tensor
+
+    tensors = {n: Deferred(*spec, partial(joined, n)) for n, spec in plan.tensors.items()}
+    if not options.passing_through:
+        return made(tensors)
+    numbers = {name: np.asarray(tensor) for name, tensor in tensors.items() if tensor.size <= 1}
+    return {**tensors, **numbers}
 
 
 def _read_plan(folder: Path, budget: Budget) -> _Plan:
@@ -152,7 +184,8 @@ def _read_metadata(folder: Path, budget: Budget) -> dict[str, Any]:
             "left out that hidden file"
         )
     try:
-        root = Unpickler(Cursor(reading.mapped(folder / METADATA), budget), _no_storage).load()
+        data = reading.mapped(folder / METADATA, writable=False)
+        root = Unpickler(Cursor(data, budget), _no_storage).load()
     except reading.MALFORMED as error:
         raise BadFile(f"its {METADATA} cannot be read: {error}") from None
     if not isinstance(root, Placeholder) or not root.name.endswith(".Metadata"):

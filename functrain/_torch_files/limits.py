@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from functrain._storage.deferred import Deferred
+
 MAX_DEPTH = 100
 MAX_ENTRIES = 20_000_000
 MAX_KEY_PARTS = 1_000
@@ -101,7 +103,7 @@ def measure(root: object, look_inside: Callable[[Any], Any] | None = None) -> Ex
 
     def first_visit(node: object, depth: int) -> Extent:
         data = node if look_inside is None else look_inside(node)
-        if isinstance(data, np.ndarray):
+        if isinstance(data, np.ndarray | Deferred):
             return Extent(array_bytes=data.nbytes)
         if isinstance(data, str | bytes | bytearray):
             return Extent(text_bytes=len(data))

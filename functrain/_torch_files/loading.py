@@ -14,12 +14,14 @@ _MOST_NAMES_SHOWN = 20
 def load(path: StrPath, *, verify: bool = False, max_memory: int | None = None) -> Any:
     """Read a `torch.save` file, a safetensors file or a checkpoint's folder. It needs no torch.
 
-    Tensors come back as memory-mapped numpy arrays; writing to them leaves the file alone. No code
-    from the file is run: an object of a class that is not on the allow-list becomes a
-    `Placeholder`, with a warning. A file that cannot be read raises a `ValueError` that says why.
+    Tensors come back as memory-mapped numpy arrays, so the file may be larger than memory.
+    Writing to them leaves the file alone. No code from the file is run: an object of a class that
+    is not on the allow-list becomes a `Placeholder`, with a warning. A file that cannot be read
+    raises a `ValueError` that says why.
 
     A folder may be Hugging Face's, or that of `torch.distributed.checkpoint`, whose tensors are
-    joined in memory. A pickled module and a TorchScript archive give their `state_dict`.
+    joined in memory, or in a temporary file if they would take over half of it. A pickled module
+    and a TorchScript archive give their `state_dict`.
 
     A safetensors file gives a flat dict. That holds for functrain's own checkpoints too, whose
     plain values are included and whose checksums are always checked.
@@ -55,14 +57,18 @@ def read(
     verify: bool = False,
     max_memory: int | None = None,
     remember_classes: bool = True,
+    passing_through: bool = False,
 ) -> Contents:
     """What `load` reads, with the facts about the file and without warnings.
 
     With `remember_classes`, some strings, tuples, dicts and arrays come in the subclasses of
     `originals`, so that `saving.save_like_original` can write them back as what they were.
+
+    `passing_through` is for a caller who only copies the tensors elsewhere. They may then be
+    read-only, and those of a distributed checkpoint are `Deferred`.
     """
     path = local_path(path)
-    options = Options(verify, max_memory, remember_classes)
+    options = Options(verify, max_memory, remember_classes, passing_through)
     if path.is_file() and path.suffix == distributed.SHARD_SUFFIX:
         raise ValueError(
             f"cannot load {path}: it is one rank's part of a torch.distributed.checkpoint. "

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
-from functrain._frameworks.tensors import is_tensor, to_numpy
+from functrain._frameworks.tensors import on_host
+from functrain._storage.deferred import unless_deferred
 from functrain._torch_files import originals
 from functrain._torch_files.limits import MAX_DEPTH, BadFile, Budget, measure, too_deep
 from functrain._torch_files.placeholder import Placeholder
@@ -140,9 +141,9 @@ def as_module(state_dict: StateDict) -> Placeholder:
     for name, old in olds.items():
         new = state_dict[name]
         if new is not old:
-            new = originals.in_place_of(old, to_numpy(new) if is_tensor(new) else np.asarray(new))
+            new = originals.in_place_of(old, unless_deferred(on_host, new))
         first_name, first = news.setdefault(id(old), (name, new))
-        if first is not new and first.tobytes() != new.tobytes():
+        if first is not new and np.asarray(first).tobytes() != np.asarray(new).tobytes():
             raise ValueError(f"{first_name!r} and {name!r} are tied, but their values differ")
     for name, slot in slots.items():
         slot.owner[slot.key] = news[id(olds[name])][1]

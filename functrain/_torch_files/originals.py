@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from functrain._storage.deferred import Deferred
 from functrain._torch_files import allowed
 from functrain._torch_files.dtypes import DTYPES, Array, DType
 from functrain._torch_files.placeholder import Global, Placeholder
@@ -34,6 +35,10 @@ class DefaultDict(_Remembers, dict[Any, Any]):
 
 class Parameter(_Remembers, np.ndarray[Any, Any]):
     """A `torch.nn.Parameter`. An array that is computed from one is written as a plain tensor."""
+
+
+class DeferredParameter(_Remembers, Deferred):
+    """New values for a `Parameter`."""
 
 
 class CheckpointState(_Remembers, allowed.CheckpointState):
@@ -88,11 +93,15 @@ def recipe(value: object) -> Global | Placeholder | None:
     return call
 
 
-def in_place_of(old: object, new: Array) -> Array:
+def in_place_of(old: object, new: Array | Deferred) -> Array | Deferred:
     """`new`, as a Parameter with the same attributes if `old` is one."""
     if not isinstance(old, Parameter) or old.original is None:
         return new
-    parameter = new.view(Parameter)
+    parameter: Parameter | DeferredParameter
+    if isinstance(new, Deferred):
+        parameter = DeferredParameter(new.shape, new.dtype, new.make)
+    else:
+        parameter = new.view(Parameter)
     parameter.original = copy.copy(old.original)
     parameter.original.args = (new, *old.original.args[1:])
     return parameter

@@ -27,7 +27,7 @@ def read(path: Path, metadata: Mapping[str, str]) -> Contents:
     if path.name == FOLDER_INDEX and any(path.parent.glob("shards-*")):
         path = path.parent
     with jax.enable_x64():  # so that 64-bit leaves keep their dtype
-        tree = checkpoint.load(path)
+        tree = checkpoint.load(path, mmap=path.is_file())
     shown = {key: text for key, text in metadata.items() if not key.startswith(_PREFIX)}
     metric = json.loads(metadata[_PREFIX + "index"]).get("metric")
     if metric is not None:

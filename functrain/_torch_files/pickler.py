@@ -15,8 +15,10 @@ import jax
 import numpy as np
 
 from functrain._frameworks.tensors import is_tensor, to_numpy
+from functrain._storage.deferred import Deferred
+from functrain._storage.streaming import AnyArray
 from functrain._torch_files import modules, originals
-from functrain._torch_files.dtypes import DTYPES, STORAGE_CLASSES, Array
+from functrain._torch_files.dtypes import DTYPES, STORAGE_CLASSES
 from functrain._torch_files.placeholder import Call, Global, Placeholder, call_of
 
 _PROTOCOL = 2  # torch's default, and the only one that `weights_only=True` reads in full
@@ -42,7 +44,7 @@ class Pickler(pickle._Pickler):
     def __init__(self) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file, _PROTOCOL, fix_imports=False)
-        self.storages: list[Array | jax.Array] = []
+        self.storages: list[AnyArray] = []
         self._storage_keys: dict[object, int] = {}
         self._names: dict[Global, Global] = {}
 
@@ -80,7 +82,7 @@ class Pickler(pickle._Pickler):
             return original
         if is_tensor(obj):
             return self._tensor(to_numpy(obj))
-        if isinstance(obj, np.ndarray | jax.Array) and obj.dtype.name in DTYPES:
+        if isinstance(obj, np.ndarray | jax.Array | Deferred) and obj.dtype.name in DTYPES:
             return self._tensor(obj)
         if isinstance(obj, jax.Array):
             raise TypeError(f"an array has dtype {obj.dtype}, which torch lacks. Cast it first.")
@@ -126,7 +128,7 @@ class Pickler(pickle._Pickler):
             self.save(value)
         self._file.write(opcode)
 
-    def _tensor(self, array: Array | jax.Array) -> Placeholder:
+    def _tensor(self, array: AnyArray) -> Placeholder:
         key, stored = self._store(array)
         strides = []
         for axis, size in enumerate(array.shape):
@@ -144,7 +146,7 @@ class Pickler(pickle._Pickler):
         dtype = Global("torch", array.dtype.name)
         return call_of(Global("torch._utils", "_rebuild_tensor_v3"), storage, *view, dtype)
 
-    def _store(self, array: Array | jax.Array) -> tuple[str, Array | jax.Array]:
+    def _store(self, array: AnyArray) -> tuple[str, AnyArray]:
         """The key and the values of its storage. Expanded axes and tied weights are stored once."""
         identity: object = id(array)
         if isinstance(array, np.ndarray):

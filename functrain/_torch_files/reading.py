@@ -1,7 +1,6 @@
 """One file, whatever its format. The format is told from the content, never from the name."""
 
 import contextlib
-import mmap
 import pickle
 import struct
 import zlib
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from functrain._storage import safetensors_file
 from functrain._storage.files import foreign_format
+from functrain._storage.mapped import map_file
 from functrain._torch_files import legacy_format, modules, own_format, torchscript, zip_format
 from functrain._torch_files.contents import Contents, Options
 from functrain._torch_files.limits import BadFile, Budget, cut_off, measure, memory_cap
@@ -26,10 +26,11 @@ def read_file(path: Path, options: Options) -> Contents:
     with path.open("rb") as file:
         head = file.read(_HEAD)
     budget = Budget(memory_cap(path.stat().st_size, options.max_memory))
+    writable = not options.passing_through
     if head[8:9] != b"{" or head.startswith(zip_format.MAGIC):
         with refusals_naming(path):
-            return read_torch(mapped(path), options, budget)
-    arrays, metadata = safetensors_file.read(path)
+            return read_torch(mapped(path, writable=writable), options, budget)
+    arrays, metadata = safetensors_file.read(path, writable=writable)
     if own_format.is_ours(metadata):
         return own_format.read(path, metadata)
     return Contents(arrays, "safetensors", path.stat().st_size, metadata=metadata)
@@ -47,12 +48,12 @@ def refusals_naming(path: Path) -> Iterator[None]:
         raise ValueError(f"cannot load {path}: it is damaged ({cause}).") from error
 
 
-def mapped(path: Path) -> memoryview:
+def mapped(path: Path, *, writable: bool) -> memoryview:
     """The file's bytes. Writing to them leaves the file alone."""
     if path.stat().st_size == 0:  # which mmap refuses
         return memoryview(b"")
     with path.open("rb") as file:
-        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        return map_file(file, writable=writable)
 
 
 def read_torch(data: memoryview, options: Options, budget: Budget) -> Contents:

@@ -11,8 +11,8 @@ import numpy as np
 from functrain._frameworks.tensors import is_tensor, to_numpy
 from functrain._storage import safetensors_file
 from functrain._storage.files import StrPath, atomic_write, local_path
+from functrain._storage.streaming import AnyArray
 from functrain._torch_files import own_format, weights_only, zip_format
-from functrain._torch_files.dtypes import Array
 from functrain._torch_files.pickler import Pickler
 from functrain._trees.leaves import unbox
 
@@ -62,7 +62,7 @@ def save_like_original(path: StrPath, obj: Any) -> None:
     pickler = Pickler()
     pickled = pickler.dumps(obj)
     with atomic_write(local_path(path)) as file:
-        zip_format.write(file, pickled, pickler.storages)
+        zip_format.write(file, pickled, pickler.storages, f"writing {Path(path).name}")
 
 
 def save_for_torch(path: Path, obj: Any, max_bytes: int | None = None) -> None:
@@ -91,7 +91,7 @@ def check_size(path: Path, size: int, max_bytes: int) -> None:
         )
 
 
-def _flat_arrays(path: Path, obj: object) -> dict[str, Array]:
+def _flat_arrays(path: Path, obj: object) -> dict[str, AnyArray]:
     def refusal(problem: str) -> TypeError:
         return TypeError(
             f"cannot save {path}: safetensors holds one flat dict from names to arrays, and "
@@ -100,7 +100,7 @@ def _flat_arrays(path: Path, obj: object) -> dict[str, Array]:
 
     if not isinstance(obj, Mapping):
         raise refusal(f"this is a {type(obj).__name__}")
-    arrays = {}
+    arrays: dict[str, AnyArray] = {}
     for name, boxed in obj.items():
         value = unbox(boxed)
         if not isinstance(name, str):
@@ -110,7 +110,7 @@ def _flat_arrays(path: Path, obj: object) -> dict[str, Array]:
         if is_tensor(value):
             arrays[name] = to_numpy(value)
         elif isinstance(value, np.ndarray | np.generic | jax.Array) and not np.ma.is_masked(value):
-            arrays[name] = np.asarray(value)
+            arrays[name] = value
         else:
             raise refusal(f"{name!r} is a {type(value).__name__}")
     return arrays

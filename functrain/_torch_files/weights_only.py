@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from functrain._storage.deferred import Deferred
 from functrain._torch_files import modules, own_format
 from functrain._torch_files.dtypes import DTYPES, Array
 from functrain._torch_files.limits import MAX_DEPTH
@@ -48,7 +49,7 @@ class _Simplifier:
             return self._copies[id(value)][1]
         if isinstance(value, np.ndarray) and _has_torch_dtype(value):
             return self._remember(value, np.asarray(value))  # a subclass may pickle otherwise
-        if isinstance(value, jax.Array) and _has_torch_dtype(value):
+        if isinstance(value, jax.Array | Deferred) and _has_torch_dtype(value):
             return value
         if value is None or _is_torchs_own(value):
             return value
@@ -134,7 +135,7 @@ class _Simplifier:
         return copy
 
 
-def _has_torch_dtype(array: Array | jax.Array) -> bool:
+def _has_torch_dtype(array: Array | jax.Array | Deferred) -> bool:
     return array.dtype.name in DTYPES and not np.ma.is_masked(array)
 
 

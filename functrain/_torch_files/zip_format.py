@@ -4,13 +4,15 @@ import io
 import struct
 import zipfile
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Sequence
 from typing import IO, Any
 
-import jax
 import numpy as np
 
-from functrain._torch_files.dtypes import DTYPES, Array
+from functrain._base.progress import Progress
+from functrain._storage.mapped import release
+from functrain._storage.streaming import AnyArray, blocks, crc32
+from functrain._torch_files.dtypes import Array
 from functrain._torch_files.limits import BadFile, Budget, cut_off
 from functrain._torch_files.tensors import StorageId
 from functrain._torch_files.unpickler import Cursor, Unpickler
@@ -97,7 +99,7 @@ class Archive:
 
     def checked_record(self, name: str) -> memoryview:
         record, expected = self._record(name), self._entries[name].CRC
-        if expected and zlib.crc32(record) != expected:
+        if expected and crc32(np.frombuffer(record, np.uint8)) != expected:
             raise BadFile(f"it is damaged: the checksum of its record {name!r} does not hold")
         return record
 
@@ -122,6 +124,7 @@ class Archive:
             raise cut_off(f"its record {name!r} is not where the directory says")
         cursor.take(name_size + extra_size)
         stored = cursor.take(entry.compress_size)
+        release(np.frombuffer(stored[:1], np.uint8))  # reading the header mapped what lies near it
         if entry.flag_bits & 1 or entry.compress_type not in (0, zipfile.ZIP_DEFLATED):
             raise BadFile("it is encrypted, or compressed in a way that torch cannot read either")
         if entry.compress_type == zipfile.ZIP_STORED:
@@ -147,25 +150,29 @@ def _inflate(packed: memoryview, size: int, name: str) -> memoryview:
     return unpacked
 
 
-def write(file: IO[bytes], pickled: bytes, storages: Iterable[Array | jax.Array]) -> None:
-    with zipfile.ZipFile(file, "w") as archive:
-        for name, record in _records(pickled, storages):
+def write(
+    file: IO[bytes], pickled: bytes, storages: Sequence[AnyArray], activity: str | None = None
+) -> None:
+    """Arrays come to the host one at a time. With an `activity`, a long write shows progress."""
+    records = _records(pickled, storages)
+    total = sum(record.nbytes for record in records.values())
+    with Progress(activity, total) as progress, zipfile.ZipFile(file, "w") as archive:
+        for name, record in records.items():
             entry = zipfile.ZipInfo(f"archive/{name}")
-            zip64 = len(record) > 2**30
+            zip64 = record.nbytes > 2**30
             # Padding in the extra field aligns the data, so that it can be memory-mapped.
             start = file.tell() + _LOCAL_HEADER.size + len(entry.filename)
             padding = -(start + _EXTRA_HEADER.size + zip64 * _ZIP64_EXTRA_SIZE) % _ALIGNMENT
             entry.extra = _EXTRA_HEADER.pack(b"FB", padding) + bytes(padding)
             with archive.open(entry, "w", force_zip64=zip64) as stream:
-                stream.write(record)
+                for block in blocks(record):
+                    progress.advance(stream.write(block))
 
 
-def _records(
-    pickled: bytes, storages: Iterable[Array | jax.Array]
-) -> Iterator[tuple[str, memoryview]]:
-    yield "data.pkl", memoryview(pickled)
-    yield "byteorder", memoryview(b"little")
-    for key, storage in enumerate(storages):
-        little = np.asarray(storage, DTYPES[storage.dtype.name])
-        yield f"data/{key}", little.ravel().view(np.uint8).data
-    yield "version", memoryview(b"3\n")
+def _records(pickled: bytes, storages: Sequence[AnyArray]) -> dict[str, AnyArray]:
+    return {
+        "data.pkl": np.frombuffer(pickled, np.uint8),
+        "byteorder": np.frombuffer(b"little", np.uint8),
+        **{f"data/{key}": storage for key, storage in enumerate(storages)},
+        "version": np.frombuffer(b"3\n", np.uint8),
+    }

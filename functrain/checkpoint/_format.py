@@ -2,26 +2,25 @@
 
 import json
 import os
+import threading
 import zlib
-from collections import deque
-from collections.abc import Collection, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypedDict
 
 import numpy as np
 
-from functrain._storage import safetensors_file
+from functrain._base.threads import submit
+from functrain._storage import safetensors_file, streaming
 from functrain._storage.files import atomic_write
 from functrain._storage.safetensors_file import Array, ArrayEntry, Header
 from functrain._trees.leaves import quoted
-from functrain.checkpoint._leaf import StoredLeaf, stored_as, to_host
-from functrain.checkpoint._threads import submit
+from functrain.checkpoint._leaf import StoredLeaf, stored_as
 
 VERSION = 1
 
 _FLUSH_BYTES = 8 << 20
-_READ_AHEAD_BYTES = 16 << 20
 
 
 class NewerVersionError(ValueError):
@@ -64,12 +63,13 @@ def write(path: Path, index: Index, arrays: Mapping[str, Any]) -> None:
         file.seek(len(header()))  # Checksums have a fixed width, so the header can come last.
         flushed = 0
         for name in entries:
-            data = safetensors_file.as_bytes(to_host(arrays[name])).data
-            pending = submit(pool, _crc, data)
-            for start in range(0, len(data), _FLUSH_BYTES):
-                file.write(data[start : start + _FLUSH_BYTES])
+            crc = 0
+            for block in streaming.blocks(arrays[name]):
+                pending = submit(pool, zlib.crc32, block, crc)
+                file.write(block)
                 flushed = _start_flush(file, flushed)
-            sums[name] = pending.result()
+                crc = pending.result()
+            sums[name] = _hex(crc)
         file.seek(0)
         file.write(header())
 
@@ -106,6 +106,7 @@ class Reader:
 
     def __init__(self, file: BinaryIO, path: Path) -> None:
         self._file, self._path = file, path
+        self._file_lock, self._per_thread = threading.Lock(), threading.local()
         self._header = safetensors_file.read_header(file, path)
         metadata = _checked_metadata(self._header, path)
         try:
@@ -120,41 +121,53 @@ class Reader:
         if self.index.shards or self.index.leaves != index.leaves:
             return False
         for name, array in arrays.items():
-            if _crc(safetensors_file.as_bytes(to_host(array)).data) != self._sums.get(name):
+            if _hex(streaming.crc32(array)) != self._sums.get(name):
                 return False
         return True
 
-    def arrays(self, names: Collection[str]) -> Iterator[tuple[str, Array]]:
-        """Those of `names` that the file holds, checked, each in memory of its own."""
-        ahead: deque[tuple[str, Array, Future[str]]] = deque()
-        bytes_ahead = 0
-        with ThreadPoolExecutor(2) as pool:
-            for name, entry in self._header.entries.items():
-                if name in names:
-                    data = self._read(entry)
-                    ahead.append((name, data, submit(pool, _crc, data.data)))
-                    bytes_ahead += data.size
-                while ahead and (ahead[0][2].done() or bytes_ahead > _READ_AHEAD_BYTES):
-                    bytes_ahead -= ahead[0][1].size
-                    yield self._checked(*ahead.popleft())
-            while ahead:
-                yield self._checked(*ahead.popleft())
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The bytes of each array that the file holds."""
+        return {name: entry.stop - entry.start for name, entry in self._header.entries.items()}
 
-    def _read(self, entry: ArrayEntry) -> Array:
-        size = entry.stop - entry.start
-        # JAX on CPU adopts a well-aligned buffer, and can then not donate it. This one is not.
-        spare = np.empty(size + 16, np.uint8)
-        data = spare[(8 - spare.ctypes.data) % 16 :][:size]
-        self._file.seek(len(self._header.raw) + entry.start)
-        if self._file.readinto(data.data) != size:  # type: ignore[attr-defined]
-            raise ValueError(f"{self._path} is cut off: it shrank while it was read")
-        return data
-
-    def _checked(self, name: str, data: Array, crc: Future[str]) -> tuple[str, Array]:
-        if crc.result() != self._sums[name]:
-            raise ValueError(f"{self._path} is damaged: {quoted(name)} fails its checksum")
+    def array(self, name: str, *, borrowed: bool) -> Array:
+        """One array, checked. A `borrowed` one is good until this thread asks for the next."""
         entry = self._header.entries[name]
-        return name, data.view(entry.dtype).reshape(entry.shape)
+        size = entry.stop - entry.start
+        data = self._buffer(size) if borrowed else np.empty(size, np.uint8)
+        self._read_into(data, entry.start)
+        self._check(name, zlib.crc32(data.data))
+        return data.view(entry.dtype).reshape(entry.shape)
+
+    def verify(self, name: str) -> None:
+        """Check one array, which need not fit in memory."""
+        entry, crc = self._header.entries[name], 0
+        for start in range(entry.start, entry.stop, streaming.BLOCK_BYTES):
+            data = self._buffer(min(streaming.BLOCK_BYTES, entry.stop - start))
+            self._read_into(data, start)
+            crc = zlib.crc32(data.data, crc)
+        self._check(name, crc)
+
+    def mapped_arrays(self) -> dict[str, Array]:
+        """All arrays, unchecked."""
+        return safetensors_file.mapped_arrays(self._file, self._header, writable=True)
+
+    def _buffer(self, size: int) -> Array:
+        """Fresh memory costs more than reading into it, so each thread uses its last again."""
+        buffer: Array | None = getattr(self._per_thread, "buffer", None)
+        if buffer is None or not size <= buffer.size <= max(2 * size, streaming.BLOCK_BYTES):
+            buffer = self._per_thread.buffer = np.empty(size, np.uint8)
+        return buffer[:size]
+
+    def _read_into(self, data: Array, start: int) -> None:
+        with self._file_lock:
+            self._file.seek(len(self._header.raw) + start)
+            if self._file.readinto(data.data) != data.size:  # type: ignore[attr-defined]
+                raise ValueError(f"{self._path} is cut off: it shrank while it was read")
+
+    def _check(self, name: str, crc: int) -> None:
+        if _hex(crc) != self._sums[name]:
+            raise ValueError(f"{self._path} is damaged: {quoted(name)} fails its checksum")
 
 
 def _checked_metadata(header: Header, path: Path) -> dict[str, str]:
@@ -182,7 +195,11 @@ def _header_crc(entries: Mapping[str, ArrayEntry], metadata: Mapping[str, str]) 
 
 
 def _crc(data: bytes | memoryview) -> str:
-    return f"{zlib.crc32(data):08x}"
+    return _hex(zlib.crc32(data))
+
+
+def _hex(crc: int) -> str:
+    return f"{crc:08x}"
 
 
 def _json(value: Any) -> str:

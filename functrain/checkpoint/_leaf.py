@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core.primitives import convert_element_type_p
-from jax.sharding import AbstractMesh, NamedSharding
 
 from functrain._frameworks.tensors import is_tensor
+from functrain._numerics.transfer import put, sharding_of
+from functrain._storage.deferred import Deferred
 from functrain._storage.safetensors_file import CODES, Array, as_bytes
 from functrain._trees.leaves import is_array, quoted
 from functrain.checkpoint._tree_checks import holds_arrays
@@ -59,7 +60,7 @@ def describe(name: str, value: object) -> StoredLeaf:
     if is_plain(value):
         to_text, _ = _PLAIN[type(value)]
         return StoredLeaf(type(value).__name__, text=to_text(value))
-    if is_array(value):
+    if is_array(value) or isinstance(value, Deferred):
         return _describe_array(name, value)
     is_function = callable(value) and not isinstance(value, tuple(_PLAIN))
     if is_function or isinstance(value, np.dtype):
@@ -76,7 +77,7 @@ def _describe_array(name: str, array: Any) -> StoredLeaf:
         raise TypeError(f"{quoted(name)} has the dtype {array.dtype}, which cannot be stored")
     if isinstance(array, np.generic):
         return StoredLeaf("scalar", array.dtype.name, array.shape)
-    if isinstance(array, np.ndarray):
+    if isinstance(array, np.ndarray | Deferred):
         return StoredLeaf("numpy", array.dtype.name, array.shape)
     return StoredLeaf("jax", array.dtype.name, array.shape, bool(array.weak_type))
 
@@ -96,7 +97,7 @@ def check_nothing_is_lost(name: str, value: object, leaf: StoredLeaf) -> None:
         )
     # The attributes of these two say nothing about their values.
     is_bare = isinstance(value, np.memmap | np.matrix) or not getattr(value, "__dict__", None)
-    if leaf.kind == "numpy" and not is_bare:
+    if isinstance(value, np.ndarray) and not is_bare:
         raise TypeError(
             f"{quoted(name)} is a {kind}, of which only the values could be stored. "
             "Save its parts, such as the data and the mask, as plain arrays."
@@ -120,38 +121,29 @@ def stored_as(array: Any) -> tuple[np.dtype[Any], tuple[int, ...]]:
     return np.dtype(np.uint8), (*array.shape, dtype.itemsize)
 
 
-def to_host(array: Any) -> Array:
-    if isinstance(array, jax.Array):
-        if array.size == 0:
-            return np.empty(array.shape, array.dtype)
-        if {device.platform for device in array.devices()} != {"cpu"} or len(array.devices()) > 1:
-            # An array keeps its host copy for as long as it lives, so ask a short-lived twin.
-            shards = [shard.data for shard in array.addressable_shards]
-            array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
-    return np.asarray(array)
+def in_saved_dtype(array: Any, saved: StoredLeaf) -> Any:
+    """The inverse of `stored_as`."""
+    if isinstance(array, np.ndarray) and saved.kind != "key" and array.dtype.name != saved.dtype:
+        return as_bytes(array).view(_dtype(saved.dtype)).reshape(saved.shape)
+    return array
 
 
-def sharding_of(template: Any) -> Any:
-    """Where `template` is bound to lie, or `None` if JAX may move it."""
-    if isinstance(template, jax.Array):
-        return template.sharding if template.committed else None
-    sharding = getattr(template, "sharding", None)
-    if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh):
-        # `eval_shape` knows a mesh's axes but not its devices.
-        mesh = jax.sharding.get_mesh()
-        return None if mesh.empty else NamedSharding(mesh, sharding.spec)
-    return sharding
+def stays_on_host(saved: StoredLeaf, template: Any) -> bool:
+    """Whether `restore` gives the array that it was given, and not a copy on a device."""
+    if saved.kind == "key":
+        return False
+    return _wanted(saved, template).kind in ("scalar", "numpy") or narrows(_dtype(saved.dtype))
+
+
+def _wanted(saved: StoredLeaf, template: Any) -> StoredLeaf:
+    return describe("", template) if is_array(template) else saved
 
 
 def restore(array: Any, saved: StoredLeaf, template: Any) -> Any:
     """The leaf for stored `array`: like `template` if that is an array, else as it was saved."""
-    wanted = describe("", template) if is_array(template) else saved
-    if isinstance(array, np.ndarray) and saved.kind != "key" and array.dtype.name != saved.dtype:
-        array = as_bytes(array).view(_dtype(saved.dtype)).reshape(saved.shape)
-    if wanted.kind == "scalar":
-        return array[()]
-    if wanted.kind == "numpy" or narrows(array.dtype):
-        return array
+    wanted, array = _wanted(saved, template), in_saved_dtype(array, saved)
+    if stays_on_host(saved, template):
+        return array[()] if wanted.kind == "scalar" else array
     if isinstance(array, np.ndarray):
         array = _put(array, template)
     if saved.kind == "key":
@@ -170,14 +162,12 @@ def narrows(dtype: Any) -> bool:
     return bool(jax.dtypes.canonicalize_dtype(dtype) != np.dtype(dtype))
 
 
-def _put(array: Array, template: Any) -> Any:
+def _put(array: Array, template: Any) -> jax.Array:
     sharding = sharding_of(template)
-    if sharding is not None and not sharding.is_fully_addressable:
-        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
     if sharding is None and isinstance(template, jax.Array):
         with jax.default_device(next(iter(template.sharding.device_set))):
-            return jax.device_put(array, may_alias=False)
-    return jax.device_put(array, sharding, may_alias=False)
+            return put(array, None)
+    return put(array, sharding)
 
 
 def _dtype(name: str) -> Any:

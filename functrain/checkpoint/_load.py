@@ -2,13 +2,15 @@
 
 import contextlib
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from functrain._base.types import PyTree
+from functrain._numerics.transfer import Job, run_jobs, sharding_of
 from functrain._storage.files import StrPath, local_path
 from functrain._trees.leaves import Leaves, flatten
 from functrain.checkpoint import _counts, _hosts, _leaf, _structure
@@ -17,7 +19,7 @@ from functrain.checkpoint._match import LeftOut, compare
 from functrain.checkpoint._tree_checks import check_depth
 
 
-def load(path: StrPath, like: PyTree = None) -> PyTree:
+def load(path: StrPath, like: PyTree = None, *, mmap: bool = False) -> PyTree:
     """The tree that was saved at `path`, after its checksums have held.
 
     Args:
@@ -27,6 +29,8 @@ def load(path: StrPath, like: PyTree = None) -> PyTree:
             one `ValueError` lists every difference in names, shapes and dtypes. Without it, leaves
             come back as they were saved, JAX arrays on the default device. Modules and other
             classes then become dicts, and flax's boxes their arrays.
+        mmap: Give memory-mapped numpy arrays in place of JAX's, so that the file may be larger than
+            memory. Writing to them leaves the file alone. It takes no `like`.
 
     >>> from functrain import checkpoint
     >>> path = getfixture("tmp_path") / "state.safetensors"
@@ -35,8 +39,12 @@ def load(path: StrPath, like: PyTree = None) -> PyTree:
     {'w': Array([1., 1.], dtype=float32)}
     """
     path = local_path(path)
+    if mmap and like is not None:
+        raise ValueError("mmap=True leaves the arrays in the file, so it takes no like")
     check_depth(like)
     with opened(path) as reader:
+        if mmap:
+            return _structure.decode(reader.index.structure, _mapped(path, reader))
         if like is None:
             values = _read(path, reader, dict.fromkeys(reader.index.leaves))
             return _structure.decode(reader.index.structure, values)
@@ -100,8 +108,7 @@ def verify(path: StrPath) -> None:
     """
     path = local_path(path)
     with opened(path) as reader:
-        for _ in reader.arrays(reader.index.leaves):
-            pass
+        _verify_arrays(reader)
         if reader.index.shards:
             _hosts.verify(path, reader.index.shards)
 
@@ -120,6 +127,25 @@ def opened(path: StrPath) -> Iterator[Reader]:
         yield Reader(file, path)
 
 
+def _for_each(sizes: Mapping[str, int], function: Callable[[str], Any]) -> dict[str, Any]:
+    return run_jobs({name: Job(size, partial(function, name)) for name, size in sizes.items()})
+
+
+def _verify_arrays(reader: Reader) -> None:
+    _for_each(reader.sizes, reader.verify)
+
+
+def _mapped(path: Path, reader: Reader) -> dict[str, Any]:
+    if reader.index.shards:
+        raise ValueError(f"{path} was saved by several hosts, and mmap=True needs a single file")
+    _verify_arrays(reader)
+    leaves, values = reader.index.leaves, {}
+    for name, array in reader.mapped_arrays().items():
+        if name in leaves and leaves[name].kind in ("jax", "numpy"):
+            values[name] = _leaf.in_saved_dtype(array, leaves[name])
+    return values | _read(path, reader, dict.fromkeys(leaves.keys() - values.keys()))
+
+
 def _read_stored(path: Path, reader: Reader, template: Leaves) -> dict[str, Any]:
     """The file's values for the leaves of `template` that are not functions."""
     stored = [name for name, leaf in reader.index.leaves.items() if leaf.kind != "code"]
@@ -129,10 +155,15 @@ def _read_stored(path: Path, reader: Reader, template: Leaves) -> dict[str, Any]
 def _read(path: Path, reader: Reader, templates: Mapping[str, Any]) -> dict[str, Any]:
     leaves = reader.index.leaves
     values = {name: leaves[name].value() for name in templates if not leaves[name].is_array}
-    for name, array in reader.arrays(templates):
-        values[name] = _leaf.restore(array, leaves[name], templates[name])
+
+    def restored(name: str) -> Any:
+        is_copied = not _leaf.stays_on_host(leaves[name], templates[name])
+        return _leaf.restore(reader.array(name, borrowed=is_copied), leaves[name], templates[name])
+
+    sizes = {name: size for name, size in reader.sizes.items() if name in templates}
+    values |= _for_each(sizes, restored)
     if reader.index.shards:
-        shardings = {name: _leaf.sharding_of(template) for name, template in templates.items()}
+        shardings = {name: sharding_of(template) for name, template in templates.items()}
         for name, array in _hosts.read(path, reader.index.shards, shardings).items():
             values[name] = _leaf.restore(array, leaves[name], templates[name])
     lacking = sorted(templates.keys() - values.keys())

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from functrain._base import checks
+from functrain._base.threads import submit
 from functrain._base.types import PyTree, Scalar
 from functrain._storage.files import StrPath, local_path
 from functrain.checkpoint import _hosts
@@ -19,7 +20,6 @@ from functrain.checkpoint._latest import first_whole
 from functrain.checkpoint._load import load
 from functrain.checkpoint._save import Snapshot, take_snapshot
 from functrain.checkpoint._series import Series
-from functrain.checkpoint._threads import submit
 
 
 class Manager:

@@ -7,6 +7,7 @@ import numpy as np
 
 from functrain._base.types import PyTree
 from functrain._storage.files import StrPath, local_path
+from functrain._storage.streaming import to_host
 from functrain._trees.leaves import flatten
 from functrain.checkpoint import _format, _hosts, _leaf, _structure, _tree_checks
 
@@ -23,7 +24,7 @@ class Snapshot(NamedTuple):
 
     def detached(self) -> "Snapshot":
         """With copies on the host, which a later step can neither donate nor change."""
-        copies = {name: np.array(_leaf.to_host(array)) for name, array in self.arrays.items()}
+        copies = {name: np.array(to_host(array)) for name, array in self.arrays.items()}
         return self._replace(arrays=copies)
 
     def with_metric(self, metric: float | None) -> "Snapshot":

@@ -12,6 +12,7 @@ import numpy as np
 
 from functrain import checkpoint
 from functrain._storage import safetensors_file
+from functrain._storage.deferred import Deferred
 from functrain._storage.files import local_path, make_folders
 from functrain._torch_files import limits, own_format, saving
 from functrain._torch_files.contents import Contents
@@ -78,7 +79,8 @@ def _check_extent(target: Path, extent: limits.Extent, max_bytes: int) -> None:
 
 
 def _write_checkpoint(target: Path, value: Any, metadata: Mapping[str, str]) -> None:
-    if isinstance(value, dict) and all(isinstance(item, np.ndarray) for item in value.values()):
+    arrays = np.ndarray | Deferred
+    if isinstance(value, dict) and all(isinstance(item, arrays) for item in value.values()):
         metadata = {**saving.TORCH_METADATA, **metadata}  # weights, which transformers may open
     if not metadata:
         checkpoint.save(target, value)
@@ -91,7 +93,7 @@ def _write_checkpoint(target: Path, value: Any, metadata: Mapping[str, str]) -> 
 
 def _copy(source: Path, target: Path, more_metadata: Mapping[str, str]) -> None:
     """A checkpoint's checksums still hold with other tools' metadata beside its own."""
-    arrays, metadata = safetensors_file.read(source)
+    arrays, metadata = safetensors_file.read(source, writable=False)
     safetensors_file.write(target, arrays, {**more_metadata, **metadata})
 
 

@@ -10,11 +10,13 @@ import jax
 import numpy as np
 
 from functrain._base.tables import aligned
+from functrain._storage.deferred import Deferred
 from functrain._torch_files.limits import MAX_DEPTH, MAX_ENTRIES
 from functrain._torch_files.plain import plain_data
 from functrain.cli import _reading
 from functrain.cli._terminal import printable
 
+_ARRAYS = (np.ndarray, jax.Array, Deferred)
 _STEP_NAMES = ("step", "global_step", "iteration", "iter_num", "last_epoch")
 
 
@@ -27,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     contents, _ = _reading.read(args.file, args.max_memory)
     leaves = list(_leaves(contents.value))
-    arrays = [(path, leaf) for path, leaf in leaves if isinstance(leaf, np.ndarray | jax.Array)]
+    arrays = [(path, leaf) for path, leaf in leaves if isinstance(leaf, _ARRAYS)]
     summary: dict[str, Any] = {
         "format": contents.format,
         "checksums": "ok" if contents.verified else "none",

@@ -21,7 +21,9 @@ def add_memory_argument(parser: argparse.ArgumentParser) -> None:
 def read(path: str, max_memory: int | None) -> tuple[Contents, limits.Extent]:
     """The file, and the size that it has with its objects opened and nothing shared."""
     with progress(f"reading {path}"):
-        contents = loading.read(path, verify=True, max_memory=max_memory, remember_classes=False)
+        contents = loading.read(
+            path, verify=True, max_memory=max_memory, remember_classes=False, passing_through=True
+        )
         try:
             extent = limits.measure(contents.value, look_inside=plain_data)
             budget = limits.Budget(limits.memory_cap(contents.size, max_memory))

@@ -19,6 +19,7 @@ from functrain._stages.optax_state import OptaxFields, schedule_count
 from functrain._stages.optimizer import as_stage, trained_leaves
 from functrain._stages.rule_mapping import check_rule_sees_tensors
 from functrain._stages.stage import Part, parts
+from functrain._storage.deferred import unless_deferred
 from functrain._torch_classes.optimizers import FLAG_DEFAULTS, TorchOptimizer, row_of_rule
 from functrain._trees.leaves import unbox
 from functrain.interop._optimizer_parts import (
@@ -107,6 +108,8 @@ def by_tensor(
     chosen: Sequence[Part],
     like: Mapping[str, Any] | None,
     fields: OptaxFields | None,
+    *,
+    deferred: bool = False,
 ) -> tuple[dict[str, _Settings], dict[str, dict[str, Any]]]:
     """The settings and the state of each of torch's tensors that the `chosen` parts train."""
     stage = as_stage(optimizer, "optimizer")
@@ -123,8 +126,11 @@ def by_tensor(
             _check_optax_has_like(part, like, fields or {})
         check_rule_sees_tensors(part, translation)
         settings |= _settings(part, translation)
-        own = states_to_torch(translation, {name: by_name[name] for name in part.params})
-        states |= _in_torch_form(own, _row_of(part), like)
+        row = _row_of(part)
+        for link in translation.links_of(translation.without_aliases(part.params)):
+            own = {name: by_name[name] for name in link.leaves if name in part.params}
+            theirs = states_to_torch(translation, own, deferred=deferred)
+            states |= _in_torch_form(theirs, row, like)
     return settings, states
 
 
@@ -227,7 +233,7 @@ def _in_torch_form(
     step_form = row.step if row else _step_form(like)
     formed = {}
     for name, state in states.items():
-        entry = {field: owned(slot) for field, slot in state.items() if field != "step"}
+        entry = {f: unless_deferred(owned, slot) for f, slot in state.items() if f != "step"}
         if step_form is not None and "step" in state:
             step = state["step"]
             entry["step"] = step if step_form == "int" else np.array(step, np.float32)
@@ -275,7 +281,7 @@ def _flattened(states: list[dict[str, Any] | None]) -> dict[str, Any] | None:
             "of updates. precision.master_grads gives each a gradient on every step."
         )
     return {
-        field: np.concatenate([state[field].ravel() for state in present])
+        field: np.concatenate([np.ravel(state[field]) for state in present])
         if any(np.ndim(state[field]) for state in present)
         else value
         for field, value in present[0].items()

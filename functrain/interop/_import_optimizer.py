@@ -12,6 +12,7 @@ from functrain._base.types import PyTree
 from functrain._mapping.entries import NameMapping
 from functrain._mapping.slots import States, states_from_torch
 from functrain._mapping.translation import Translation
+from functrain._numerics.placement import fills_postponed, replicate_uncommitted, with_fills
 from functrain._stages import positions
 from functrain._stages.driver import Driver
 from functrain._stages.optax_state import OptaxFields
@@ -92,10 +93,17 @@ def imported_state(
     entries: Mapping[str, SavedParameter],
     step: int | None,
     fields: OptaxFields | None,
+    state: Any = None,
 ) -> tuple[Any, list[str]]:
-    """The state, and what the user must be told. `entries` go by torch's names."""
+    """The state, and what the user must be told. `entries` go by torch's names.
+
+    `state` is a fresh one, if the caller has made that already.
+    """
     stage = as_stage(optimizer, "optimizer")
-    leaves, state = trained_leaves(stage, params), optimizer.init(params)
+    leaves = trained_leaves(stage, params)
+    if state is None:
+        with fills_postponed():
+            state = optimizer.init(params)
     translation.torch_order(entries, leaves)  # every trained leaf must have its entry
     fresh = optim.read_state(optimizer, state, params, optax_fields=fields)
     fresh_parts = list(parts(stage, state, leaves))
@@ -110,6 +118,7 @@ def imported_state(
         if "step" not in fresh[name]:
             del by_name[name]["step"]
     state = optim.write_state(optimizer, state, params, by_name, optax_fields=fields)
+    state = replicate_uncommitted(with_fills(state), leaves.values())
     notes = _frozen_here(leaves, entries, translation)
 
     def entries_of(own: Leaves) -> list[SavedParameter]:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from functrain._base.types import Shape
+from functrain._storage.deferred import Deferred
 from functrain._torch_classes.live import named_parameters
 from functrain._trees.leaves import refuse
 from functrain.interop._optimizer_parts import StateDict, flat_order
@@ -208,8 +209,11 @@ def _listed(choices: _Choices) -> list[int | None]:
 def _is_floating(tensor: Any) -> bool:
     if hasattr(tensor, "is_floating_point"):
         return bool(tensor.is_floating_point())
-    return isinstance(tensor, np.ndarray) and bool(jnp.issubdtype(tensor.dtype, jnp.floating))
+    is_array = isinstance(tensor, np.ndarray | Deferred)
+    return is_array and bool(jnp.issubdtype(tensor.dtype, jnp.floating))
 
 
 def _address(tensor: Any) -> int:
+    if isinstance(tensor, Deferred):
+        return id(tensor)
     return int(tensor.data_ptr() if hasattr(tensor, "data_ptr") else tensor.ctypes.data)

@@ -3,14 +3,17 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from functrain._base.types import HostArray
+import numpy as np
+
 from functrain._frameworks.tensors import on_host, plain
 from functrain._mapping.translation import Translation
+from functrain._storage.deferred import unless_deferred
+from functrain.interop._matching import Tensor
 from functrain.interop._optimizer_parts import StateDict, check_optimizer_dict
 
 
 class SavedParameter(NamedTuple):
-    slots: dict[str, HostArray]
+    slots: dict[str, Tensor]
     step: int
     group: StateDict
     optimizer: StateDict
@@ -65,9 +68,8 @@ def saved_parameters(
         return dict(zip(names, [entry for _, entry in kept], strict=True))
     names = translation.torch_order(order, ())
     if len(entries) != 1 or any(slot.ndim > 1 for slot in entries[0].slots.values()):
-        unlisted = [
-            name for name in translation.links if translation.tensors_of(name)[0] not in names
-        ]
+        listed = set(names)
+        unlisted = [n for n in translation.links if translation.tensors_of(n)[0] not in listed]
         hint = f"; {translation.only_ours(unlisted[0])}" if unlisted else ""
         raise ValueError(
             f"order has {len(order)} names, but saved has {len(entries)} parameters{hint}"
@@ -92,9 +94,9 @@ def _read(optimizer: StateDict, scheduler: StateDict | None) -> Iterator[SavedPa
             yield SavedParameter(slots, step, group, optimizer, scheduler, updates)
 
 
-def _slot(field: str, value: Any) -> HostArray:
+def _slot(field: str, value: Any) -> Tensor:
     try:
-        return on_host(value)
+        return unless_deferred(on_host, value)
     except ValueError as error:
         raise ValueError(f"the saved state's {field!r} is not an array: {error}") from None
 
@@ -102,8 +104,9 @@ def _slot(field: str, value: Any) -> HostArray:
 def _cut_apart(
     flat: SavedParameter, names: list[str], translation: Translation
 ) -> dict[str, SavedParameter]:
-    slots: dict[str, dict[str, HostArray]] = {name: {} for name in names}
-    for field, vector in flat.slots.items():
+    slots: dict[str, dict[str, Tensor]] = {name: {} for name in names}
+    for field, slot in flat.slots.items():
+        vector = np.asarray(slot)
         pieces = dict.fromkeys(names, vector)
         if vector.ndim:
             pieces = translation.split(vector, names, f"the flat {field}")

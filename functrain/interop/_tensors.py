@@ -9,11 +9,20 @@ import numpy as np
 
 from functrain._base.extras import require
 from functrain._base.types import HostArray
+from functrain._storage.deferred import Deferred
+from functrain._storage.streaming import AnyArray, row_major, to_host
 
 
-def owned(array: HostArray) -> HostArray:
+def owned(array: AnyArray) -> HostArray:
     """A contiguous, writable copy, which is what `torch.from_numpy` needs."""
-    return np.array(array, order="C")
+    return row_major(to_host(array))
+
+
+def memory_of(tensor: HostArray | Deferred) -> object:
+    """The same for the names of a tied weight, and for no other two tensors that have values."""
+    if isinstance(tensor, Deferred):
+        return id(tensor)
+    return tensor.ctypes.data, tensor.shape, tensor.strides, tensor.dtype
 
 
 def to_torch(obj: Any) -> Any:
@@ -29,9 +38,9 @@ def to_torch(obj: Any) -> Any:
         return {key: to_torch(value) for key, value in obj.items()}
     if type(obj) in (list, tuple):
         return type(obj)(map(to_torch, obj))
-    if not isinstance(obj, np.ndarray | jax.Array):
+    if not isinstance(obj, np.ndarray | jax.Array | Deferred):
         return obj
-    torch, array = require("torch", "torch"), owned(np.asarray(obj))
+    torch, array = require("torch", "torch"), owned(obj)
     if jnp.issubdtype(array.dtype, jnp.floating) and not np.issubdtype(array.dtype, np.floating):
         bits = torch.from_numpy(array.view(f"int{8 * array.itemsize}"))
         return bits.view(getattr(torch, array.dtype.name))

@@ -1,23 +1,28 @@
 """Weights, in both directions."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from functrain._base.types import HostArray, PyTree
 from functrain._frameworks.tensors import on_host
+from functrain._mapping.deferring import deferred_leaf
 from functrain._mapping.entries import NameMapping
 from functrain._mapping.layouts import Layout
 from functrain._mapping.resolved import ResolvedLayout, ResolvedMapping
 from functrain._mapping.suggestions import suggest_entries
 from functrain._mapping.translation import Translation
 from functrain._numerics.arithmetic import dtype_of, working_dtype
-from functrain._numerics.placement import copied_like
+from functrain._numerics.placement import copies_like
+from functrain._numerics.transfer import sharding_of
+from functrain._storage.deferred import Deferred
+from functrain._storage.streaming import to_host
 from functrain._trees.leaves import refuse
 from functrain.checkpoint import LeftOut
-from functrain.interop._matching import Matching, match, tensor_shapes
+from functrain.interop._matching import Matching, match, target_dtype, tensor_shapes
 from functrain.interop._tensors import owned
 
 
@@ -51,7 +56,18 @@ def import_weights(
 def import_strictly(
     state_dict: Mapping[str, Any], translation: Translation, *, needs_every_leaf: bool = True
 ) -> PyTree:
-    matching = match(state_dict, translation, obey_none=False)
+    matching = match_strictly(state_dict, translation, needs_every_leaf=needs_every_leaf)
+    return filled(translation, converted(matching, translation))
+
+
+def match_strictly(
+    state_dict: Mapping[str, Any],
+    translation: Translation,
+    *,
+    needs_every_leaf: bool,
+    wide: Collection[str] = (),
+) -> Matching:
+    matching = match(state_dict, translation, obey_none=False, wide=wide)
     if not needs_every_leaf:
         matching.missing.clear()
     _refuse_leftovers(matching, translation)
@@ -60,9 +76,9 @@ def import_strictly(
         warnings.warn(
             f"mapping[{key!r}] is None, but {name!r} has a leaf here, and so it was loaded. "
             "interop.import_partial leaves such tensors out.",
-            stacklevel=3,
+            stacklevel=4,
         )
-    return _filled(translation, _converted(matching))
+    return matching
 
 
 def import_partial(
@@ -103,7 +119,7 @@ def import_partial(
         for name in link.leaves:  # the report starts each line with the name
             problem = problems[0].removeprefix(f"{name!r}: ").replace(f" for {name!r},", ",")
             left_out.mismatched[name] = problem
-    return _filled(translation, _converted(matching)), left_out
+    return filled(translation, converted(matching, translation)), left_out
 
 
 def export_weights(
@@ -147,7 +163,8 @@ def import_flat(
     """
     translation = Translation(like, mapping)
     tensors = translation.split(on_host(vector), translation.torch_order(order, ()), "vector")
-    return _filled(translation, translation.from_torch(tensors))
+    values = translation.from_torch(tensors)
+    return filled(translation, {n: (value, translation.leaves[n]) for n, value in values.items()})
 
 
 def export_flat(
@@ -261,28 +278,38 @@ def _suggestion(matching: Matching, translation: Translation) -> list[str]:
     return lines
 
 
-def _converted(matching: Matching) -> dict[str, HostArray]:
-    values: dict[str, HostArray] = {}
+def converted(
+    matching: Matching, translation: Translation, wide: Collection[str] = ()
+) -> dict[str, tuple[Deferred, jax.ShapeDtypeStruct]]:
+    """For each leaf that the file fills, its values, and the form in which they are to lie."""
+    pairs = {}
     for link, tensors in matching.fitting.items():
-        values.update(zip(link.leaves, link.packing.from_torch(tensors), strict=True))
-    return values
+        for number, name in enumerate(link.leaves):
+            dtype = target_dtype(translation, name, wide)
+            values = deferred_leaf(link.packing, tensors, number, dtype)
+            sharding = sharding_of(translation.leaves[name])
+            pairs[name] = values, jax.ShapeDtypeStruct(values.shape, dtype, sharding=sharding)
+    return pairs
+
+
+def filled(
+    translation: Translation,
+    pairs: Mapping[str, tuple[Any, Any]],
+    activity: str = "loading the weights",
+) -> PyTree:
+    """The tree with these values. Statistics among them are marked as ready for use."""
+    leaves, flags = translation.leaves, translation.linker.statistics.flags
+    ready = [flags[name] for name in pairs if name in flags]
+    settled = {flag: (translation.settled[flag], leaves[flag]) for flag in ready}
+    return leaves.merge(copies_like({**pairs, **settled}, activity))
 
 
 def _on_host(translation: Translation, names: Iterable[str]) -> dict[str, HostArray]:
     leaves = {name: translation.leaves[name] for name in names}
     return {
-        n: np.asarray(leaf, getattr(leaf, "dtype", dtype_of(leaf))) for n, leaf in leaves.items()
+        name: np.asarray(to_host(leaf), getattr(leaf, "dtype", dtype_of(leaf)))
+        for name, leaf in leaves.items()
     }
-
-
-def _filled(translation: Translation, values: Mapping[str, Any]) -> PyTree:
-    """The tree with these values. Statistics among them are marked as ready for use."""
-    leaves, flags = translation.leaves, translation.linker.statistics.flags
-    settled = {flags[name]: translation.settled[flags[name]] for name in values if name in flags}
-    placed = {
-        name: copied_like(value, leaves[name]) for name, value in {**values, **settled}.items()
-    }
-    return leaves.merge(placed)
 
 
 def _described(value: Any) -> str:

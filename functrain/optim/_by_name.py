@@ -11,7 +11,7 @@ import optax
 from functrain._base import checks
 from functrain._base.types import PyTree
 from functrain._numerics.arithmetic import COUNT_LIMIT
-from functrain._numerics.placement import copied_like
+from functrain._numerics.placement import copied_like, copies_like
 from functrain._stages import optax_state
 from functrain._stages.driver import Driver
 from functrain._stages.optax_state import OptaxFields
@@ -88,12 +88,13 @@ def write_state(
     >>> state.step.tolist(), state.exp_avg["w"].tolist()
     ([7], [0.5])
     """
-    _check_fit(by_name, read_state(opt, state, params, optax_fields=optax_fields))
-    stage = as_stage(opt)
+    current = read_state(opt, state, params, optax_fields=optax_fields)
+    _check_fit(by_name, current)
+    stage, copies = as_stage(opt), _new_arrays(by_name, current)
 
     def write(part: Part) -> Any:
         trees = {
-            field: tree.merge(_new_arrays(tree, field, by_name))
+            field: tree.merge({n: copies[n, field] for n in tree if (n, field) in copies})
             for field, tree in _slot_trees(part, optax_fields).items()
         }
         steps = _steps(part, optax_fields or {})
@@ -131,12 +132,13 @@ def _steps(part: Part, fields: OptaxFields) -> dict[str, Any]:
     return dict(zip(names, values, strict=True))
 
 
-def _new_arrays(tree: Leaves, field: str, by_name: ByName) -> dict[str, jax.Array]:
-    return {
-        name: copied_like(by_name[name][field], old)
-        for name, old in tree.items()
-        if field in by_name.get(name, ())
-    }
+def _new_arrays(by_name: ByName, current: ByName) -> dict[tuple[str, str], jax.Array]:
+    pairs = {}
+    for name, values in by_name.items():
+        for field in values:
+            if field != "step":
+                pairs[name, field] = values[field], current[name][field]
+    return copies_like(pairs, "loading the optimizer's state")
 
 
 def _counts(values: Any, old: Any) -> Any:

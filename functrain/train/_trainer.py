@@ -61,6 +61,12 @@ class Trainer:
             key: The run's random key, if the trainer has `has_key=True`.
             buffers: The first buffers, if it has `has_buffers=True`.
         """
+        return self._init(params, key, buffers)
+
+    def _init(
+        self, params: PyTree, key: jax.Array | None, buffers: PyTree, adopt: Sequence[str] = ()
+    ) -> TrainerState:
+        """`init`, which need not copy the leaves in `adopt`, since no one else holds them."""
         _check_given("key", key, self._objective.has_key)
         _check_given("buffers", buffers, self._objective.has_buffers)
         if key is not None:
@@ -70,7 +76,7 @@ class Trainer:
         if self._objective.keep_float32 is not None:
             flatten(params).select(self._objective.keep_float32, "keep_float32")
         frozen = flatten(params).without(self._trained(params))
-        masters = widened_copy(params, keep_dtype=frozen)
+        masters = widened_copy(params, keep_dtype=frozen, adopt=adopt)
         trained = self._trained(masters)
         buffers = jax.tree.map(lambda leaf: copy(jnp.asarray(leaf)), buffers)
         state = TrainerState(

@@ -136,7 +136,14 @@ def _put_optimizers(
     translation.torch_order(known, [name for part in found for name in part.params])
     first = run.optimizers[0].value
     settings, states = by_tensor(
-        state.opt_state, trainer.optimizer, state.params, translation, found, first, None
+        state.opt_state,
+        trainer.optimizer,
+        state.params,
+        translation,
+        found,
+        first,
+        None,
+        deferred=True,
     )
     for saved, own in zip(run.optimizers, _by_optimizer(run, names), strict=True):
         is_flat = len(own) > len(saved_names([saved.value]))

@@ -32,7 +32,7 @@ class FolderRun(SavedRun):
             if file.suffix == ".json":
                 tree[name] = read_json(file)
             else:
-                contents = loading.read(file)
+                contents = loading.read(file, passing_through=True)
                 tree[name], self._metadata[name] = contents.value, dict(contents.metadata)
         super().__init__(path, tree)
         self.has_model_order = not any(name.endswith(".safetensors") for name in tree)
@@ -72,7 +72,7 @@ def write_file(path: Path, value: Any, metadata: dict[str, str] | None) -> None:
     if path.suffix == ".json":
         write_json(path, value)
     elif path.suffix == saving.SAFETENSORS_SUFFIX:
-        safetensors_file.write(path, value, metadata)
+        safetensors_file.write(path, value, metadata, activity=f"writing {path.name}")
     else:
         saving.save_like_original(path, value)
 

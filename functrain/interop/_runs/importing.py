@@ -12,8 +12,7 @@ import optax
 
 from functrain._base.types import PyTree, Schedule
 from functrain._mapping.entries import NameMapping
-from functrain._numerics.arithmetic import dtype_of, working_dtype
-from functrain._numerics.placement import copied_like, copy
+from functrain._numerics.placement import copied_like, fills_postponed
 from functrain._stages.optimizer import as_stage
 from functrain._torch_classes.expression import Expression, Given
 from functrain._trees.leaves import flatten
@@ -120,25 +119,32 @@ def import_run(
     if found_order.is_assumed:
         plan.report.assume(f"each param_group keeps {found_order.source}; if not, pass order=")
 
-    model, kept = mapped.imported(like_model._replace(params=_widened(like_model.params)))
+    matching, kept = mapped.matched()
     if kept:
         plan.report.assume(f"{LeafNames(kept)} keep the values passed, since the file has none")
     entries = _entries(plan, mapped, found_order.names)
-    frozen = _frozen(plan.report, mapped, entries, model.params, freeze_idle=optimizer is None)
-    model = model._replace(params=_narrowed(model.params, like_model.params, frozen))
+    frozen = _frozen(plan.report, mapped, entries, like_model.params, freeze_idle=optimizer is None)
     if optimizer is None:
-        optimizer = _optimizer(plan, mapped, found_order.names, frozen, model.params)
+        optimizer = _optimizer(plan, mapped, found_order.names, frozen, like_model.params)
     else:
         plan.report.facts["optimizer"] = Fact(repr(optimizer), "optimizer=")
     options = Expression(dict, **plan.options()).build() | options
     if frozen:
-        also_frozen = flatten(model.params).select(options.get("frozen") or (), "frozen")
+        also_frozen = flatten(like_model.params).select(options.get("frozen") or (), "frozen")
         options["frozen"] = LeafNames([*frozen, *also_frozen])
     trainer = make_trainer(loss_fn, optimizer, **options)
 
-    state = trainer.init(model.params, key=key, buffers=model.buffers)
+    # No array is made twice: the weights become the masters, and the slots wait for their values.
+    model, new = mapped.imported(matching, frozen)
+    with fills_postponed():
+        state = trainer._init(model.params, key, model.buffers, adopt=new)
+    listed = None if state.ema is None else listed_parameters(run, order, mapped)
+    averages = [] if state.ema is None else [SavedAverage(run, one, listed) for one in run.averages]
+    state = _with_averages(
+        state, averages, mapped, isinstance(options.get("ema_decay"), tuple | list)
+    )
     opt_state, notes = imported_state(
-        trainer.optimizer, state.params, mapped.params, entries, None, None
+        trainer.optimizer, state.params, mapped.params, entries, None, None, state.opt_state
     )
     state = state._replace(
         opt_state=opt_state,
@@ -147,11 +153,6 @@ def import_run(
     )
     if run.scalers and "loss_scale" not in keywords:
         state = state._replace(loss_scale=import_loss_scale(run.scalers[0].value, state.loss_scale))
-    listed = None if state.ema is None else listed_parameters(run, order, mapped)
-    averages = [] if state.ema is None else [SavedAverage(run, one, listed) for one in run.averages]
-    state = _with_averages(
-        state, averages, mapped, isinstance(options.get("ema_decay"), tuple | list)
-    )
 
     plan.report.unused += _left_behind(run, state)
     length = plan.timing.known_steps_per_epoch()
@@ -201,28 +202,6 @@ def _split_keywords(
         if value is not None:
             options.setdefault(name, True)
     return Model(like, buffers), key, options
-
-
-def _widened(like: PyTree) -> PyTree:
-    """Masters take all of the file's digits, whatever the dtype of `like`."""
-    leaves = flatten(like).floating()
-    wide = {}
-    for name, leaf in leaves.items():
-        if dtype_of(leaf) == working_dtype(leaf):
-            continue
-        if isinstance(leaf, jax.ShapeDtypeStruct):
-            wide[name] = leaf.update(dtype=working_dtype(leaf))
-        else:
-            wide[name] = leaf.astype(working_dtype(leaf))
-    return leaves.merge(wide)
-
-
-def _narrowed(params: PyTree, like: PyTree, frozen: list[str]) -> PyTree:
-    """A frozen leaf has no master, and keeps the dtype of `like`."""
-    leaves, wanted = flatten(params).only(frozen), flatten(like)
-    return leaves.merge(
-        {name: leaf.astype(dtype_of(wanted[name])) for name, leaf in leaves.items()}
-    )
 
 
 def _entries(plan: Plan, mapped: Mapped, order: list[str]) -> dict[str, SavedParameter]:
@@ -300,14 +279,19 @@ def _with_averages(
         raise ValueError(
             f"the file holds {len(averages)} averages, but ema_decay gives {len(starts)} decays"
         )
-    start_buffers = state.ema_buffers[0] if several and state.ema_buffers else state.ema_buffers
-    start = Model(starts[0], start_buffers)
-    # Leaves that an average lacks start from the weights. Each needs a buffer of its own.
-    models = [mapped.averaged(one.weights(), jax.tree.map(copy, start)) for one in averages]
+    has_buffers = state.ema_buffers is not None
+    start_buffers = (
+        state.ema_buffers if several and has_buffers else [state.ema_buffers] * len(starts)
+    )
+    # Leaves that an average lacks start from the weights.
+    models = [
+        mapped.averaged(average.weights(), Model(*start))
+        for average, *start in zip(averages, starts, start_buffers, strict=True)
+    ]
     params, buffers = zip(*models, strict=True)
     if not several:
         return state._replace(ema=params[0], ema_buffers=buffers[0])
-    return state._replace(ema=params, ema_buffers=None if start_buffers is None else buffers)
+    return state._replace(ema=params, ema_buffers=buffers if has_buffers else None)
 
 
 def _left_behind(run: SavedRun, state: TrainerState) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from functrain._storage.deferred import Deferred
 from functrain._torch_files.placeholder import Placeholder
 
 Kind = Literal["weights", "average", "optimizer", "scheduler", "scaler", "other"]
@@ -78,7 +79,7 @@ def is_state_dict(value: Any) -> bool:
     if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
         return False
     tensors = [item for name, item in value.items() if not name.endswith("_extra_state")]
-    if not all(isinstance(item, np.ndarray) for item in tensors):
+    if not all(isinstance(item, np.ndarray | Deferred) for item in tensors):
         return False
     # Scalars alone are metrics, and integers alone are the states of random generators.
     return any(tensor.ndim and tensor.dtype.kind not in "biu" for tensor in tensors)

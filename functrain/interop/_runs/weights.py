@@ -7,13 +7,21 @@ import jax
 import numpy as np
 
 from functrain._base.types import HostArray, PyTree
-from functrain._mapping.entries import NameMapping
+from functrain._mapping.deferring import deferred_tensors
+from functrain._mapping.entries import NameMapping, joined
 from functrain._mapping.translation import Translation
+from functrain._storage.deferred import Deferred
 from functrain._torch_files import originals
 from functrain._trees.leaves import refuse
+from functrain.interop._matching import Matching
 from functrain.interop._runs.saved_run import SavedRun
-from functrain.interop._tensors import owned
-from functrain.interop._weights import import_strictly, resolve_mapping
+from functrain.interop._tensors import memory_of, owned
+from functrain.interop._weights import (
+    converted,
+    filled,
+    match_strictly,
+    resolve_mapping,
+)
 
 Ties = Mapping[str, str] | None
 
@@ -45,36 +53,52 @@ class Mapped:
     def is_buffer(self, name: str) -> bool:
         return self._whole.first_name(name) is not None and self.params.first_name(name) is None
 
-    def imported(self, like: Model) -> tuple[Model, list[str]]:
-        """The model, and the leaves that keep the values of `like` since the file has none.
+    def matched(self) -> tuple[Matching, list[str]]:
+        """The file's tensors, and the leaves that keep their values since the file has none.
 
         Those may be a base model under adapters, or buffers that torch does not save.
         """
-        weights, translation = self._run.weights(), Translation(like.as_tree(), self.mapping)
-        present = set(map(translation.first_name, weights))
-        lacking = [n for n in translation.links if present.isdisjoint(translation.tensors_of(n))]
+        weights, whole = self._run.weights(), self._whole
+        present = set(map(whole.first_name, weights))
+        lacking = [name for name in whole.links if present.isdisjoint(whole.tensors_of(name))]
         may_lack = self._run.holds_adapters or all(n.startswith("buffers.") for n in lacking)
-        filled = import_strictly(weights, translation, needs_every_leaf=not may_lack)
-        abstract = [n for n in lacking if isinstance(translation.leaves[n], jax.ShapeDtypeStruct)]
+        matching = match_strictly(weights, whole, needs_every_leaf=not may_lack, wide=self._wide())
+        abstract = [n for n in lacking if isinstance(whole.leaves[n], jax.ShapeDtypeStruct)]
         refuse("the file lacks these leaves, so they need values, not shapes", abstract)
-        return Model(**filled), [name.partition(".")[2] for name in lacking]
+        return matching, [name.partition(".")[2] for name in lacking]
+
+    def imported(self, matching: Matching, frozen: list[str]) -> tuple[Model, list[str]]:
+        """The model, and those of its parameters that are new arrays.
+
+        Masters take all of the file's digits, whatever the dtype of `like`. A frozen leaf has no
+        master, and keeps that dtype.
+        """
+        wide = self._wide() - {joined("params", name) for name in frozen}
+        pairs = converted(matching, self._whole, wide)
+        new = [name.removeprefix("params.") for name in pairs if name.startswith("params.")]
+        return Model(**filled(self._whole, pairs)), new
 
     def averaged(self, tensors: Mapping[str, HostArray], start: Model) -> Model:
-        """`start` with the values of an average, which may cover only a part of the model."""
+        """`start`, which is used up, with the values of an average of all or a part of it."""
         translation = Translation(start.as_tree(), self.mapping)
-        return Model(**import_strictly(tensors, translation, needs_every_leaf=False))
+        pairs = converted(match_strictly(tensors, translation, needs_every_leaf=False), translation)
+        for name in pairs:
+            translation.leaves[name].delete()
+        return Model(**filled(translation, pairs, "loading the average"))
 
-    def exported(self, model: Model) -> dict[str, HostArray]:
+    def exported(self, model: Model) -> dict[str, Deferred]:
         """The tensors that the original has a place for. Under adapters, it lacks the base."""
         translation = Translation(model.as_tree(), self.mapping)
         present = set(map(translation.first_name, self._run.weights()))
-        tensors: dict[str, HostArray] = {}
+        tensors: dict[str, Deferred] = {}
         for link in translation.links_of(translation.without_aliases(translation.links)):
             if not present.isdisjoint(link.first_names):
-                tensors |= translation.to_torch({n: translation.leaves[n] for n in link.leaves})
-        return {name: owned(tensor) for name, tensor in tensors.items()}
+                leaves = [translation.leaves[name] for name in link.leaves]
+                theirs = deferred_tensors(link.checked_packing(), leaves)
+                tensors.update(zip(link.first_names, theirs, strict=True))
+        return tensors
 
-    def refill(self, tensors: Any, names: Mapping[Any, str], new: Mapping[str, HostArray]) -> None:
+    def refill(self, tensors: Any, names: Mapping[Any, str], new: Mapping[str, Deferred]) -> None:
         """Put `new` values into the saved `tensors`, a dict or a list, each in its old dtype."""
         by_memory = {}
         for key, name in names.items():
@@ -85,12 +109,14 @@ class Mapped:
                 raise ValueError(
                     f"{name!r} has shape {old.shape} in the original, and {new[first].shape} here"
                 )
-            values = new[first].astype(old.dtype, copy=False)
-            by_memory[_memory(old)] = originals.in_place_of(old, values)
+            values: HostArray | Deferred = Deferred(old.shape, old.dtype, new[first].make)
+            if not old.ndim:  # it may be a count, which is still to be moved on
+                values = owned(values)
+            by_memory[memory_of(old)] = originals.in_place_of(old, values)
         # A tied weight has several names. One that the mapping ignores must not keep old values.
         for key in names:
-            if isinstance(tensors[key], np.ndarray):
-                tensors[key] = by_memory.get(_memory(tensors[key]), tensors[key])
+            if isinstance(tensors[key], np.ndarray | Deferred):
+                tensors[key] = by_memory.get(memory_of(tensors[key]), tensors[key])
 
     def check_covers(self, trained: list[str]) -> None:
         """An export must not lose a leaf that has trained here."""
@@ -98,6 +124,5 @@ class Mapped:
         lost = [name for name in trained if not present.issuperset(self.params.tensors_of(name))]
         refuse("the original has no place for these leaves", list(map(self.params.only_ours, lost)))
 
-
-def _memory(tensor: HostArray) -> tuple[Any, ...]:
-    return tensor.ctypes.data, tensor.shape, tensor.strides, tensor.dtype
+    def _wide(self) -> set[str]:
+        return {joined("params", name) for name in self.params.leaves.floating()}

@@ -50,7 +50,7 @@ def _read(given: StrPath) -> SavedRun:
                 f"{path} is no checkpoint of a Hugging Face Trainer, of accelerate or of "
                 f"torch.distributed.checkpoint. It holds {names}."
             )
-    contents = loading.read(path)
+    contents = loading.read(path, passing_through=True)
     if contents.format == own_format.FORMAT:
         raise ValueError(f"{path} is functrain's own checkpoint. Use checkpoint.load.")
     if contents.notes:

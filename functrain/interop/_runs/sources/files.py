@@ -14,7 +14,9 @@ class SeveralFiles(SavedRun):
     description = "a script's files"
 
     def __init__(self, paths: Mapping[str, StrPath]) -> None:
-        self._contents = {name: loading.read(path) for name, path in paths.items()}
+        self._contents = {
+            name: loading.read(path, passing_through=True) for name, path in paths.items()
+        }
         tree = {name: contents.value for name, contents in self._contents.items()}
         super().__init__(Path(", ".join(map(str, paths.values()))), tree)
         formats = {self._contents[found.path[0]].format for _, found in self.models}

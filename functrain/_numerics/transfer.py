@@ -1,0 +1,110 @@
+"""Large arrays from the host to their devices, a few at a time."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, NamedSharding, Sharding
+from numpy.lib.array_utils import byte_bounds
+
+from functrain._base.progress import Progress
+from functrain._base.threads import submit
+from functrain._base.types import HostArray
+
+LARGE_BYTES = 1 << 18
+"""Below this size, handing an array to a thread costs more than copying it."""
+MOST_AT_ONCE = 4
+
+_Key = TypeVar("_Key")
+
+
+class Job(NamedTuple):
+    nbytes: int
+    run: Callable[[], Any]
+
+
+def sharding_of(template: object) -> Sharding | None:
+    """Where `template` is bound to lie, or `None` if JAX may move it."""
+    if isinstance(template, jax.core.Tracer):
+        return None
+    if isinstance(template, jax.Array):
+        return template.sharding if template.committed else None
+    sharding: Sharding | None = getattr(template, "sharding", None)
+    if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh):
+        # `eval_shape` knows a mesh's axes but not its devices.
+        mesh = jax.sharding.get_mesh()
+        return None if mesh.empty else NamedSharding(mesh, sharding.spec)
+    return sharding
+
+
+def put(values: HostArray, sharding: Sharding | None) -> jax.Array:
+    """A copy of `values` that a step can donate. Each device gets its own part and no more.
+
+    The caller may change or drop `values` as soon as this returns.
+    """
+    if min(values.strides, default=0) <= 0 or not values.flags.aligned:
+        values = np.array(values, order="C")
+    placed = _device_put(values, sharding)
+    if isinstance(placed, jax.core.Tracer):  # the program keeps its constants
+        return _device_put(np.array(values), sharding)
+    if _lies_in(placed, values):
+        placed = jax.device_put(placed, may_alias=False)
+    return placed.block_until_ready()
+
+
+def run_jobs(jobs: Mapping[_Key, Job], activity: str | None = None) -> dict[_Key, Any]:
+    """Each job's result. The large ones run on a few threads.
+
+    The largest go first: where the devices' memory is the host's, the most is free at the start.
+    """
+    large = [key for key, job in jobs.items() if job.nbytes >= LARGE_BYTES]
+    large.sort(key=lambda key: -jobs[key].nbytes)
+    results = {}
+    pool = ThreadPoolExecutor(min(MOST_AT_ONCE, os.cpu_count() or 1))
+    try:
+        with Progress(activity, sum(job.nbytes for job in jobs.values())) as progress:
+            pending = {key: submit(pool, _under_our_settings(jobs[key].run)) for key in large}
+            for key, job in jobs.items():
+                if key not in pending:
+                    results[key] = job.run()
+                    progress.advance(job.nbytes)
+            for key, future in pending.items():
+                results[key] = future.result()
+                progress.advance(jobs[key].nbytes)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return {key: results[key] for key in jobs}
+
+
+def _device_put(values: HostArray, sharding: Sharding | None) -> jax.Array:
+    if sharding is not None and not sharding.is_fully_addressable:
+        # `device_put` would read all of the values on every host, and send them around to compare.
+        return jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
+    placed: jax.Array = jax.device_put(values, sharding)
+    return placed
+
+
+def _lies_in(placed: jax.Array, values: HostArray) -> bool:
+    """JAX on CPU adopts a well-aligned buffer, whatever `may_alias` says, and cannot donate it."""
+    if any(device.platform != "cpu" for device in placed.devices()):
+        return False
+    start, stop = byte_bounds(values)
+    shards = map(placed.addressable_data, range(len(placed.sharding.addressable_devices)))
+    return any(start <= shard.unsafe_buffer_pointer() < stop for shard in shards)
+
+
+def _under_our_settings(function: Callable[[], Any]) -> Callable[[], Any]:
+    """JAX's context managers hold only for the thread that entered them."""
+    x64, device = jax.enable_x64.value, jax.default_device.value
+    mesh = None if jax.sharding.get_abstract_mesh().empty else jax.sharding.get_mesh()
+
+    def run() -> Any:
+        on_mesh = contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh)
+        with jax.enable_x64(x64), jax.default_device(device), on_mesh:
+            return function()
+
+    return run
