@@ -46,7 +46,9 @@ def put(values: HostArray, sharding: Sharding | None) -> jax.Array:
 
     The caller may change or drop `values` as soon as this returns.
     """
-    if min(values.strides, default=0) <= 0 or not values.flags.aligned:
+    if values.nbytes < LARGE_BYTES:
+        return _device_put(_misaligned_copy(values), sharding)
+    if min(values.strides) <= 0 or not values.flags.aligned:
         values = np.array(values, order="C")
     placed = _device_put(values, sharding)
     if isinstance(placed, jax.core.Tracer):  # the program keeps its constants
@@ -86,6 +88,14 @@ def _device_put(values: HostArray, sharding: Sharding | None) -> jax.Array:
         return jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
     placed: jax.Array = jax.device_put(values, sharding)
     return placed
+
+
+def _misaligned_copy(values: HostArray) -> HostArray:
+    """One that JAX does not adopt. For a small array, that costs less than to ask if it did."""
+    spare = np.empty(values.nbytes + 16, np.uint8)
+    copy = np.ndarray(values.shape, values.dtype, spare, (8 - spare.ctypes.data) % 16)
+    copy[...] = values
+    return copy
 
 
 def _lies_in(placed: jax.Array, values: HostArray) -> bool:
