@@ -41,6 +41,7 @@ SLOW = {
     "test_models_sweep",
     "test_notebooks",
     "test_optim_db",
+    "test_other_libraries",
     "test_planted_faults",
     "test_platforms",
     "test_real_data",

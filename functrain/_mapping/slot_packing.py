@@ -38,7 +38,10 @@ def slot_to_torch(packing: Packing, slot: Any) -> list[Any]:
 
 
 def _has_rows(packing: Packing, slot: Any, outputs: int) -> bool:
-    return np.ndim(slot) == len(packing.joined_shape()) and slot.shape[packing.axis] == outputs
+    rank = len(packing.joined_shape())
+    # An average over one of the last axes may have dropped that axis, and still has the first.
+    lacks_an_axis = packing.axis == 0 and np.ndim(slot) == rank - 1 > 0
+    return (np.ndim(slot) == rank or lacks_an_axis) and slot.shape[packing.axis] == outputs
 
 
 def slots_follow_leaf(packing: Packing) -> bool:

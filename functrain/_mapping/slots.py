@@ -85,11 +85,27 @@ def states_from_torch(
     return {name: ours[name] for name in fresh}
 
 
+def shapes_with_all_axes(state: Mapping[str, Any]) -> list[Shape]:
+    """The shapes of a state's arrays. transformers' Adafactor drops the axis that it averages
+    over, which gets a length of 1 here."""
+    shapes = []
+    for field, slot in state.items():
+        if field == "step" or not hasattr(slot, "shape"):
+            continue
+        shape = tuple(slot.shape)
+        if field == "exp_avg_sq_row":
+            shape = (*shape, 1)
+        elif field == "exp_avg_sq_col":
+            shape = (*shape[:-1], 1, *shape[-1:])
+        shapes.append(shape)
+    return shapes
+
+
 def _tensor_shapes(states: States) -> dict[str, Shape]:
     """The shape of each tensor whose slots tell it. A row and a column tell it together."""
     shapes = {}
     for name, state in states.items():
-        found = [np.shape(slot) for slot in state.values() if np.ndim(slot)]
+        found = [shape for shape in shapes_with_all_axes(state) if shape]
         if len({len(shape) for shape in found}) == 1:
             shapes[name] = tuple(map(max, zip(*found, strict=True)))
     return shapes

@@ -40,6 +40,11 @@ def global_norm(
     return elementary.power(total, 1 / norm_type)
 
 
+def tensor_norm(tensor: jax.Array) -> jax.Array:
+    """The 2-norm of one tensor."""
+    return jnp.sqrt(jnp.sum(tensor * tensor))
+
+
 def norm_and_finite(
     grads: Arrays, active: Mapping[str, Flag] | None = None
 ) -> tuple[jax.Array, jax.Array]:

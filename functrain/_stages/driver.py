@@ -27,7 +27,7 @@ from functrain._stages.applying import Held, apply_rule
 from functrain._stages.hidden_tensors import warn_of_hidden_tensors
 from functrain._stages.rows import touched_rows
 from functrain._stages.rule import Options, Rule
-from functrain._stages.stage import Call, Stage, check_state_type, vector_order
+from functrain._stages.stage import Call, Stage, check_state_type, vector_order, with_grad_norms
 from functrain._stages.tensor_view import View, slot_shapes, views_of
 from functrain._trees.leaves import Leaves, flatten, quoted, refuse, unbox
 from functrain._xla.per_leaf import PerLeaf
@@ -67,7 +67,11 @@ class Driver(Stage):
     def step(self, grads: Arrays, state: Any, params: Leaves, call: Call) -> tuple[Arrays, Any]:
         views = views_of(self.rule, params)
         slot_trees = self._slot_trees(state, params, views)
-        updates = _Updates(self.rule, self.options_at(state.count), state)
+        options = self.options_at(state.count)
+        if self.rule.needs_grad_norm and params:
+            norms = with_grad_norms(self, grads, params, call).grad_norms
+            options["grad_norm"] = norms[next(iter(params))]
+        updates = _Updates(self.rule, options, state)
         undecayed, own_gates = self.undecayed(params), _gates(grads, params, call)
         gates = {name: _gate_of_view(views[name], own_gates) for name in own_gates}
         moved: Arrays = {}
@@ -99,9 +103,10 @@ class Driver(Stage):
                 moved[leaf] = in_place_of(param, params[leaf])
                 for field in sorted(slots):
                     written[field][leaf] = in_place_of(slots[field], old_slots[field])
+        counted = negate(call.skipped) if self.rule.shared_step else stack_flags([*gates.values()])
         return moved, state._replace(
             count=increment(state.count, negate(call.pauses_schedules)),
-            step=increment(state.step, stack_flags(list(gates.values()))),
+            step=increment(state.step, counted),
             **{field: slot_trees[field].merge(values) for field, values in written.items()},
         )
 
@@ -113,10 +118,13 @@ class Driver(Stage):
         }
 
     def schedules(self) -> dict[str, Schedule]:
-        if "lr" not in self.rule.options:
+        lr = self.rule.options.get("lr")
+        if lr is None:
             return {}
-        lr = self.rule.options["lr"]
         return {"": lr if callable(lr) else lambda count: lr}
+
+    def leaves_by_norm(self, params: Leaves) -> dict[str, list[str]]:
+        return {self.rule.name: list(params)} if self.rule.needs_grad_norm else {}
 
     def options_at(self, count: Any) -> dict[str, Any]:
         """The rule's options, with each schedule's value for the update numbered `count`."""

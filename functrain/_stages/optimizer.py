@@ -77,7 +77,8 @@ class Optimizer(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
     def next_lr(self, state: optax.OptState) -> Any:
         """The rate of the next update, like torch's `get_last_lr()`; for `groups`, a dict of them.
 
-        A plain optax transformation has no rate that can be read: it is left out, or gives `None`.
+        A plain optax transformation has no rate that can be read, and nor has a rule whose `lr` is
+        `None`. Such a group is left out, and such an optimizer gives `None`.
 
         Args:
             state: What `init` or the last call returned.

@@ -48,10 +48,12 @@ class Rule:
     options: Mapping[str, Any]
     state_type: type[Any]
     """A NamedTuple of `count`, `step` and one field for each slot."""
-    precompute: Precompute | None
-    whole_tensor: bool
-    sparse_rows: bool
+    precompute: Precompute | None = None
+    whole_tensor: bool = False
+    sparse_rows: bool = False
     mapping: ParsedMapping | None = None
+    needs_grad_norm: bool = False
+    shared_step: bool = False
 
     @property
     def reads_axes(self) -> bool:

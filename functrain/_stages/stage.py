@@ -13,7 +13,11 @@ import jax
 
 from functrain._base.types import Arrays, Flag, PyTree, Schedule
 from functrain._numerics.arithmetic import both, either
+from functrain._numerics.norms import global_norm
 from functrain._trees.leaves import Leaves
+
+KNOWN_NORM = "functrain_grad_norm"
+"""The keyword by which a replay that has only some of the gradients tells the norm of all."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ class Call:
     """The caller's other keywords."""
     rows: Arrays = field(default_factory=dict)
     """For sparse rules, a bool for each row of the leaves whose touched rows the caller gave."""
+    grad_norms: Arrays = field(default_factory=dict)
+    """For the leaves of a rule that needs the gradients' norm, that norm, if it is known."""
 
     def skipping(self, flag: Flag, advance_schedule: bool) -> "Call":
         pauses = either(self.pauses_schedules, both(flag, not advance_schedule))
@@ -76,6 +82,10 @@ class Stage(abc.ABC):
     def trained(self, params: Leaves) -> Leaves:
         """The leaves that can ever move. Every other method is given these alone."""
         return params
+
+    def leaves_by_norm(self, params: Leaves) -> dict[str, list[str]]:
+        """For each rule that needs the norm of the gradients as they are given here, its leaves."""
+        return {}
 
     def children(self, state: PyTree, params: Leaves) -> list[Child]:
         return []
@@ -133,6 +143,9 @@ class Wrapper(Stage):
     def trained(self, params: Leaves) -> Leaves:
         return self.inner.trained(params)
 
+    def leaves_by_norm(self, params: Leaves) -> dict[str, list[str]]:
+        return self.inner.leaves_by_norm(params)
+
     def children(self, state: PyTree, params: Leaves) -> list[Child]:
         return [Child("", self.inner, self._inner_state(state), params)]
 
@@ -157,6 +170,18 @@ class Part(NamedTuple):
     stage: Stage
     state: PyTree
     params: Leaves
+
+
+def with_grad_norms(stage: Stage, grads: Arrays, params: Leaves, call: Call) -> Call:
+    """`call`, with the norms that the rules under `stage` need and that it lacks."""
+    norms = dict(call.grad_norms)
+    for names in stage.leaves_by_norm(params).values():
+        if KNOWN_NORM in call.extra:
+            norms |= dict.fromkeys(names, call.extra[KNOWN_NORM])
+        elif not norms.keys() >= set(names):
+            own = {name: grads[name] for name in names if name in grads}
+            norms |= dict.fromkeys(names, global_norm(own, active=call.active))
+    return replace(call, grad_norms=norms)
 
 
 def parts(stage: Stage, state: PyTree, params: Leaves) -> Iterator[Part]:

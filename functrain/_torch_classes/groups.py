@@ -24,10 +24,12 @@ _SWITCHED_OFF = {
     "maximize": False,
     "set_grad_none": True,
 }
-# Options that only a rule with a trust ratio has, such as Lamb or Lars, whose slots look like ours.
-_OF_OTHER_RULES = ("trust_clip", "trust_coeff", "trust_coefficient", "always_adapt", "use_nvlamb")
-# torch added these options later, so an older file lacks them.
-_ADDED_LATER = ("maximize", "decoupled_weight_decay")
+# Options that mark a rule whose slots look like another's, as Lamb's do like Adam's.
+_MARKS = {"trust_clip", "trust_coeff", "trust_coefficient", "always_adapt", "use_nvlamb"}
+_MARKS |= {"lr_in_momentum", "relative_step"}
+# torch and timm added these options later, so an older file lacks them.
+_ADDED_LATER = {"maximize", "decoupled_weight_decay"}
+_ADDED_LATER |= {"caution", "corrected_weight_decay", "decoupled_decay"}
 
 
 def unknown_keys(group: Group, options: Collection[str]) -> list[str]:
@@ -35,18 +37,29 @@ def unknown_keys(group: Group, options: Collection[str]) -> list[str]:
     unknown = []
     for key, value in group.items():
         is_off = key in _SWITCHED_OFF and plain(value) == _SWITCHED_OFF[key]
-        if not (key in options or key in _RECORDS or is_off):
+        # In a class that we lack, such as timm's SGDW, this key may be the only sign of it.
+        is_idle = key == "max_lr_snapshot" and "corrected_weight_decay" in options
+        if not (key in options or key in _RECORDS or is_off or is_idle):
             unknown.append(key)
     return unknown
 
 
 def refuse_other_rules(rule: str, group: Group, options: Collection[str]) -> None:
-    foreign = [key for key in unknown_keys(group, options) if key in _OF_OTHER_RULES]
+    foreign = [key for key in group if key in _MARKS and key not in options]
+    lacking = [key for key in options if key in _MARKS and key not in group]
     if foreign:
-        raise ValueError(
-            f"the saved optimizer has the options {', '.join(foreign)}, which {rule} lacks: it is "
-            "another rule, whose steps would differ. Write it with optim.from_rule."
-        )
+        sign = f"has the options {', '.join(foreign)}, which {rule} lacks"
+    elif lacking and rule in OPTIMIZERS and "lr" in group:
+        sign = f"lacks the options {', '.join(lacking)}, which {rule} has"
+    else:
+        return
+    remedy = "Write it with optim.from_rule"
+    for name in fitting_rules(group, ()):
+        if not unknown_keys(group, OPTIMIZERS[name].rule.options):
+            remedy = f"Its options are those of optim.{name}"
+    raise ValueError(
+        f"the saved optimizer {sign}: it is another rule, whose steps would differ. {remedy}."
+    )
 
 
 def fitting_rules(group: Group, slots: Collection[str]) -> list[str]:
@@ -74,6 +87,8 @@ def rule_call(factory: Callable[..., optim.Optimizer], group: Group, rate: Any) 
     for key, parameter in list(inspect.signature(factory).parameters.items())[1:]:
         if key in group and plain(group[key]) != parameter.default:
             keywords[key] = plain(group[key])
+    if not group.get("corrected_weight_decay", True):
+        keywords.pop("max_lr_snapshot", None)  # timm notes it even where nothing reads it
     return Expression(factory, rate, **keywords)
 
 
@@ -89,6 +104,20 @@ def grouped_call(groups: Sequence[tuple[Expression, Any]]) -> Expression:
                 return call.having(no_decay=selector)
     by_name = {f"group{index}": (selector, call) for index, (call, selector) in enumerate(groups)}
     return Expression(optim.groups, by_name)
+
+
+def refuse_separate_norms(optimizers: Sequence[Sequence[Expression]]) -> None:
+    """Given each optimizer's calls. As groups of one, they would share the gradients' norm."""
+    clipping = 0
+    for calls in optimizers:
+        lambs = [call for call in calls if call.function is optim.lamb]
+        clipping += any(call.keywords.get("max_grad_norm", 1) is not None for call in lambs)
+    if clipping > 1:
+        raise ValueError(
+            "several Lamb optimizers each clip by their own gradients' norm, but groups of "
+            "optim.lamb share one. Build the optimizer yourself, with "
+            "optim.clipped(optim.lamb(..., max_grad_norm=None), max_norm) for each."
+        )
 
 
 def _is_without_decay(call: Expression, other: Expression) -> bool:

@@ -1,10 +1,11 @@
-"""The one table of torch's optimizer classes, and how each one's `state_dict()` looks."""
+"""The one table of PyTorch's optimizer classes, and how each one's `state_dict()` looks."""
 
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from functrain import optim
+from functrain._frameworks.tensors import plain
 from functrain._stages.driver import Driver
 from functrain._stages.optimizer import as_stage
 from functrain._stages.rule import Rule
@@ -15,17 +16,20 @@ FLAG_DEFAULTS = {"foreach": None, "differentiable": False, "capturable": False, 
 
 _USUAL = ("foreach", "differentiable", "capturable")
 _FUSED = ("foreach", "differentiable", "fused")
+_TIMM, _TRANSFORMERS = "timm.optim", "transformers.optimization"
 
 
 class TorchOptimizer(NamedTuple):
     factory: Callable[..., optim.Optimizer]
     class_name: str | None
-    """In `torch.optim`, if it is there."""
+    """`None` if the library no longer has the class."""
     flags: tuple[str, ...] = _USUAL
     step: Literal["tensor", "int"] | None = "tensor"
-    """How a parameter's state holds its number of updates."""
+    """How the class holds a number of updates."""
     state_is_eager: bool = False
     """Whether a parameter has a state before its first update."""
+    package: str = "torch.optim"
+    """Where the class is defined. Other packages have classes of the same names."""
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -49,11 +53,16 @@ _ROWS = (
     TorchOptimizer(optim.adamax, "Adamax"),
     TorchOptimizer(optim.adamw, "AdamW", (*_USUAL, "fused")),
     TorchOptimizer(optim.asgd, "ASGD"),
-    TorchOptimizer(optim.hf_adamw, None, (), step="int"),
+    TorchOptimizer(optim.hf_adafactor, "Adafactor", (), step="int", package=_TRANSFORMERS),
+    TorchOptimizer(optim.hf_adamw, None, (), step="int", package=_TRANSFORMERS),
+    TorchOptimizer(optim.lamb, "Lamb", ("foreach",), step="int", package=_TIMM),
+    TorchOptimizer(optim.lars, "Lars", ("foreach",), step=None, package=_TIMM),
+    TorchOptimizer(optim.lion, "Lion", ("foreach",), step=None, package=_TIMM),
     TorchOptimizer(optim.muon, "Muon", (), step=None),
     TorchOptimizer(optim.nadam, "NAdam"),
     TorchOptimizer(optim.radam, "RAdam"),
     TorchOptimizer(optim.rmsprop, "RMSprop"),
+    TorchOptimizer(optim.rmsprop_tf, "RMSpropTF", ("foreach",), package=_TIMM),
     TorchOptimizer(optim.rprop, "Rprop"),
     TorchOptimizer(optim.sgd, "SGD", _FUSED, step=None),
     TorchOptimizer(optim.sparse_adam, "SparseAdam", (), step="int"),
@@ -69,13 +78,22 @@ def row_of_rule(rule: Rule) -> TorchOptimizer | None:
 
 def rule_of_class(cls: type) -> str | None:
     """The name of our rule for exactly this class. A subclass may do anything."""
-    if not cls.__module__.startswith("torch.optim"):
-        return None
-    return next((name for name, row in OPTIMIZERS.items() if row.class_name == cls.__name__), None)
+    for name, row in OPTIMIZERS.items():
+        if row.class_name == cls.__name__ and cls.__module__.startswith(row.package):
+            return name
+    return None
+
+
+def rate_of_group(group: Mapping[str, Any]) -> Any:
+    """`None` if the rule finds its own rate. A scheduler may still note one in the group."""
+    return None if group.get("relative_step") else plain(group["lr"])
 
 
 def arguments_of(rule: str, group: Mapping[str, Any]) -> dict[str, Any]:
     """The entries of a `param_group` that the rule's factory takes."""
     if rule == "adamw" and not group.get("decoupled_weight_decay", True):
         raise ValueError("an AdamW whose group turns decoupled_weight_decay off has no counterpart")
-    return {key: group[key] for key in OPTIMIZERS[rule].defaults if key in group}
+    arguments = {key: group[key] for key in OPTIMIZERS[rule].defaults if key in group}
+    if group.get("relative_step"):
+        arguments["lr"] = None
+    return arguments

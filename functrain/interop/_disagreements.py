@@ -40,6 +40,8 @@ def _differences(part: Part, options: StateDict, entry: SavedParameter) -> Itera
     group = entry.group
     for key, ours in options.items():
         floor = 1e-6 * plain(group.get("initial_lr", 0)) if key == "lr" else 0
+        if key == "lr" and ours is None:  # `relative_step` is compared instead
+            continue
         if key not in group or _agree(ours, plain(group[key]), floor):
             continue
         if key != "lr" or not _holds_the_last_rate(part, entry):

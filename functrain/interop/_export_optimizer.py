@@ -163,9 +163,9 @@ def assembled(
                 saved["state"][key] = dict(states[name])
             elif like and translation.first_name(name) is None and key in like["state"]:
                 saved["state"][key] = like["state"][key]  # a tensor that the mapping ignores
-        if "step" in old:  # apex's fused optimizers count for the whole group
+        if "step" in group:  # timm's Lamb and apex's fused optimizers count for the whole group
             steps = [saved["state"][key].pop("step", 0) for key in keys if key in saved["state"]]
-            group["step"] = int(max(steps, default=old["step"]))
+            group["step"] = int(max(steps, default=group["step"]))
         saved["param_groups"].append(group)
         start += size
     return saved
@@ -189,6 +189,8 @@ def _group_entries(
                 "but have different settings here"
             )
     kept = {key: value for key, value in old.items() if key not in own.options or key in _KEPT}
+    if own.options.get("lr", 0) is None and "lr" in old:
+        kept["lr"] = old["lr"]  # the rule has no use for it, but a scheduler logs it
     return {**own.options, **kept}
 
 
@@ -214,6 +216,8 @@ def _settings(part: Part, translation: Translation) -> dict[str, _Settings]:
     row, options = _row_of(part), positions.options_by_leaf(part)
     extra: dict[str, Any] = {flag: FLAG_DEFAULTS[flag] for flag in (row.flags if row else ())}
     if isinstance(part.stage, Driver):
+        if part.stage.rule.shared_step:
+            extra["step"] = 0  # `assembled` moves the count here
         initial = getattr(part.stage.rule.options.get("lr"), "initial_lr", None)
         if initial is not None:
             extra["initial_lr"] = float(initial)  # torch's schedulers want it when they resume

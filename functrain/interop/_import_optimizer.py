@@ -117,6 +117,11 @@ def imported_state(
     for name in by_name:
         if "step" not in fresh[name]:
             del by_name[name]["step"]
+    for part in fresh_parts:
+        if isinstance(part.stage, Driver) and part.stage.rule.shared_step:
+            for name in part.params:  # also those that have had no gradient yet
+                entry = entries[translation.tensors_of(name)[0]]
+                by_name[name]["step"] = int(entry.group.get("step", entry.step))
     state = optim.write_state(optimizer, state, params, by_name, optax_fields=fields)
     state = replicate_uncommitted(with_fills(state), leaves.values())
     notes = _frozen_here(leaves, entries, translation)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from functrain._base.types import Shape
+from functrain._mapping.slots import shapes_with_all_axes
 from functrain._storage.deferred import Deferred
 from functrain._torch_classes.live import named_parameters
 from functrain._trees.leaves import refuse
@@ -158,8 +159,7 @@ def saved_shapes(optimizers: Sequence[StateDict]) -> list[list[Shape | None]]:
 
 
 def _shape_of(state: StateDict) -> Shape | None:
-    slots = [value for field, value in state.items() if field != "step"]
-    shapes = [tuple(slot.shape) for slot in slots if hasattr(slot, "shape")]
+    shapes = shapes_with_all_axes(state)
     try:
         # Adafactor's rows and columns make the shape together.
         return np.broadcast_shapes(*shapes) if shapes else None

@@ -10,11 +10,16 @@ from functrain.optim._rules.adagrad import adagrad
 from functrain.optim._rules.adam import adam, adamw
 from functrain.optim._rules.adamax import adamax
 from functrain.optim._rules.asgd import asgd
+from functrain.optim._rules.hf_adafactor import hf_adafactor
 from functrain.optim._rules.hf_adamw import hf_adamw
+from functrain.optim._rules.lamb import lamb
+from functrain.optim._rules.lars import lars
+from functrain.optim._rules.lion import lion
 from functrain.optim._rules.muon import muon
 from functrain.optim._rules.nadam import nadam
 from functrain.optim._rules.radam import radam
 from functrain.optim._rules.rmsprop import rmsprop
+from functrain.optim._rules.rmsprop_tf import rmsprop_tf
 from functrain.optim._rules.rprop import rprop
 from functrain.optim._rules.sgd import sgd
 from functrain.optim._rules.sparse_adam import sparse_adam
@@ -40,13 +45,18 @@ __all__ = [
     "freeze",
     "from_rule",
     "groups",
+    "hf_adafactor",
     "hf_adamw",
+    "lamb",
+    "lars",
+    "lion",
     "master_weights",
     "muon",
     "nadam",
     "radam",
     "read_state",
     "rmsprop",
+    "rmsprop_tf",
     "rprop",
     "sgd",
     "skip_nonfinite",

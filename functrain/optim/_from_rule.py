@@ -29,6 +29,8 @@ def from_rule(
     whole_tensor: bool = False,
     mapping: NameMapping | None = None,
     sparse_rows: bool = False,
+    needs_grad_norm: bool = False,
+    shared_step: bool = False,
     state_name: str | None = None,
     **options: Any,
 ) -> Optimizer:
@@ -55,6 +57,10 @@ def from_rule(
             rule then sees each of torch's tensors by itself, also where leaves are stacked, joined
             or split, or have an axis for the heads.
         sparse_rows: Keep the result only in the rows that the gradient touches; see `sparse_adam`.
+        needs_grad_norm: Give `update` the 2-norm of all gradients as `options.grad_norm`. As with
+            torch's `param_groups`, it covers all of `optim.groups` whose rule has this `name`.
+        shared_step: Count each update of the optimizer for every leaf, with a gradient or not,
+            as a class does that keeps `step` in its `param_group`.
         state_name: The name of the state's class, which checkpoints hold. It follows from `name`.
         **options: The hyperparameters. Each function among them, also in a tuple, is a schedule.
             One for `lr` that cycles the momentum replaces `momentum` or the first of `betas`.
@@ -75,6 +81,8 @@ def from_rule(
         raise ValueError(f"no_decay needs an option called weight_decay, and {name} has none")
     if mapping is not None and (sparse_rows or not whole_tensor):
         raise ValueError("mapping is for a rule with whole_tensor=True and without sparse_rows")
+    if needs_grad_norm and "grad_norm" in options:
+        raise ValueError("with needs_grad_norm, no option can be called grad_norm")
     parsed = None if mapping is None else ParsedMapping(mapping)
     slot_table = _checked_slots(slots)
     state_type = own_named_tuple(state_name or _class_name(name), (*_COUNTERS, *slot_table))
@@ -83,7 +91,17 @@ def from_rule(
         options["lr"] = plateau.lr
     options = _checked_options(name, options)
     rule = Rule(
-        name, update, slot_table, options, state_type, precompute, whole_tensor, sparse_rows, parsed
+        name,
+        update,
+        slot_table,
+        options,
+        state_type,
+        precompute=precompute,
+        whole_tensor=whole_tensor,
+        sparse_rows=sparse_rows,
+        mapping=parsed,
+        needs_grad_norm=needs_grad_norm,
+        shared_step=shared_step,
     )
     undecayed = () if no_decay is None else check_selector("no_decay", no_decay)
     driver = Driver(rule, undecayed)
@@ -108,6 +126,8 @@ def _checked_slots(slots: Sequence[str] | Mapping[str, Slot | None]) -> dict[str
 def _checked_options(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
     options = dict(given)
     for key, value in given.items():
+        if key == "lr" and value is None:  # the rule finds its rate itself
+            continue
         if key in ("lr", "weight_decay"):
             options[key] = checks.number_or_schedule(key, value, at_least=0)
         elif isinstance(value, list):

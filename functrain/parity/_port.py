@@ -1,5 +1,7 @@
 """A live torch optimizer and scheduler, as ours."""
 
+import inspect
+import itertools
 import math
 import warnings
 from collections.abc import Mapping
@@ -12,7 +14,7 @@ from functrain._base.types import PyTree
 from functrain._mapping.entries import NameMapping
 from functrain._mapping.translation import Translation
 from functrain._torch_classes.expression import Expression, Given
-from functrain._torch_classes.groups import grouped_call, rule_call
+from functrain._torch_classes.groups import grouped_call, refuse_separate_norms, rule_call
 from functrain._torch_classes.live import (
     group_names,
     group_options,
@@ -77,10 +79,12 @@ def port(
         raise ValueError(f"got {len(optimizers)} optimizers but {len(schedulers)} schedulers")
     if steps_per_epoch is not None:
         steps_per_epoch = checks.integer("steps_per_epoch", steps_per_epoch, at_least=1)
-    calls, members = [], []
+    by_optimizer, members = [], []
     for one, its_scheduler in zip(optimizers, schedulers, strict=True):
-        calls += _group_calls(one, its_scheduler, total_steps, steps_per_epoch)
+        by_optimizer.append(_group_calls(one, its_scheduler, total_steps, steps_per_epoch))
         members += group_names(one, parameters)
+    refuse_separate_norms(by_optimizer)
+    calls = list(itertools.chain(*by_optimizer))
 
     leaves_of = {name: [name] for name in parameters}
     if params is not None:
@@ -108,11 +112,13 @@ def _group_calls(
     if rule is None:
         raise ValueError(
             f"cannot port {type(optimizer).__qualname__}: it is not among the classes of "
-            "torch.optim that functrain has, and a subclass may do anything"
+            "torch, timm and transformers that functrain has, and a subclass may do anything"
         )
     if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
         raise ValueError("cannot port the optimizer's step hooks")
-    if scheduler is None:
+    if optimizer.defaults.get("relative_step"):
+        scheduler = None  # the rule finds its own rate, which a scheduler can only log
+    elif scheduler is None:
         _check_constant_rate(optimizer)
     elif steps_per_epoch is None:
         _check_counts_updates(optimizer, scheduler)
@@ -172,8 +178,8 @@ def _schedule(scheduled: Scheduled) -> Expression:
 
 def _with_mapping(call: Expression, mapping: NameMapping) -> Expression:
     """A rule that looks at whole tensors must see torch's."""
-    rows = (row for row in OPTIMIZERS.values() if row.factory is call.function)
-    return call.having(mapping=Given("mapping", mapping)) if next(rows).rule.whole_tensor else call
+    takes_one = "mapping" in inspect.signature(call.function).parameters
+    return call.having(mapping=Given("mapping", mapping)) if takes_one else call
 
 
 def _whole_call(

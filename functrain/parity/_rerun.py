@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from numpy.typing import DTypeLike
 
 from functrain import optim
+from functrain._stages.stage import KNOWN_NORM
 from functrain._torch_classes.optimizers import OPTIMIZERS, arguments_of
 from functrain.parity._measure import beyond_rounding, dot, epsilon, norm, ratio, wide
 from functrain.parity._trace import Array, Options, State
@@ -34,7 +35,9 @@ def updated(
     if "betas" in known:
         known["beta1"], known["betas"] = known["betas"]
     # What schedules move is traced, so that one compilation serves every step.
-    moving = {"lr": float(known.pop("lr"))}
+    moving = {} if known["lr"] is None else {"lr": float(known.pop("lr"))}
+    if "grad_norm" in options:
+        moving["grad_norm"] = options["grad_norm"]
     for key in _MOVING:
         if known.get(key):
             moving[key] = float(known.pop(key))
@@ -42,6 +45,19 @@ def updated(
     with jax.enable_x64(weight.dtype == np.float64):
         new, slots = _update(rule, tuple(known.items()), moving, weight, wide(grad), slots)
     return np.asarray(new), {field: np.asarray(value) for field, value in slots.items()}
+
+
+def with_close_calls(
+    options: Options, grad: Array | None, state: State, expected: Array, found: Array
+) -> Array:
+    """`found`, with the values of `expected` where rounding decides the sign that Lion takes."""
+    if options.get("rule") != "lion" or grad is None or "exp_avg" not in state:
+        return found
+    beta = options["betas"][0]
+    old, new = beta * wide(state["exp_avg"]), (1 - beta) * wide(grad)
+    blend = old - new if options.get("maximize") else old + new
+    is_close = np.abs(blend) < tolerance({}, state["exp_avg"].dtype) * np.abs(new)
+    return np.where(is_close, expected.astype(found.dtype), found)
 
 
 def tolerance(options: Options, *dtypes: DTypeLike) -> float:
@@ -95,10 +111,12 @@ def _update(
     options = {**dict(fixed), **moving}
     if "betas" in options:
         options["betas"] = options.pop("beta1"), options["betas"]
+    extra = {KNOWN_NORM: options.pop("grad_norm")} if "grad_norm" in options else {}
     opt = OPTIMIZERS[rule].factory(**options)
     fresh = opt.init(weight)
     kept = optim.read_state(opt, fresh, weight)[""]
     given: dict[str, ArrayLike] = {field: state[field] for field in kept if field in state}
     given["step"] = jnp.asarray(state.get("step", bool(state)), jnp.int32)
-    weight, after = opt.step(grad, optim.write_state(opt, fresh, weight, {"": given}), weight)
+    before = optim.write_state(opt, fresh, weight, {"": given})
+    weight, after = opt.step(grad, before, weight, **extra)
     return weight, optim.read_state(opt, after, weight)[""]

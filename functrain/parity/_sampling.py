@@ -56,9 +56,14 @@ def elements_to_keep(
     return elements
 
 
+def needs_whole_leaves(options: Mapping[str, object]) -> bool:
+    """Whether, in a recorded rule that we have, an element's update depends on other elements."""
+    rule = options.get("rule")
+    return isinstance(rule, str) and (bool(options.get("caution")) or _is_always_whole(rule))
+
+
 @functools.cache
-def needs_whole_leaves(rule: str) -> bool:
-    """Whether an element's update depends on other elements of its leaf."""
+def _is_always_whole(rule: str) -> bool:
     return OPTIMIZERS[rule].rule.whole_tensor or OPTIMIZERS[rule].rule.sparse_rows
 
 

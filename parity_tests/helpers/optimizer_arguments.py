@@ -30,4 +30,11 @@ def options_of(draw, name):
     options = draw(st.fixed_dictionaries({"lr": rate}, optional=optional))
     if "dampening" in optional and options.get("nesterov"):
         options.update(momentum=options.get("momentum") or 0.9, dampening=0)
+    if options.get("corrected_weight_decay"):
+        options["lr"] = options["lr"] or 0.01
+    if "relative_step" in optional:
+        if options.get("relative_step", True):
+            options["lr"] = None
+        else:
+            options["warmup_init"] = False
     return options

@@ -71,7 +71,8 @@ def relay(device, opt, build, shapes=SHAPES, use_like=False):
     exported = interop.export_optimizer_state(state, opt, params, last.order, like=likes[0])
     position = interop.export_scheduler_state(state, opt, params, exported, like=likes[1])
     for ours, theirs in zip(exported["param_groups"], saved["param_groups"], strict=True):
-        assert set(ours) == set(theirs)
+        # timm notes this key even where it is not read, and fills it in as it loads.
+        assert set(ours) - {"max_lr_snapshot"} == set(theirs) - {"max_lr_snapshot"}
     assert {i: set(s) for i, s in exported["state"].items()} == {
         i: set(s) for i, s in saved["state"].items()
     }

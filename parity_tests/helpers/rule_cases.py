@@ -32,6 +32,8 @@ class Row:
     cases: list = field(default_factory=list)
     """Options for runs of 200 steps, beyond those of torch's own test inputs."""
     float64_bound: str = "float64 rule"
+    with_rate: dict = field(default_factory=dict)
+    """The options without which the class takes no `lr`."""
 
 
 FLAG = OneOf(False, True)
@@ -47,6 +49,8 @@ DAMPENING = Number(-1, 2, 0, 1)  # torch checks no range for it, nor for ASGD's 
 
 COMMON = {"weight_decay": DECAY, "maximize": FLAG}
 ADAM = {"betas": BETAS, "eps": EPS, **COMMON}
+TIMM = {"weight_decay": DECAY, "caution": FLAG, "corrected_weight_decay": FLAG}
+TRUST = {"trust_clip": FLAG, "always_adapt": FLAG}
 
 ROWS = {
     "adadelta": Row(
@@ -102,6 +106,23 @@ ROWS = {
         cases=[{"lambd": 0.5, "alpha": 0.5}],
         float64_bound="float64 ASGD",
     ),
+    "hf_adafactor": Row(
+        "transformers.optimization.Adafactor",
+        example={"relative_step": False, "beta1": 0.9, "weight_decay": 0.1},
+        ranges={
+            "eps": (EPS, EPS),
+            "clip_threshold": Number(0.1, 3, 1, 1e6, math.inf),
+            "decay_rate": Number(-2, 0, 0, -1, -50.0),
+            "beta1": OneOf(None, BETA),
+            "weight_decay": DECAY,
+            **dict.fromkeys(("scale_parameter", "relative_step", "warmup_init"), FLAG),
+        },
+        cases=[
+            {"eps": (1e-4, 0.5), "clip_threshold": 0.7, "beta1": 0.5, "weight_decay": 0.1},
+            {"warmup_init": True, "scale_parameter": False, "decay_rate": -0.5},
+        ],
+        with_rate={"relative_step": False},
+    ),
     "hf_adamw": Row(
         "parity_tests.reference.hf_adamw.HFAdamW",
         example={"weight_decay": 0.1},
@@ -111,6 +132,45 @@ ROWS = {
             {"lr": 0.01, "weight_decay": 0.5, "eps": 1e-3},
             {"correct_bias": False, "betas": (0.8, 0.99)},
         ],
+    ),
+    "lamb": Row(
+        "timm.optim.Lamb",
+        example={"no_decay": "b"},
+        ranges={
+            "betas": BETAS,
+            "eps": EPS,
+            "max_grad_norm": OneOf(None, Number(0.01, 3, 1e-8, math.inf)),
+            **dict.fromkeys(("bias_correction", "grad_averaging", "decoupled_decay"), FLAG),
+            **TRUST,
+            **TIMM,
+        },
+        cases=[
+            {"lr": 0.01, "caution": True, "decoupled_decay": True, "grad_averaging": False},
+            {"weight_decay": 0, "always_adapt": True, "trust_clip": True, "bias_correction": False},
+        ],
+    ),
+    "lars": Row(
+        "timm.optim.Lars",
+        example={"momentum": 0.9, "dampening": 0.1, "weight_decay": 0.1, "trust_coeff": 0.5},
+        ranges={
+            "momentum": MOMENTUM,
+            "dampening": DAMPENING,
+            "weight_decay": DECAY,
+            "nesterov": FLAG,
+            "trust_coeff": Number(1e-3, 1, 0, 10.0),
+            "eps": EPS,
+            **TRUST,
+        },
+        cases=[
+            {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1, "eps": 0.1},
+            {"lr": 0.01, "trust_coeff": 0.02, "trust_clip": True, "always_adapt": True},
+        ],
+    ),
+    "lion": Row(
+        "timm.optim.Lion",
+        example={"weight_decay": 0.1},
+        ranges={"betas": BETAS, "maximize": FLAG, **TIMM},
+        cases=[{"lr": 0.01, "weight_decay": 0.5, "caution": True, "maximize": True}],
     ),
     "muon": Row(
         "torch.optim.Muon",
@@ -149,6 +209,21 @@ ROWS = {
         example={"momentum": 0.9, "centered": True},
         ranges={"alpha": MOMENTUM, "eps": EPS, "momentum": MOMENTUM, "centered": FLAG, **COMMON},
         cases=[{"alpha": 0.9, "eps": 1e-2}],
+    ),
+    "rmsprop_tf": Row(
+        "timm.optim.RMSpropTF",
+        example={"momentum": 0.9, "centered": True},
+        ranges={
+            "alpha": MOMENTUM,
+            "eps": EPS,
+            "momentum": MOMENTUM,
+            **dict.fromkeys(("centered", "decoupled_decay", "lr_in_momentum"), FLAG),
+            **TIMM,
+        },
+        cases=[
+            {"momentum": 0.9, "caution": True, "weight_decay": 0.1, "decoupled_decay": True},
+            {"momentum": 0.5, "lr_in_momentum": False, "centered": True, "eps": 1e-3},
+        ],
     ),
     "rprop": Row(
         "torch.optim.Rprop",

@@ -39,6 +39,8 @@ class Rule:
         if self.factors:
             rates = jnp.array([self.options["lr"] * factor for factor in self.factors])
             options["lr"] = lambda count: rates[count % SCHEDULE_LENGTH]
+            if options.get("corrected_weight_decay"):
+                options["max_lr_snapshot"] = self.options["lr"]
         if self.no_decay:
             options["no_decay"] = selector(self.no_decay)
         return getattr(optim, self.name)(**options)
@@ -57,6 +59,8 @@ class TorchRule:
             groups.append({"params": [params[name] for name in rule.no_decay], "weight_decay": 0})
         options = rule.converted_options(lambda x: torch.tensor(x).item())  # rounded as ours are
         self.params, self.optimizer = params, TORCH[rule.name](groups, **options)
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["lr"] or 0.0  # a scheduler needs a number, even if no rule reads it
         factors = rule.factors or [1] * SCHEDULE_LENGTH
         self.scheduler = torch.optim.lr_scheduler.LambdaLR(
             self.optimizer, lambda count: factors[count % SCHEDULE_LENGTH]
@@ -172,6 +176,8 @@ def rules(draw, name, leaves):
     schedule = st.lists(factor, min_size=SCHEDULE_LENGTH, max_size=SCHEDULE_LENGTH)
     no_decay = draw(subsets(leaves)) if "weight_decay" in ROWS[name].ranges else set()
     options, factors = draw(options_of(name)), draw(schedule | st.none())
+    if options["lr"] is None:
+        factors = None
     return Rule(name, options, factors, no_decay, as_arrays=draw(st.booleans()))
 
 
@@ -185,7 +191,8 @@ def stacks(draw, name, leaves, depth):
     )
     if kind is Groups:
         names = draw(subsets(leaves))
-        other = draw(st.sampled_from([name, "adam", "sgd"]))
+        # Each group is an optimizer of its own in torch, and two groups of lamb share a norm.
+        other = draw(st.sampled_from(["adam", "sgd"] if name == "lamb" else [name, "adam", "sgd"]))
         chosen = draw(stacks(other, names, draw(st.integers(0, depth - 1))))
         return Groups(names, chosen, draw(stacks(name, leaves - names, depth - 1)))
     inner = draw(stacks(name, leaves, depth - 1))

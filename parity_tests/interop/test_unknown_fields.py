@@ -21,10 +21,14 @@ def saved_by(optimizer_class, **options):
     [
         ("Lamb", {}, optim.adamw(), "trust_clip"),
         ("Lars", {"momentum": 0.9}, optim.sgd(momentum=0.9), "trust_coeff"),
-        ("Lars", {}, optim.sgd(), "trust_coeff"),
+        ("Lars", {}, optim.sgd(), "trust_coeff.*those of optim.lars"),
+        ("RMSpropTF", {}, optim.rmsprop(), "lr_in_momentum.*those of optim.rmsprop_tf"),
+        ("AdamW", {}, optim.lamb(), "lacks the options trust_clip.*those of optim.adamw"),
+        ("RMSprop", {}, optim.rmsprop_tf(), "lacks the options lr_in_momentum"),
+        ("Lion", {}, optim.adamw(), "adamw keeps"),
     ],
 )
-def test_a_rule_with_a_trust_ratio_is_refused(name, options, opt, key):
+def test_a_rule_that_only_looks_alike_is_refused(name, options, opt, key):
     saved = saved_by(getattr(pytest.importorskip("timm.optim"), name), **options)
     with pytest.raises(ValueError, match=key):
         interop.import_optimizer_state(saved, opt, PARAMS, ORDER)

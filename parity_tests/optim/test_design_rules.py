@@ -166,7 +166,8 @@ def test_two_clocks_and_untouched_leaves(name, pattern):
             if (key.endswith(".b") and not b) or (key.endswith(".w") and not w):
                 np.testing.assert_array_equal(value, before[key])
     assert state.count == len(pattern)
-    assert state.step.tolist() == np.sum(pattern, axis=0).tolist()
+    own_steps = np.sum(pattern, axis=0).tolist()
+    assert state.step.tolist() == ([len(pattern)] * 2 if name == "lamb" else own_steps)
 
 
 @given(

@@ -175,7 +175,7 @@ def assert_agrees(device, dtype, name, stack, problem, compiled=False, torch_sta
 @pytest.mark.parametrize("name", TORCH)
 def test_every_option_is_generated(name):
     options = set(inspect.signature(getattr(optim, name)).parameters)
-    assert set(ROWS[name].ranges) == options - {"lr", "no_decay", "mapping"}
+    assert set(ROWS[name].ranges) == options - {"lr", "no_decay", "mapping", "max_lr_snapshot"}
 
 
 @pytest.mark.parametrize("name", TORCH)

@@ -10,6 +10,7 @@ from torch.testing._internal.common_optimizers import optim_db
 from functrain import optim
 from parity_tests.helpers.optimizer_runs import assert_parity, inputs
 from parity_tests.helpers.pages import ROOT
+from parity_tests.helpers.rule_cases import ROWS
 from parity_tests.helpers.torch_rules import TORCH, bound_for, shapes_for
 
 IMPLEMENTATION = {"foreach", "fused", "capturable", "differentiable"}
@@ -77,7 +78,8 @@ def test_error_input(name, error):
 
 
 def test_the_manual_has_the_counts():
-    assert set(INFOS) == set(TORCH) - {"hf_adamw"}
+    torch_s = {name for name, row in ROWS.items() if row.original.startswith("torch.")}
+    assert set(INFOS) == {*torch_s, "sparse_adam"}
     if torch.__version__.startswith("2.13."):
         text = " ".join((ROOT / "docs" / "optimizers.md").read_text(encoding="utf-8").split())
         assert f"all {len(CONFIGURATIONS)} CPU configurations" in text

@@ -37,14 +37,13 @@ def test_every_numerical_option_has_torch_s_name_and_default(name):
         parameters = inspect.signature(function).parameters
         return {key: p.default for key, p in parameters.items() if key not in left_out}
 
-    assert defaults(getattr(optim, name), {"no_decay", "mapping"}) == defaults(
-        TORCH[name], IMPLEMENTATION
-    )
+    only_ours = {"no_decay", "mapping", "max_lr_snapshot"}
+    assert defaults(getattr(optim, name), only_ours) == defaults(TORCH[name], IMPLEMENTATION)
 
 
 @pytest.mark.parametrize("name", TORCH)
 def test_moving_rate_no_decay_and_occasional_gradients(device, dtype, name):
-    options = {"momentum": 0.9, "dampening": 0.5} if name == "sgd" else {}
+    options = {"momentum": 0.9, "dampening": 0.5} if name == "sgd" else ROWS[name].with_rate
     decay = {} if name in WITHOUT_DECAY else {"weight_decay": 0.1}
     lr = 1.0 if name == "adadelta" else 0.01
 
@@ -91,6 +90,7 @@ def test_momentum_and_decay_as_schedules(device, dtype, name):
     ("name", "shapes"),
     [
         ("muon", {"tall.weight": (32, 4), "wide.weight": (4, 32)}),
+        ("hf_adafactor", {"fc.weight": (5, 3), "c2.weight": (4, 3, 2, 5)}),
         ("adafactor", {"fc.weight": (5, 3), "c1.weight": (4, 3, 2), "c2.weight": (4, 3, 2, 5)}),
     ],
 )

@@ -6,6 +6,7 @@ torch = pytest.importorskip("torch")
 
 from functrain import optim, parity
 from parity_tests.helpers.rates import torch_optimizer, torch_rates
+from parity_tests.helpers.rule_cases import ROWS
 from parity_tests.helpers.small_loops import new_model, params_of
 from parity_tests.helpers.torch_rules import TORCH
 from parity_tests.parity.test_recording import train
@@ -49,8 +50,10 @@ def test_each_scheduler_of_transformers(name, options):
 @pytest.mark.parametrize("name", sorted(set(TORCH) - {"hf_adamw", "sparse_adam"}))
 def test_each_optimizer(name):
     weights = {"w": torch.zeros(2, 2, requires_grad=True)}
-    ported = parity.port(weights, TORCH[name](weights.values(), 0.5))
-    assert repr(ported.optimizer) == repr(pasted(ported)) == repr(getattr(optim, name)(0.5))
+    options = ROWS[name].with_rate
+    ported = parity.port(weights, TORCH[name](weights.values(), 0.5, **options))
+    expected = getattr(optim, name)(0.5, **options)
+    assert repr(ported.optimizer) == repr(pasted(ported)) == repr(expected)
 
 
 def test_groups_frozen_leaves_and_state_in_mid_run(tmp_path):

@@ -1,6 +1,7 @@
 """From a saved run and the user's keywords to the calls that make its trainer."""
 
 import inspect
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,7 @@ from functrain._base.types import Schedule
 from functrain._frameworks.tensors import plain
 from functrain._torch_classes import groups
 from functrain._torch_classes.expression import Expression, Given
-from functrain._torch_classes.optimizers import OPTIMIZERS
+from functrain._torch_classes.optimizers import OPTIMIZERS, rate_of_group
 from functrain.interop._optimizer_parts import StateDict
 from functrain.interop._runs.averages import diffusers_decay
 from functrain.interop._runs.parts import Found
@@ -59,20 +60,32 @@ class Plan:
 
     def group_calls(self) -> list[Expression]:
         """The optimizer of each `param_group`, over all of the run's optimizers."""
-        calls = []
+        by_optimizer = []
         for number, found in enumerate(self.run.optimizers):
             factory = self._factory(found)
-            for index, group in enumerate(found.value["param_groups"]):
-                rate = self._rate(number, index)
-                saved_rate = Fact(f"the file's rate is {plain(group['lr']):g}", rate.source)
-                self.report.facts.setdefault("schedule", saved_rate)
-                calls.append(groups.rule_call(factory, group, rate.value))
+            indices = range(len(found.value["param_groups"]))
+            by_optimizer.append([self._group_call(factory, number, index) for index in indices])
+        groups.refuse_separate_norms(by_optimizer)
         if len(self.run.optimizers) > 1:
             self.report.assume(
                 "all optimizers step on each call, from one loss. For optimizers that take turns, "
                 "see the manual's page on taking over a run"
             )
-        return calls
+        return list(itertools.chain(*by_optimizer))
+
+    def _group_call(self, factory: Factory, number: int, index: int) -> Expression:
+        group = self.run.optimizers[number].value["param_groups"][index]
+        saved_rate = rate_of_group(group)
+        if saved_rate is None:
+            if self._choices.schedule is not None:
+                raise ValueError("the saved optimizer has relative_step, so it takes no schedule")
+            fact = Fact("none: the rule finds its own rate", "relative_step")
+            self.report.facts.setdefault("schedule", fact)
+            return groups.rule_call(factory, group, None)
+        rate = self._rate(number, index)
+        fact = Fact(f"the file's rate is {saved_rate:g}", rate.source)
+        self.report.facts.setdefault("schedule", fact)
+        return groups.rule_call(factory, group, rate.value)
 
     def options(self) -> dict[str, Any]:
         """The keywords for `make_trainer`, with a call in place of each object."""

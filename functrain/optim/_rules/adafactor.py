@@ -14,28 +14,28 @@ from functrain.optim._from_rule import from_rule
 from functrain.optim._rules.common import check_pair, descent, shrunk
 
 
-def _is_factored(name: str, shape: Shape) -> bool:
+def is_factored(name: str, shape: Shape) -> bool:
     # equinox gives a convolution's bias an axis of size 1 for each axis of the window.
     is_padded_bias = name.rpartition(".")[2] == "bias" and set(shape[1:]) == {1}
     return len(shape) > 1 and not is_padded_bias
 
 
 def _rows(name: str, shape: Shape) -> Shape | None:
-    return (*shape[:-1], 1) if _is_factored(name, shape) else None
+    return (*shape[:-1], 1) if is_factored(name, shape) else None
 
 
 def _columns(name: str, shape: Shape) -> Shape | None:
-    return (*shape[:-2], 1, shape[-1]) if _is_factored(name, shape) else None
+    return (*shape[:-2], 1, shape[-1]) if is_factored(name, shape) else None
 
 
-def _elements(name: str, shape: Shape) -> Shape | None:
-    return None if _is_factored(name, shape) else shape
+def unfactored_shape(name: str, shape: Shape) -> Shape | None:
+    return None if is_factored(name, shape) else shape
 
 
 _SLOTS = {
     "row_var": Slot(shape=_rows),
     "col_var": Slot(shape=_columns),
-    "variance": Slot(shape=_elements),
+    "variance": Slot(shape=unfactored_shape),
 }
 
 

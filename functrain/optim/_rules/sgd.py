@@ -12,7 +12,8 @@ from functrain.optim._from_rule import from_rule
 from functrain.optim._rules.common import check_momentum, has_momentum, with_decay
 
 
-def _precompute(options: Options, steps: jax.Array) -> dict[str, Scalar]:
+def dampened_gain(options: Options, steps: jax.Array) -> dict[str, Scalar]:
+    """The share of the gradient that `momentum_step` adds to the buffer."""
     if is_zero(options.dampening):
         return {"gain": 1.0}
     # torch dampens neither a leaf's first gradient nor one without momentum.
@@ -24,11 +25,28 @@ def _update(
     param: jax.Array, grad: jax.Array, state: Arrays, options: Options, step: jax.Array
 ) -> Updated:
     param, grad = with_decay(param, grad, options)
+    return momentum_step(param, grad, state, options)
+
+
+def momentum_step(param: jax.Array, grad: jax.Array, state: Arrays, options: Options) -> Updated:
     if not state:
         return param - options.lr * grad, {}
     buffer = options.momentum * state["momentum_buffer"] + options.gain * grad
     direction = grad + options.momentum * buffer if options.nesterov else buffer
     return param - options.lr * direction, {"momentum_buffer": buffer}
+
+
+def check_dampening(
+    lr: ScalarOrSchedule, momentum: ScalarOrSchedule, dampening: Scalar, nesterov: bool
+) -> Scalar:
+    checked: Scalar = checks.number("dampening", dampening)
+    dampens = isinstance(checked, float) and checked != 0
+    if nesterov and (dampens or not has_momentum(lr, momentum)):
+        raise ValueError(
+            "nesterov needs a momentum above 0 and no dampening, "
+            f"got momentum={momentum} and dampening={checked}"
+        )
+    return checked
 
 
 def sgd(
@@ -56,23 +74,16 @@ def sgd(
 
     >>> opt = sgd(0.1, momentum=0.9, weight_decay=1e-4, no_decay="*.bias")
     """
-    dampening = checks.number("dampening", dampening)
-    dampens = isinstance(dampening, float) and dampening != 0
-    if nesterov and (dampens or not has_momentum(lr, momentum)):
-        raise ValueError(
-            "nesterov needs a momentum above 0 and no dampening, "
-            f"got momentum={momentum} and dampening={dampening}"
-        )
     return from_rule(
         "sgd",
         _update,
         {"momentum_buffer": Slot() if has_momentum(lr, momentum) else None},
         no_decay=no_decay,
-        precompute=_precompute,
+        precompute=dampened_gain,
         state_name="SGDState",
         lr=lr,
         momentum=check_momentum(momentum),
-        dampening=dampening,
+        dampening=check_dampening(lr, momentum, dampening, nesterov),
         weight_decay=weight_decay,
         nesterov=nesterov,
         maximize=maximize,

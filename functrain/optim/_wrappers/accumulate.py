@@ -93,6 +93,9 @@ class _Accumulate(Wrapper):
         inner_moved, state = super().flush(state, params.holding({**params, **moved}), extra)
         return moved | inner_moved, state
 
+    def leaves_by_norm(self, params: Leaves) -> dict[str, list[str]]:
+        return {}  # the rules inside get other gradients, and take their norm themselves
+
     def _refuse_hidden_rows(self, state: AccumulateState, params: Leaves, call: Call) -> None:
         for part in parts(self.inner, state.inner, params):
             if isinstance(part.stage, PlainOptax) and part.params.only(call.rows):

@@ -21,6 +21,9 @@ class _Clipped(Wrapper):
         clipped = norms.scaled(grads, norms.clip_factor(norm, self.max_norm))
         return self.inner.step(clipped, state, params, call)
 
+    def leaves_by_norm(self, params: Leaves) -> dict[str, list[str]]:
+        return {}  # the rules inside get other gradients, and take their norm themselves
+
     def __repr__(self) -> str:
         return f"clipped({self.inner!r}, {self.max_norm}, norm_type={self.norm_type})"
 

@@ -8,7 +8,14 @@ import optax
 
 from functrain._base.types import Arrays, Schedule, Selector
 from functrain._stages.optimizer import Optimizer, as_optimizer, as_stage
-from functrain._stages.stage import Call, Child, Stage, check_state_type, join_groups
+from functrain._stages.stage import (
+    Call,
+    Child,
+    Stage,
+    check_state_type,
+    join_groups,
+    with_grad_norms,
+)
 from functrain._trees.leaves import Leaves, quoted, refuse
 from functrain._trees.selectors import check_selector
 
@@ -46,6 +53,13 @@ class _Groups(Stage):
             names.extend(stage.trained(members[group]))
         return params.only(names)
 
+    def leaves_by_norm(self, params: Leaves) -> dict[str, list[str]]:
+        by_rule: dict[str, list[str]] = {}
+        for group, members in self._split(params).items():
+            for rule, names in self.stages[group].leaves_by_norm(members).items():
+                by_rule.setdefault(rule, []).extend(names)
+        return by_rule
+
     def init(self, params: Leaves) -> _States:
         states = {}
         for group, members in self._split(params).items():
@@ -69,6 +83,7 @@ class _Groups(Stage):
     ) -> tuple[Arrays, _States]:
         moved: Arrays = {}
         states = {}
+        call = with_grad_norms(self, grads, params, call)
         for group, stage, group_state, members in self.children(state, params):
             group_grads = {name: grad for name, grad in grads.items() if name in members}
             group_moved, states[group] = stage.step(group_grads, group_state, members, call)

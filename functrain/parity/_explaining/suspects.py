@@ -165,7 +165,7 @@ def _other_rules(rule: str) -> Iterator[Suspect]:
 
 def _usual_settings(options: Options) -> Iterator[Suspect]:
     for key, values in _USUAL.items():
-        if key not in options or (options["rule"], key) == ("adafactor", "eps"):  # it is a pair
+        if key not in options or (key == "eps" and isinstance(options[key], tuple)):
             continue
         for value in values:
             if not is_same(value, options[key]):
@@ -186,7 +186,8 @@ def _fitted(now: Moment) -> Iterator[Suspect]:
         decay = float(f"{fit('weight_decay', 1.0):.2g}")
         if decay > 0:
             yield _setting("weight_decay", decay, now.options)
-    factor = float(f"{fit('lr', now.options['lr']):.4g}")
+    rate = None if now.options.get("relative_step") else now.options["lr"]
+    factor = 0.0 if rate is None else float(f"{fit('lr', rate):.4g}")
     if factor > 0:
         cause = f"the rate is {factor:g} times as large here"
         yield Suspect("rate", cause, partial(_with_rate_times, factor=factor))

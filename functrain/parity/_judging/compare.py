@@ -209,6 +209,6 @@ class _Comparison:
 def _unjudged(step: Step, sampled: Mapping[str, object]) -> set[str]:
     unjudged = set()
     for name, options in step.options.items():
-        if name in sampled and options.get("rule") and needs_whole_leaves(options["rule"]):
+        if name in sampled and needs_whole_leaves(options):
             unjudged.add(name)
     return unjudged

@@ -9,7 +9,8 @@ import numpy as np
 
 from functrain.parity._measure import epsilon, norm, ratio, wide
 from functrain.parity._rerun import updated
-from functrain.parity._trace import Array, State, Step
+from functrain.parity._shared_norm import clipping_leaves, norm_of_elements, recorded_norm
+from functrain.parity._trace import Array, Options, State, Step
 
 
 class Reference:
@@ -34,6 +35,7 @@ class Reference:
             options=dict(a.options),
             clip_factor=a.clip_factor if factor != 1 else 1.0,
         )
+        step.options |= _with_port_s_norm(a, b, factor)
         for name in a.weights:
             if name not in b.weights:
                 continue
@@ -55,11 +57,11 @@ class Reference:
                 if field in before and value.shape == before[field].shape:
                     before[field] = value  # the port's own has drifted along with its weights
         grad = None if a.skipped else step.grads[name]
-        weight, after = updated(a.options[name], b.weights_before[name], grad, before)
+        weight, after = updated(step.options[name], b.weights_before[name], grad, before)
         rounded = None if grad is None else _rounded_gradient(b, name)
         if rounded is not None:
             rounded = rounded * np.float32(factor)
-            other = updated(a.options[name], b.weights_before[name], rounded, before)
+            other = updated(step.options[name], b.weights_before[name], rounded, before)
             if _distance(b, name, *other) < _distance(b, name, weight, after):
                 step.grads[name], (weight, after) = rounded, other
         step.weights[name], step.state_before[name] = weight, before
@@ -77,6 +79,16 @@ class Reference:
         step.options[name] = {**a.options.get(name, {}), "slack": 3 * math.sqrt(error)}
         change = wide(a.weights[name]) - wide(a.weights_before[name])
         step.weights[name] = (wide(b.weights_before[name]) + change).astype(a.weights[name].dtype)
+
+
+def _with_port_s_norm(a: Step, b: Step, factor: float) -> dict[str, Options]:
+    """The options of Lamb's leaves. Its norm grows as the gradients that both traces hold do."""
+    names = [name for name in clipping_leaves(a) if name in b.weights]
+    theirs, ours = norm_of_elements(a, names), factor * norm_of_elements(b, names)
+    growth = ours / theirs if theirs else 1.0
+    return {
+        name: {**a.options[name], "grad_norm": growth * recorded_norm(a, name)} for name in names
+    }
 
 
 def _rounded_gradient(step: Step, name: str) -> Array | None:

@@ -16,7 +16,7 @@ from functrain._numerics.arithmetic import dtype_of, widen
 from functrain._stages import positions
 from functrain._stages.driver import Driver
 from functrain._stages.optimizer import as_optimizer, as_stage, trained_leaves
-from functrain._stages.stage import Part, Stage, parts, replace_parts
+from functrain._stages.stage import KNOWN_NORM, Part, Stage, parts, replace_parts
 from functrain._stages.states import MasterState
 from functrain._storage.files import StrPath
 from functrain._trees.leaves import Leaves, flatten
@@ -36,6 +36,7 @@ from functrain.parity._optimizer_state import (
 )
 from functrain.parity._report import Report
 from functrain.parity._sampling import needs_whole_leaves
+from functrain.parity._shared_norm import clipping_leaves, recorded_norm
 from functrain.parity._trace import Step, Trace, placeholders
 
 
@@ -131,9 +132,9 @@ class _Port:
         """The sampled tensors whose update may depend on elements that the trace lacks."""
         unjudged = set()
         for name in recorded.weights.keys() & self._names.sampled.keys():
-            rule = recorded.options.get(name, {}).get("rule")
-            is_opaque = rule is None and framework == "torch" and name in self._on_optax
-            if name in self._on_whole_leaves or is_opaque or (rule and needs_whole_leaves(rule)):
+            options = recorded.options.get(name, {})
+            is_opaque = not options.get("rule") and framework == "torch" and name in self._on_optax
+            if name in self._on_whole_leaves or is_opaque or needs_whole_leaves(options):
                 unjudged.add(name)
         return unjudged
 
@@ -147,7 +148,13 @@ class _Port:
         if step.number != self._following or _has_coarse_moments(step):
             self._state = self._seeded(recorded, step, params, trained)
         self._following = step.number + 1
-        found = self._stand_ins.samples_of(self._update(step, params, trained))
+        if step.skipped and any(map(_shares_step, self._members)):
+            self._following = None  # Lamb would count a step that it was only told to sit out
+        extra = {}
+        clipping = clipping_leaves(recorded)
+        if clipping and (self._names.kept or len(step.weights_before) < len(trained)):
+            extra[KNOWN_NORM] = recorded_norm(recorded, clipping[0])
+        found = self._stand_ins.samples_of(self._update(step, params, trained, extra))
         return self._names.to_torch(found)
 
     def _holding(self, values: dict[str, Any]) -> Leaves:
@@ -166,13 +173,13 @@ class _Port:
         stage, fields = as_stage(self._optimizer), optax_fields_for(step)
         return positions.moved_to(stage, state, trained, update_number, fields)
 
-    def _update(self, step: Step, params: PyTree, trained: Leaves) -> Step:
+    def _update(self, step: Step, params: PyTree, trained: Leaves, extra: dict[str, float]) -> Step:
         optimizer, stage, before = self._optimizer, as_stage(self._optimizer), self._state
         grads = trained.build({name: step.grads.get(name) for name in trained})
-        after, state = _step(optimizer, grads, before, params, True)
+        after, state = _step(optimizer, grads, before, params, True, extra)
         if step.skipped and not all_finite((after, state)):
             # It has no finite check of its own; a trainer's would skip, and advance the schedule.
-            after, state = _step(optimizer, grads, before, params, False)
+            after, state = _step(optimizer, grads, before, params, False, extra)
         old_parts = []
         for part, member in zip(parts(stage, before, trained), self._members, strict=True):
             old_parts.append(part._replace(params=member.params))
@@ -211,6 +218,10 @@ def _stages(stage: Stage, state: Any, params: Leaves) -> Iterator[Stage]:
         yield from _stages(child.stage, child.state, child.params)
 
 
+def _shares_step(part: Part) -> bool:
+    return isinstance(part.stage, Driver) and part.stage.rule.shared_step
+
+
 def _rate_of(part: Part) -> object:
     return part.stage.rule.options.get("lr") if isinstance(part.stage, Driver) else None
 
@@ -222,13 +233,18 @@ def _has_coarse_moments(step: Step) -> bool:
 
 @functools.partial(jax.jit, static_argnums=(0, 4))
 def _step(
-    optimizer: optax.GradientTransformation, grads: PyTree, state: Any, params: PyTree, active: bool
+    optimizer: optax.GradientTransformation,
+    grads: PyTree,
+    state: Any,
+    params: PyTree,
+    active: bool,
+    extra: dict[str, float],
 ) -> tuple[PyTree, Any]:
     stage = as_stage(optimizer)
     ours = as_optimizer(stage)
     state = _from_recorded_weights(stage, state, trained_leaves(stage, params))
-    params, state = ours.step(grads, state, params, active=active)
-    return ours.flush(state, params)
+    params, state = ours.step(grads, state, params, active=active, **extra)
+    return ours.flush(state, params, **extra)
 
 
 def _from_recorded_weights(stage: Stage, state: Any, params: Leaves) -> Any:

@@ -20,7 +20,7 @@ from functrain.parity._measure import (
     ratio,
     wide,
 )
-from functrain.parity._rerun import tolerance, update_excess
+from functrain.parity._rerun import tolerance, update_excess, with_close_calls
 from functrain.parity._sampling import needs_whole_leaves
 from functrain.parity._trace import Array, Options, Step
 
@@ -83,6 +83,9 @@ class UpdateJudge:
         start, a, b = expected.weights_before[name], expected.weights[name], found.weights[name]
         options = dict(expected.options.get(name, {}))
         options["slack"] = options.get("slack", 0.0) + slack
+        b = with_close_calls(
+            options, expected.grads[name], expected.state_before.get(name, {}), a, b
+        )
         size = self._size(name, "", norm(wide(a) - wide(start)))
         resolution = None
         if 0 < size < math.inf:
@@ -100,7 +103,7 @@ class UpdateJudge:
     def _remember(self, name: str, expected: Step, found: Step) -> None:
         options, weight = expected.options.get(name, {}), expected.weights_before[name]
         stride = math.ceil(weight.size / _KEPT)
-        if not options.get("rule") or (stride > 1 and needs_whole_leaves(options["rule"])):
+        if not options.get("rule") or (stride > 1 and needs_whole_leaves(options)):
             return
 
         def thinned(array: Array) -> Array:

@@ -29,7 +29,8 @@ from functrain.parity._recording.torch_arrays import (
 from functrain.parity._recording.torch_forward import ForwardWatcher, dtype_name
 from functrain.parity._recording.writer import DEFAULT_BUDGET, Writer
 from functrain.parity._sampling import a_few_to_keep_whole, elements_to_keep, needs_whole_leaves
-from functrain.parity._trace import Array, Step
+from functrain.parity._shared_norm import clips_itself
+from functrain.parity._trace import Array, State, Step
 
 _SLOTS = 2  # a guess at a leaf's state, before the optimizer has made it
 
@@ -90,7 +91,8 @@ class TorchRecorder:
         by_class: dict[type, dict[str, tuple[int, ...]]] = {}
         for index, optimizer in enumerate(self._optimizers):
             rule = rule_of_class(type(optimizer))
-            if rule is None or needs_whole_leaves(rule):  # a class that we do not know may
+            options = [{**group, "rule": rule} for group in optimizer.param_groups]
+            if rule is None or any(map(needs_whole_leaves, options)):  # an unknown class may
                 shapes = by_class.setdefault(type(optimizer), {})
                 shapes |= {name: self._shapes[name] for name in self._members(index)}
         kept_whole = []
@@ -184,7 +186,7 @@ class TorchRecorder:
         for name, group in self._members(index).items():
             param = self._params[name]
             step.weights_before[name] = self._reader.copy(name, param)
-            step.state_before[name] = self._reader.state(name, optimizer.state.get(param, {}))
+            step.state_before[name] = self._state(name, optimizer, group)
             step.options[name] = {"rule": rule_of_class(type(optimizer)), **group_options(group)}
             step.position[name] = position
             if self._writer.wants_weight_norms:
@@ -192,7 +194,24 @@ class TorchRecorder:
         step.skipped, step.loss_scale = step.skipped or skipped, self._scale
         self._take_gradients(step, index, scale)
 
+    def _state(self, name: str, optimizer: Any, group: Mapping[str, Any]) -> State:
+        state = dict(optimizer.state.get(self._params[name], {}))
+        if "step" in group and rule_of_class(type(optimizer)):  # Lamb counts for the whole group
+            state["step"] = int(group["step"])
+        return self._reader.state(name, state)
+
+    def _note_shared_norm(self, step: Step, index: int, scale: float) -> None:
+        clipping = [name for name in self._members(index) if clips_itself(step.options[name])]
+        if not clipping:
+            return
+        norms = []
+        for group in self._optimizers[index].param_groups:
+            norms += [float(tensor_norm(p.grad)) for p in group["params"] if p.grad is not None]
+        for name in clipping:
+            step.options[name] = {**step.options[name], "grad_norm": math.hypot(*norms) / scale}
+
     def _take_gradients(self, step: Step, index: int, scale: float) -> None:
+        self._note_shared_norm(step, index, scale)
         now, after_backward = [], []
         for name in self._members(index):
             grad, backward = self._params[name].grad, self._backward.get(name, _Backward())
@@ -212,14 +231,14 @@ class TorchRecorder:
             step.clip_factor = clipped / unclipped
 
     def _after(self, index: int) -> None:
-        members, state = self._members(index), self._optimizers[index].state
+        members, optimizer = self._members(index), self._optimizers[index]
         for name in members:
             self._backward.pop(name, None)
         step = self._step
         if step is not None:
-            for name in members:
+            for name, group in members.items():
                 step.weights[name] = self._reader.copy(name, self._params[name])
-                step.state[name] = self._reader.state(name, state.get(self._params[name], {}))
+                step.state[name] = self._state(name, optimizer, group)
             step.precision = self._precision()
             if self._loss is not None and step.loss is None:
                 loss = self._loss()

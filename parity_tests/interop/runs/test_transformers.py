@@ -167,3 +167,14 @@ def test_adapters_there_and_back(tmp_path):
     assert_at_step(tmp_path / "checkpoint-6", 6)
     resumed = example.train(adapted(), ROWS, tmp_path, tmp_path / "checkpoint-6", **RATE)
     assert_same_end(end, resumed, adapted().state_dict())
+
+
+def test_adafactor_there_and_back(tmp_path):
+    options = {"optim": "adafactor", "learning_rate": 1e-2}
+    end = example.train(new_model(), ROWS, tmp_path / "unbroken", **options)
+    original, back = tmp_path / "unbroken" / "checkpoint-3", tmp_path / "checkpoint-6"
+    assert "optim.hf_adafactor(" in interop.trainer_source(original)
+    example.through_jax(CONFIG, ROWS, original, back)
+    assert_at_step(back, 6)
+    resumed = example.train(new_model(), ROWS, tmp_path, back, **options)
+    assert_same_end(end, resumed, new_model().state_dict())
