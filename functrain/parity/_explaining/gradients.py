@@ -87,7 +87,7 @@ def model_fault(
 def softmax_rounding(shapes: Mapping[str, Shape], error: float) -> list[str]:
     """A note, if a float32 sum over the model's longest output could be off by as much as `error`.
 
-    On distilgpt2, torch's own gradients are 1.7e-3 from exact ones, and 2e-5 with a float64 loss.
+    On distilgpt2, torch's own gradients are 1.7e-3 from exact ones, and 4e-5 with a float64 loss.
     """
     classes = max((shape[0] for shape in shapes.values() if len(shape) == 2), default=0)
     if classes < _MANY_CLASSES or not 0 < error <= classes * epsilon("float32"):
