@@ -14,6 +14,7 @@ MADE_BY_FUNCTIONS = {
     "ImportedRun",
     "JaxRecorder",
     "LossScale",
+    "ModelReport",
     "Optimizer",
     "Plateau",
     "TorchRecorder",

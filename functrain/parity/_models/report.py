@@ -51,12 +51,13 @@ class ModelReport(Report):
             the gradient that it receives.
         error_after: The error of its result.
         tolerance: What that error was allowed to be. If the models agree, the outputs' tolerance.
-        layers: Each of torch's values, in the order in which it was computed.
+        layers: Each of torch's values, in the order in which it was computed, with its `name`,
+            `shape`, `error`, `tolerance`, `line` and `gradient_error`.
         first: The position in `layers` of the value that shows the fault.
     """
 
-    headline: str = ""
-    subject: str = ""
+    _headline: str = ""
+    _subject: str = ""
     line: Line | None = None
     error_before: float | None = None
     error_after: float | None = None
@@ -108,13 +109,13 @@ class ModelReport(Report):
         return ax
 
     def _verdict(self) -> list[str]:
-        lines = [self.headline]
+        lines = [self._headline]
         if not self.ok:
             lines += self._fault()
         return lines + [f"  {row}" for row in self._table(self._shown())]
 
     def _fault(self) -> list[str]:
-        lines = [f"  torch: {self.subject}"]
+        lines = [f"  torch: {self._subject}"]
         if self.line is not None:
             lines.append(f"  JAX:   {self.line}: {self.line.code}".rstrip(": "))
         if self.error_after is not None:
