@@ -51,6 +51,7 @@ SLOW = {
 }
 # Sweeps of which `make test` runs the cases with these values, and `make test-slow` the others.
 SOME_OPTIMIZERS = ("name", {"adamw", "muon", "sparse_adam", "every wrapper", "plain optax"})
+SOME_SCHEDULES = ("name", {"warmup_cosine", "multi_step_lr"})
 FLOAT64 = ("dtype", {"float64"})  # its bounds are the tighter ones
 FIRST_PAGES = {ROOT / "README.md", ROOT / "docs" / "getting-started.md"}
 PARTLY_SLOW = {
@@ -60,6 +61,7 @@ PARTLY_SLOW = {
     "test_design_rules::test_update_makes_the_same_step": SOME_OPTIMIZERS,
     "test_docs::test_page_runs_and_prints_what_it_shows": ("page", FIRST_PAGES),
     "test_edges::test_a_loop_without_jit_stops_compiling": SOME_OPTIMIZERS,
+    "test_explorer::test_every_schedule_at_the_ends_of_each_control": SOME_SCHEDULES,
     "test_generated::test_rule": SOME_OPTIMIZERS,
     "test_parity::test_options": FLOAT64,
     "test_wrapper_parity::test_wrappers": FLOAT64,

@@ -11,7 +11,17 @@ from typing import Any, NamedTuple
 from functrain import schedules
 from functrain._frameworks.tensors import plain
 from functrain._torch_classes.expression import Expression, Lambda, Table
-from functrain._torch_classes.sliders import LR, STEPS, Slider, TimesLR, fraction, steps
+from functrain._torch_classes.sliders import (
+    LENGTH,
+    LR,
+    Choice,
+    Count,
+    Decay,
+    Milestones,
+    Rate,
+    Slider,
+    Steps,
+)
 
 State = Mapping[str, Any]
 
@@ -53,7 +63,7 @@ class Scheduled(NamedTuple):
 
 class ScheduleRow(NamedTuple):
     example: Expression
-    """A call for a run of `STEPS` steps, with `LR` for its rate and sliders for other numbers."""
+    """A call with `LR` and `LENGTH` for those of a run, and a slider for each other number."""
     class_name: str | None = None
     attributes: tuple[str, ...] = ()
     """Those that tell its state from the others'."""
@@ -217,9 +227,18 @@ def _tidy(value: float) -> float:
     return float(f"{value:.13g}")
 
 
-_WARMUP_STEPS = steps("warmup_steps", 100, least=0)
-_TOTAL_STEPS = steps("total_steps", STEPS)
-_SLOW_GAMMA = Slider("gamma", 0.997, 0.98, 1, 0.0005)
+_WARMUP_STEPS = Steps("warmup_steps", 0.1, least=0)
+_STEP_SIZE = Steps("step_size", 0.3)
+_GAMMA = Slider("gamma", 0.5)
+_SLOW_GAMMA = Decay("gamma", 0.05)
+_ETA_MIN = Rate("eta_min", 0)
+_STRATEGY = Choice("anneal_strategy", ("cos", "linear"))
+_LINEAR_WARMUP = Expression(
+    schedules.linear_lr,
+    LR,
+    start_factor=Slider("start_factor", 0.01, least=0.01),
+    total_iters=Steps("warmup_steps", 0.2),
+)
 
 # The gallery draws them in this order, so a new row goes last.
 _TABLE = (
@@ -228,47 +247,37 @@ _TABLE = (
             schedules.warmup_cosine,
             LR,
             warmup_steps=_WARMUP_STEPS,
-            total_steps=_TOTAL_STEPS,
-            min_ratio=fraction("min_ratio", 0.1, least=0),
+            total_steps=LENGTH,
+            min_ratio=Slider("min_ratio", 0.1),
         )
     ),
-    ScheduleRow(Expression(schedules.linear_warmup, LR, steps("warmup_steps", 200))),
+    ScheduleRow(Expression(schedules.linear_warmup, LR, warmup_steps=_WARMUP_STEPS)),
     ScheduleRow(
         Expression(
-            schedules.linear_warmup_decay, LR, warmup_steps=_WARMUP_STEPS, total_steps=_TOTAL_STEPS
+            schedules.linear_warmup_decay, LR, warmup_steps=_WARMUP_STEPS, total_steps=LENGTH
         )
     ),
     ScheduleRow(
         Expression(
             schedules.switch,
-            Expression(schedules.linear_warmup_decay, LR, 100, STEPS),
-            fraction("mult", 0.3),
-            steps("switch_step", 400),
+            Expression(schedules.linear_warmup_decay, LR, _WARMUP_STEPS, LENGTH),
+            mult=Slider("mult", 0.3),
+            switch_step=Steps("switch_step", 0.4),
         )
     ),
+    ScheduleRow(Expression(schedules.from_transformers, "inverse_sqrt", LR, _WARMUP_STEPS)),
     ScheduleRow(
-        Expression(schedules.from_transformers, "inverse_sqrt", LR, steps("warmup_steps", 100))
-    ),
-    ScheduleRow(
-        Expression(
-            schedules.from_timm,
-            "cosine",
-            LR,
-            t_initial=steps("t_initial", STEPS),
-            warmup_t=steps("warmup_t", 100),
-        )
+        Expression(schedules.from_timm, "cosine", LR, t_initial=LENGTH, warmup_t=_WARMUP_STEPS)
     ),
     ScheduleRow(
         Expression(
             schedules.per_epoch,
-            Expression(schedules.cosine_annealing_lr, LR, 10),
-            steps("steps_per_epoch", 100),
+            Expression(schedules.cosine_annealing_lr, LR, T_max=Count("T_max", 10, 1, 100)),
+            steps_per_epoch=Steps("steps_per_epoch", 0.1),
         )
     ),
     ScheduleRow(
-        Expression(
-            schedules.step_lr, LR, step_size=steps("step_size", 300), gamma=fraction("gamma", 0.5)
-        ),
+        Expression(schedules.step_lr, LR, step_size=_STEP_SIZE, gamma=_GAMMA),
         "StepLR",
         ("step_size", "gamma"),
     ),
@@ -276,8 +285,8 @@ _TABLE = (
         Expression(
             schedules.multi_step_lr,
             LR,
-            [steps("first", 500), steps("second", 750)],
-            fraction("gamma", 0.3),
+            milestones=Milestones("milestones", (0.5, 0.75)),
+            gamma=Slider("gamma", 0.3),
         ),
         "MultiStepLR",
         ("milestones", "gamma"),
@@ -287,8 +296,8 @@ _TABLE = (
         Expression(
             schedules.constant_lr,
             LR,
-            factor=fraction("factor", 0.3),
-            total_iters=steps("total_iters", 300),
+            factor=Slider("factor", 0.3, least=0.01),
+            total_iters=Steps("total_iters", 0.3),
         ),
         "ConstantLR",
         ("factor", "total_iters"),
@@ -297,9 +306,9 @@ _TABLE = (
         Expression(
             schedules.linear_lr,
             LR,
-            start_factor=fraction("start_factor", 0.1),
-            end_factor=fraction("end_factor", 1.0),
-            total_iters=steps("total_iters", 400),
+            start_factor=Slider("start_factor", 0.1, least=0.01),
+            end_factor=Slider("end_factor", 1.0),
+            total_iters=Steps("total_iters", 0.4),
         ),
         "LinearLR",
         ("start_factor", "end_factor", "total_iters"),
@@ -311,14 +320,14 @@ _TABLE = (
         Expression(
             schedules.polynomial_lr,
             LR,
-            total_iters=steps("total_iters", 900),
+            total_iters=Steps("total_iters", 1),
             power=Slider("power", 2.0, 0.1, 5, 0.1),
         ),
         "PolynomialLR",
         ("total_iters", "power"),
     ),
     ScheduleRow(
-        Expression(schedules.cosine_annealing_lr, LR, T_max=steps("T_max", 700)),
+        Expression(schedules.cosine_annealing_lr, LR, T_max=Steps("T_max", 1), eta_min=_ETA_MIN),
         "CosineAnnealingLR",
         ("T_max", "eta_min"),
     ),
@@ -326,8 +335,9 @@ _TABLE = (
         Expression(
             schedules.cosine_annealing_warm_restarts,
             LR,
-            T_0=steps("T_0", 140),
-            T_mult=Slider("T_mult", 2, 1, 4, 1),
+            T_0=Steps("T_0", 1 / 7),
+            T_mult=Count("T_mult", 2, 1, 4),
+            eta_min=_ETA_MIN,
         ),
         "CosineAnnealingWarmRestarts",
         ("T_0", "T_mult"),
@@ -336,9 +346,11 @@ _TABLE = (
         Expression(
             schedules.one_cycle_lr,
             LR,
-            STEPS,
-            pct_start=fraction("pct_start", 0.3, most=0.99),
+            total_steps=LENGTH,
+            pct_start=Slider("pct_start", 0.3, 0.01, 0.99),
+            anneal_strategy=_STRATEGY,
             div_factor=Slider("div_factor", 25, 1, 100, 1),
+            final_div_factor=Slider("final_div_factor", 10_000, 100, 10_000, 100),
         ),
         "OneCycleLR",
         ("_schedule_phases", "total_steps"),
@@ -346,7 +358,11 @@ _TABLE = (
     ),
     ScheduleRow(
         Expression(
-            schedules.cyclic_lr, TimesLR(0.1), LR, steps("step_size_up", 150), mode="triangular2"
+            schedules.cyclic_lr,
+            Rate("base_lr", 0.1),
+            LR,
+            step_size_up=Steps("step_size_up", 0.15),
+            mode=Choice("mode", ("triangular2", "triangular")),
         ),
         "CyclicLR",
         ("total_size", "step_ratio"),
@@ -354,7 +370,11 @@ _TABLE = (
     ),
     ScheduleRow(
         Expression(
-            schedules.swa_lr, LR, TimesLR(fraction("ratio", 0.3)), steps("anneal_epochs", 500)
+            schedules.swa_lr,
+            LR,
+            swa_lr=Rate("swa_lr", 0.3),
+            anneal_epochs=Steps("anneal_epochs", 0.5),
+            anneal_strategy=_STRATEGY,
         ),
         "SWALR",
         ("anneal_epochs",),
@@ -367,7 +387,7 @@ _TABLE = (
             Lambda(
                 "1 / (1 + step / {half_life})",
                 lambda step, half_life: 1 / (1 + step / half_life),
-                half_life=steps("half_life", 200),
+                half_life=Steps("half_life", 0.2),
             ),
         ),
         "LambdaLR",
@@ -381,10 +401,10 @@ _TABLE = (
             Lambda(
                 "1 if step < {hold} else {gamma}",
                 lambda step, hold, gamma: 1 if step < hold else gamma,
-                hold=steps("hold", 300),
+                hold=Steps("hold", 0.3),
                 gamma=_SLOW_GAMMA,
             ),
-            total_steps=STEPS,
+            total_steps=LENGTH,
         ),
         "MultiplicativeLR",
         ("lr_lambdas",),
@@ -393,11 +413,8 @@ _TABLE = (
     ScheduleRow(
         Expression(
             schedules.sequential_lr,
-            [
-                Expression(schedules.linear_lr, LR, 0.01, 1, steps("warmup_steps", 200)),
-                Expression(schedules.exponential_lr, LR, _SLOW_GAMMA),
-            ],
-            [steps("warmup_steps", 200)],
+            [_LINEAR_WARMUP, Expression(schedules.exponential_lr, LR, gamma=_SLOW_GAMMA)],
+            milestones=[_LINEAR_WARMUP.keywords["total_iters"]],
         ),
         "SequentialLR",
         ("_schedulers", "_milestones"),
@@ -406,10 +423,7 @@ _TABLE = (
     ScheduleRow(
         Expression(
             schedules.chained_scheduler,
-            [
-                Expression(schedules.linear_lr, LR, 0.01, 1, steps("warmup_steps", 400)),
-                Expression(schedules.step_lr, LR, steps("step_size", 300), 0.5),
-            ],
+            [_LINEAR_WARMUP, Expression(schedules.step_lr, LR, step_size=_STEP_SIZE, gamma=_GAMMA)],
         ),
         "ChainedScheduler",
         ("_schedulers",),

@@ -9,6 +9,7 @@ import numpy as np
 from functrain import plot
 from functrain._base import checks
 from functrain._base.extras import require
+from functrain._base.typed_numbers import read_whole, refuse_thousands
 from functrain._base.types import Schedule
 from functrain._storage.files import local_path
 from functrain._torch_classes.expression import Expression
@@ -23,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "arguments", metavar="ARGUMENT", nargs="*", help="as in Python, such as 1e-3 or gamma=0.5"
     )
-    parser.add_argument("--steps", type=int, required=True, help="how many updates to show")
-    parser.add_argument("--every", type=int, default=1, metavar="N", help="print every Nth")
+    parser.add_argument("--steps", required=True, help="how many updates to show")
+    parser.add_argument("--every", default="1", metavar="N", help="print every Nth")
     parser.add_argument("--plot", metavar="FILE", help="save a picture instead")
     parser.add_argument("--log", action="store_true", help="draw the rate on a log scale")
 
@@ -44,17 +45,17 @@ def run(args: argparse.Namespace) -> None:
         takes = ", ".join(inspect.signature(factory).parameters)
         raise TypeError(f"{args.name}({takes}): {error}") from None
     schedule: Schedule = factory(*bound.args, **bound.kwargs)
-    checks.integer("--steps", args.steps, at_least=1)
-    every = checks.integer("--every", args.every, at_least=1)
+    count = checks.integer("--steps", read_whole("--steps", args.steps), at_least=1)
+    every = checks.integer("--every", read_whole("--every", args.every), at_least=1)
     if args.plot:
         picture = local_path(args.plot)
         figure = require("matplotlib.figure", "plot").Figure((7, 3.6), layout="constrained")
-        plot.schedules(schedule, args.steps, log=args.log, ax=figure.subplots())
+        plot.schedules(schedule, count, log=args.log, ax=figure.subplots())
         picture.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(picture, dpi=120)
         return
-    for start in range(0, args.steps, every * _CHUNK):
-        steps = np.arange(start, min(start + every * _CHUNK, args.steps), every)
+    for start in range(0, count, every * _CHUNK):
+        steps = np.arange(start, min(start + every * _CHUNK, count), every)
         rates = np.asarray(schedule(steps))
         print("\n".join(f"{step}\t{rate:.7g}" for step, rate in zip(steps, rates, strict=True)))
 
@@ -72,6 +73,8 @@ def _value(text: str) -> object:
     """A Python literal, or else the text itself, so that strings need no quotes."""
     if text in ("true", "false"):
         return text == "true"
+    if not text.startswith(("[", "(")):  # Python reads 2,000 as the pair (2, 0)
+        refuse_thousands("an argument", text)
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError):

@@ -16,6 +16,7 @@ from functrain.interop._loss_scale import export_loss_scale, import_loss_scale
 from functrain.interop._plateau import export_plateau, import_plateau
 from functrain.interop._runs.exporting import export_run
 from functrain.interop._runs.importing import ImportedRun, import_run
+from functrain.interop._runs.saved_schedules import SavedSchedule, read_schedules
 from functrain.interop._runs.source import trainer_source
 from functrain.interop._tensors import to_torch
 from functrain.interop._weights import (
@@ -31,6 +32,7 @@ __all__ = [
     "ImportedRun",
     "Layout",
     "Placeholder",
+    "SavedSchedule",
     "export_ema",
     "export_flat",
     "export_loss_scale",
@@ -48,6 +50,7 @@ __all__ = [
     "import_run",
     "import_weights",
     "load",
+    "read_schedules",
     "resolve_mapping",
     "save",
     "to_torch",

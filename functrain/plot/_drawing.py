@@ -1,14 +1,15 @@
-"""What all pictures share."""
+"""What all matplotlib pictures share."""
 
-import itertools
-from typing import Any
-
-import numpy as np
+import weakref
+from typing import TYPE_CHECKING, Any
 
 from functrain._base.extras import require
-from functrain._base.types import HostArray
 
-_BUCKETS = 1500
+if TYPE_CHECKING:
+    from matplotlib.artist import Artist
+    from matplotlib.axes import Axes
+
+_LABELS: "weakref.WeakKeyDictionary[Artist, str]" = weakref.WeakKeyDictionary()
 
 
 def new_axes(rows: int = 1, columns: int = 1, **options: Any) -> Any:
@@ -17,23 +18,21 @@ def new_axes(rows: int = 1, columns: int = 1, **options: Any) -> Any:
     return axes
 
 
-def bucket_edges(count: int) -> HostArray:
-    """Even buckets, and finer ones towards the start, where a warm-up may be a few steps long."""
-    even = np.linspace(0, count, _BUCKETS)
-    early = np.geomspace(1, count, _BUCKETS)
-    return np.unique(np.concatenate([even, early]).round().astype(np.int64))
+def label_as_text(artist: "Artist", label: str) -> None:
+    """Give `artist` a label that `draw_legend` shows just as it is written."""
+    artist.set_label(label)
+    _LABELS[artist] = label
 
 
-def thinned(values: HostArray) -> tuple[HostArray, HostArray]:
-    """The steps and values to draw: each bucket's least and largest, so that no spike is lost."""
-    if len(values) <= 4 * _BUCKETS:
-        return np.arange(len(values)), values
-    kept = {0, len(values) - 1}
-    for start, end in itertools.pairwise(bucket_edges(len(values))):
-        bucket = values[start:end]
-        if np.isnan(bucket).all():
-            kept.add(start)
+def draw_legend(ax: "Axes", **options: Any) -> None:
+    """matplotlib's own legend leaves out `_hidden`, and reads `$x$` as a formula."""
+    usual, _ = ax.get_legend_handles_labels()
+    hidden = [line for line in ax.lines if line in _LABELS and line not in usual]
+    order = {artist: index for index, artist in enumerate(ax.get_children())}
+    handles = sorted([*usual, *hidden], key=lambda artist: order.get(artist, len(order)))
+    legend = ax.legend(handles, [" "] * len(handles), fontsize="small", **options)
+    for handle, text in zip(handles, legend.get_texts(), strict=True):
+        if handle in _LABELS:
+            text.set(text=_LABELS[handle], parse_math=False, usetex=False)
         else:
-            kept |= {start + np.nanargmin(bucket), start + np.nanargmax(bucket)}
-    steps = np.array(sorted(kept))
-    return steps, values[steps]
+            text.set_text(handle.get_label())

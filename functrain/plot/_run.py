@@ -8,7 +8,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from functrain._base.types import HostArray
-from functrain.plot._drawing import new_axes, thinned
+from functrain.plot._curves import thinned
+from functrain.plot._drawing import draw_legend, label_as_text, new_axes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -18,6 +19,8 @@ _PANELS = {"loss": "loss", "lr": "rate", "grad_norm": "gradient norm", "loss_sca
 
 def run(metrics: Sequence[Mapping[str, Any]] | Mapping[str, Any], *, axes: Any = None) -> Any:
     """Draw a trainer's loss, rate, gradient norm and loss scale, with its skipped steps marked.
+
+    Each NaN or inf gets a cross at the top of its panel, and the legend counts them.
 
     Args:
         metrics: A list with each step's metrics, or one dict of arrays, as `jax.lax.scan` returns.
@@ -38,10 +41,10 @@ def run(metrics: Sequence[Mapping[str, Any]] | Mapping[str, Any], *, axes: Any =
         raise ValueError(
             f"axes must be {len(panels)}, one for each of {panels}; got {np.size(axes)}"
         )
-    steps, was_skipped = thinned(np.asarray(columns.get("skipped", []), np.float32))
+    skipped_steps = _steps_to_mark(np.asarray(columns.get("skipped", []), bool))
     axes = np.ravel(axes)
     for ax, key in zip(axes, panels, strict=True):
-        _draw_panel(ax, key, columns[key], skipped_steps=steps[was_skipped > 0])
+        _draw_panel(ax, key, columns[key], skipped_steps)
     axes[-1].set_xlabel("step")
     return axes
 
@@ -51,19 +54,53 @@ def _draw_panel(
 ) -> None:
     if not isinstance(curves, Mapping):  # only the rates of groups come by name
         curves = {_PANELS[key]: curves}
-    for label, column in curves.items():
-        values = np.asarray(column, np.float32)
-        with_gaps = np.where(np.isfinite(values), values, np.nan)
-        ax.plot(*thinned(with_gaps), linewidth=1, label=label)
+    columns = {str(label): np.asarray(column, np.float64) for label, column in curves.items()}
+    for label, values in columns.items():
+        if values.ndim != 1:
+            raise ValueError(f"{key} must have one number for each step, got shape {values.shape}")
+        _draw_curve(ax, label, values)
     if len(skipped_steps):
         along_bottom = ax.get_xaxis_transform()
         ax.vlines(skipped_steps, 0, 0.12, color="tab:red", transform=along_bottom, label="skipped")
-    if key == "loss_scale":
+    values = np.concatenate(list(columns.values()))
+    finite = values[np.isfinite(values)]
+    if key == "loss_scale" and np.any(finite > 0):
         ax.set_yscale("log", base=2)
-    elif key != "lr" and np.any(values > 0) and not np.any(values < 0):
+    elif key != "lr" and len(finite) and np.all(finite > 0):  # a log scale would hide a 0
         ax.set_yscale("log")
     ax.set_ylabel(_PANELS[key])
-    ax.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    draw_legend(ax, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+
+
+def _draw_curve(ax: "Axes", label: str, values: HostArray) -> None:
+    is_finite = np.isfinite(values)
+    steps, shown = thinned(np.where(is_finite, values, np.nan))
+    # A value between two gaps is part of no line.
+    is_gap = np.isnan(np.pad(shown, 1, constant_values=np.nan))
+    is_alone = is_gap[:-2] & ~is_gap[1:-1] & is_gap[2:]
+    dots = {"marker": ".", "markevery": is_alone} if is_alone.any() else {}
+    (line,) = ax.plot(steps, shown, linewidth=1, **dots)
+    label_as_text(line, label)
+    if is_finite.all():
+        return
+    marked = _steps_to_mark(~is_finite)
+    count, first = np.count_nonzero(~is_finite), np.argmin(is_finite)
+    ax.update_datalim([(0, 1), (len(values) - 1, 1)], updatey=False)
+    ax.plot(
+        marked,
+        np.full(len(marked), 0.95),
+        "x",
+        color="black",
+        markersize=4,
+        transform=ax.get_xaxis_transform(),
+        label=f"{count:,} NaN or inf,\nfirst at step {first:,}",
+    )
+
+
+def _steps_to_mark(flags: HostArray) -> HostArray:
+    steps, is_set = thinned(flags.astype(np.float32))
+    marked: HostArray = steps[is_set > 0]
+    return marked
 
 
 def _columns(metrics: Sequence[Mapping[str, Any]] | Mapping[str, Any]) -> dict[str, Any]:

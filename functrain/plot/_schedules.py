@@ -7,22 +7,24 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
 from functrain._base import checks
 from functrain._base.types import HostArray, Schedule
 from functrain._stages.optimizer import as_stage
 from functrain._torch_classes.schedulers import STEP_SCHEDULES
-from functrain._torch_classes.sliders import STEPS, with_numbers
+from functrain._torch_classes.sliders import Run, call_for
 from functrain.optim import Optimizer
-from functrain.plot._drawing import bucket_edges, new_axes, thinned
+from functrain.plot._curves import points_of, rates_at, thinned
+from functrain.plot._difference import ROUNDING, in_words
+from functrain.plot._drawing import draw_legend, label_as_text, new_axes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from torch.optim.lr_scheduler import LRScheduler
 
-_EVERY_STEP = 2**25  # beyond it, a schedule is sampled
+_GALLERY_RUN = Run(length=1000, lr=1.0)
+_LEAST_SPAN = 0.01  # of the rate: on a finer axis, rounding looks like a difference
 _TORCH_STEPS = 100_000  # torch takes them one by one
 
 
@@ -41,8 +43,8 @@ def schedules(
         steps: How many updates to draw.
         log: Whether to draw the rate on a log scale.
         scheduler: A live torch scheduler to lay over them, from where it stands and for up to
-            100,000 steps. Each group's difference from the curve of the same number is drawn below.
-            The scheduler itself is not advanced.
+            100,000 steps. Each group's difference from the curve of the same number is drawn below,
+            with the largest one in words. The scheduler itself is not advanced.
         ax: The matplotlib axes to draw on. By default they are those of a new figure.
 
     >>> from functrain import plot, schedules
@@ -55,11 +57,14 @@ def schedules(
         ax = new_axes()
     marker = "." if steps <= 60 else None
     for label, schedule in named.items():
-        ax.plot(*_curve(schedule, steps), label=textwrap.fill(label, 60), marker=marker)
+        points = points_of(schedule, 0, steps)
+        (line,) = ax.plot(points.steps, points.values, marker=marker)
+        label_as_text(line, textwrap.fill(label, 60))
     ax.set(xlabel="update", ylabel="rate", yscale="log" if log else "linear")
     if scheduler is not None:
         _overlay(ax, list(named.values()), scheduler, steps)
-    ax.legend(fontsize="small")
+    _widen_if_flat(ax)
+    draw_legend(ax)
     return ax
 
 
@@ -79,8 +84,8 @@ def gallery(*, axes: Any = None) -> Any:
         for unused in axes.flat[len(STEP_SCHEDULES) :]:
             unused.set_axis_off()
     for ax, (name, row) in zip(np.ravel(axes), STEP_SCHEDULES.items(), strict=False):
-        schedule = with_numbers(row.example, {}).build()
-        schedules({name: schedule}, STEPS, ax=ax).label_outer()
+        schedule = call_for(row.example, _GALLERY_RUN).build()
+        schedules({name: schedule}, _GALLERY_RUN.length, ax=ax).label_outer()
         ax.set_ylim(-0.05, 1.35)
         ax.legend(loc="upper center", frameon=False, handlelength=0, fontsize="small")
     return axes
@@ -106,48 +111,45 @@ def _by_label(given: Any) -> dict[str, Schedule]:
     return named
 
 
-def _curve(schedule: Schedule, steps: int) -> tuple[HostArray, HostArray]:
-    if steps <= _EVERY_STEP:
-        try:
-            return thinned(_rates(schedule, np.arange(steps, dtype=np.int32)))
-        except TypeError:  # a Python function that JAX cannot trace
-            pass
-    if steps <= 10_000:
-        sampled = np.arange(steps)
-    else:
-        sampled = np.minimum(bucket_edges(steps), steps - 1)
-    return sampled, _rates_traced_or_not(schedule, sampled)
-
-
-def _rates(schedule: Schedule, steps: HostArray) -> HostArray:
-    # Compiling pays only for long curves; a slider makes a new schedule at every move.
-    at_each = jax.vmap(schedule)
-    if len(steps) > 10_000:
-        at_each = jax.jit(at_each)
-    return np.asarray(at_each(steps), np.float64)
-
-
-def _rates_traced_or_not(schedule: Schedule, steps: HostArray) -> HostArray:
-    try:
-        return _rates(schedule, steps)
-    except TypeError:
-        return np.array([float(schedule(int(step))) for step in steps])
+def _widen_if_flat(ax: "Axes") -> None:
+    low, high = ax.dataLim.intervaly
+    if ax.get_autoscaley_on() and 0 <= high - low < _LEAST_SPAN * high:
+        ax.update_datalim([(0, high * (1 - _LEAST_SPAN)), (0, high * (1 + _LEAST_SPAN))])
+        ax.autoscale_view()
 
 
 def _overlay(ax: "Axes", ours: list[Schedule], scheduler: "LRScheduler", steps: int) -> None:
     first, rates = _torch_rates(scheduler, steps)
     below = ax.inset_axes((0, -0.36, 1, 0.3), sharex=ax)
+    compared = []
     for index, theirs in enumerate(rates.T):
         label = f"PyTorch, group {index}" if rates.shape[1] > 1 else "PyTorch"
         at, values = thinned(theirs)
         ax.plot(first + at, values, color="black", linestyle=(0, (2, 3)), label=label)
-        mine = _rates_traced_or_not(ours[min(index, len(ours) - 1)], first + np.arange(len(theirs)))
+        mine = rates_at(ours[min(index, len(ours) - 1)], first + np.arange(len(theirs)))
         at, difference = thinned(mine - theirs)
         below.plot(first + at, difference, linewidth=0.8)
+        compared.append((mine, theirs))
+    mine, theirs = max(compared, key=lambda pair: np.abs(pair[0] - pair[1]).max())
+    verdict = f"Steps {first:,} to {first + len(rates) - 1:,}. {in_words(mine, theirs, first)}"
+    # On an axis of its own size, rounding would fill the strip.
+    reach = 20 * ROUNDING * np.abs(rates).max()
+    below.update_datalim([(first, -reach), (first, reach)])
+    below.autoscale_view()
     ax.set_xlabel("")
     ax.tick_params(labelbottom=False)
     below.set(xlabel="update", ylabel="minus\nPyTorch's")
-    below.yaxis.set_major_formatter("{x:.1g}")
+    below.annotate(
+        textwrap.fill(verdict, 85),
+        (0.5, 0),
+        xycoords=below.xaxis.label,
+        xytext=(0, -4),
+        textcoords="offset points",
+        horizontalalignment="center",
+        verticalalignment="top",
+        fontsize="small",
+    )
+    below.yaxis.set_major_formatter("{x:.2g}")
     # The inset shrinks with `ax`, so one pass of the layout leaves its label outside the figure.
     figure = ax.figure.figure
     engine = figure.get_layout_engine()

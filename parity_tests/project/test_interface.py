@@ -68,7 +68,7 @@ def test_every_public_function_has_a_docstring_with_an_example():
 def test_importing_loads_no_extra_and_starts_no_backend():
     script = (
         "import sys, functrain, jax._src.xla_bridge as bridge\n"
-        "extras = {'torch', 'flax', 'matplotlib', 'orbax', 'equinox', 'ipywidgets'}\n"
+        "extras = {'torch', 'flax', 'matplotlib', 'orbax', 'equinox', 'ipywidgets', 'plotly'}\n"
         "print(sorted(extras & set(sys.modules)), bridge.backends_are_initialized())"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[] False\n"

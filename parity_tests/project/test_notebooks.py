@@ -16,7 +16,7 @@ FOLDER = ROOT / "notebooks"
 NEEDS = {
     "porting": ("matplotlib", "sklearn", "torch"),
     "precision": ("matplotlib", "sklearn"),
-    "schedules": ("matplotlib", "ipywidgets"),
+    "schedules": ("matplotlib", "anywidget", "ipywidgets", "plotly"),
 }
 NAMES = sorted(path.stem for path in FOLDER.glob("*.ipynb"))
 

@@ -100,6 +100,15 @@ class SavedRun:
     def steps_per_epoch(self) -> Fact | None:
         return None
 
+    def total_steps(self, steps_per_epoch: int | None) -> int | None:
+        """How many updates the whole run is to make, if its settings tell."""
+        settings = self.settings()
+        for key, unit in (("max_steps", 1), ("max_iters", 1), ("epochs", steps_per_epoch)):
+            count = settings.get(key)
+            if unit is not None and isinstance(count, int) and count > 0:
+                return count * unit
+        return None
+
     def settings(self) -> Mapping[str, Any]:
         found = next((part for part in self.parts if part.key in _SETTINGS_KEYS), None)
         return {} if found is None else settings_in(found.value)

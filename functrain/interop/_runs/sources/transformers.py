@@ -66,6 +66,9 @@ class TrainerRun(FolderRun):
         self.entry([_STATE])
         return Fact(self.tree[_STATE]["global_step"], _STATE)
 
+    def total_steps(self, steps_per_epoch: int | None) -> int:
+        return int(self.tree[_STATE]["max_steps"])
+
     def settings(self) -> Mapping[str, Any]:
         found = self.entry([_ARGUMENTS])
         return {} if found is None else settings_in(found.value)

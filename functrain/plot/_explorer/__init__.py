@@ -1,0 +1,1 @@
+"""The schedule explorer, a panel of ipywidgets around a plotly chart."""

@@ -1,0 +1,81 @@
+"""What the explorer shows first: the user's run, from its arguments or from a checkpoint."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from functrain import interop
+from functrain._base.types import Schedule
+from functrain._storage.files import StrPath
+from functrain.plot._curves import points_of
+from functrain.plot._explorer.chart import Position
+
+Checkpoint: TypeAlias = StrPath | Mapping[str, StrPath]
+
+_SHORTEST_GUESS = 100
+
+
+class Written(NamedTuple):
+    """A schedule with the Python that makes it, where that is known."""
+
+    label: str
+    schedule: Schedule
+    source: str
+
+
+@dataclass
+class Start:
+    lr: float = 1e-3
+    total_steps: int = 10_000
+    steps_per_epoch: int | None = None
+    own: list[Written] = field(default_factory=list)
+    """The run's own schedules, which stay in the picture."""
+    position: Position | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def from_checkpoint(path: Checkpoint, steps_per_epoch: int | None, needs_length: bool) -> Start:
+    groups = interop.read_schedules(path, steps_per_epoch=steps_per_epoch)
+    first = groups[0]
+    start = Start(own=_distinct_schedules(groups))
+    if first.step is None:
+        start.notes.append("The checkpoint does not tell how many steps the run has made.")
+    else:
+        rates = list(dict.fromkeys(group.lr for group in groups if group.step == first.step))
+        start.position = Position(first.step, rates)
+        listed = ", ".join(f"{rate:.7g}" for rate in rates)
+        start.notes.append(f"The run stands at step {first.step:,}, where its lr is {listed}.")
+
+    step = first.step or 0
+    if first.total_steps is not None and first.total_steps >= step:
+        start.total_steps = first.total_steps
+    else:
+        start.total_steps = max(2 * step, _SHORTEST_GUESS)
+        if needs_length:
+            start.notes.append("The checkpoint does not tell the run's length. Type it above.")
+
+    # A fraction is no epoch: such a scheduler steps several times in each update.
+    epoch = getattr(first.schedule, "steps_per_epoch", None)
+    start.steps_per_epoch = epoch if isinstance(epoch, int) else None
+    start.lr = first.lr or start.lr
+    if first.schedule is not None:
+        start.lr = peak_of(first.schedule, start.total_steps) or start.lr
+    start.notes += dict.fromkeys(note for group in groups for note in group.notes)
+    return start
+
+
+def peak_of(schedule: Schedule, steps: int) -> float:
+    """The largest rate, without the digits that float32 has added to it."""
+    return float(f"{points_of(schedule, 0, steps).values.max():.6g}")
+
+
+def _distinct_schedules(groups: Sequence[interop.SavedSchedule]) -> list[Written]:
+    by_source: dict[str, Written] = {}
+    for index, group in enumerate(groups):
+        if group.schedule is not None and group.source is not None:
+            written = Written(f"your run, group {index}", group.schedule, group.source)
+            by_source.setdefault(group.source, written)
+    distinct = list(by_source.values())
+    if len(distinct) == 1 and all(group.schedule for group in groups):
+        return [distinct[0]._replace(label="your run")]
+    return distinct
