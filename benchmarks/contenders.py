@@ -1,4 +1,4 @@
-"""One whole update, written four ways: unscale, norm, clip, finite check, AdamW, average, cast."""
+"""One whole update in functrain and in optax: unscale, clip, check, AdamW, average and cast."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -88,61 +88,3 @@ def optax_update(dtype: Any) -> JaxUpdate:
         return (params, opt_state, average, scale), tree.cast(params, dtype)
 
     return JaxUpdate(lambda p: (p, tx.init(p), jax.tree.map(jnp.copy, p), jnp.float32(SCALE)), step)
-
-
-class TorchUpdate:
-    """Half-precision weights with their gradients, on the device that JAX uses if torch has it."""
-
-    def __init__(self, params: Any, grads: Any) -> None:
-        import torch
-
-        self.torch = torch
-        self.device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-        dtype = getattr(torch, next(iter(grads.values())).dtype.name)
-        self.masters = [torch.tensor(p, device=self.device) for p in params.values()]
-        self.weights = [master.to(dtype) for master in self.masters]
-        self.grads = [
-            torch.tensor(np.float32(grads[n]), device=self.device).to(dtype) for n in params
-        ]
-
-    def _wait(self) -> None:
-        if self.device == "cuda":
-            self.torch.cuda.synchronize()
-
-    def original(self) -> Callable[[], None]:
-        """AniGen's way: one flat master, and the default `torch.optim.AdamW`."""
-        torch, sizes = self.torch, [weight.numel() for weight in self.weights]
-        master = torch.cat([piece.ravel() for piece in self.masters])
-        average, optimizer = master.clone(), torch.optim.AdamW([master], LR, weight_decay=DECAY)
-
-        def run() -> None:
-            master.grad = torch.cat([grad.float().ravel() for grad in self.grads]).mul_(1 / SCALE)
-            torch.nn.utils.clip_grad_norm_(master, MAX_NORM)
-            if master.grad.isfinite().all():
-                optimizer.step()
-                for weight, piece in zip(self.weights, master.split(sizes), strict=True):
-                    weight.copy_(piece.view_as(weight))
-            average.mul_(EMA).add_(master, alpha=1 - EMA)
-            self._wait()
-
-        return run
-
-    def tuned(self) -> Callable[[], None]:
-        """A fused AdamW that unscales, clips and skips by itself, with foreach copies and lerp."""
-        torch, masters = self.torch, self.masters
-        averages, wide = ([master.clone() for master in masters] for _ in range(2))
-        for master, grad in zip(masters, wide, strict=True):
-            master.grad = grad
-        optimizer = torch.optim.AdamW(masters, LR, weight_decay=DECAY, fused=True)
-
-        def run() -> None:
-            torch._foreach_copy_(wide, self.grads)
-            norm = torch.stack(torch._foreach_norm(wide)).norm() / SCALE
-            optimizer.grad_scale = SCALE * ((norm + 1e-6) / MAX_NORM).clamp(min=1)
-            optimizer.found_inf = (~norm.isfinite()).float()
-            optimizer.step()
-            torch._foreach_copy_(self.weights, masters)
-            torch._foreach_lerp_(averages, masters, 1 - EMA)
-            self._wait()
-
-        return run

@@ -26,7 +26,7 @@ def many_leaves(count: int) -> None:
             f"{name}: {update.compile(shapes, DTYPE):.1f} s to trace and compile {count:,} leaves"
         )
         runners[name] = update.runner(params, jax.device_put(grads))
-    timings = harness.measure(runners, rounds=21, calls=3, warmup=2)
+    timings = harness.measure(runners, rounds=21, seconds=0.1, warmup=2)
     print(harness.report(f"{count:,} leaves", timings, baseline="functrain"))
 
 
@@ -50,7 +50,9 @@ def ten_times() -> None:
         runners[name] = update.runner(params, grads)
     print(
         harness.report(
-            "parameters", harness.measure(runners, rounds=7), baseline=next(iter(runners))
+            "parameters",
+            harness.measure(runners, rounds=7, seconds=0.1, warmup=2),
+            baseline=next(iter(runners)),
         )
     )
 

@@ -38,7 +38,8 @@ def main() -> None:
     }
     print(harness.hardware("optax", "flax"))
     title = f"{tree.count(params) / 1e6:.1f}M parameters, {tokens[:, 1:].size} tokens"
-    print(harness.report(title, harness.measure(runners, rounds=15), baseline="functrain"))
+    timings = harness.measure(runners, rounds=15, seconds=0.1, warmup=2)
+    print(harness.report(title, timings, baseline="functrain"))
 
 
 if __name__ == "__main__":
