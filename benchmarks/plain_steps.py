@@ -52,7 +52,8 @@ def runner(opt: Any, params: Any, grads: Any) -> Callable[[], Any]:
 
 def main() -> None:
     print(harness.hardware("optax"))
-    rows = []
+    print("| optimizer | functrain ms | optax ms | optax / functrain (middle half) |")
+    print("| --- | --- | --- | --- |")
     for name, (ours, theirs) in PAIRS.items():
         # Muon's matrix products would take minutes at full size.
         shapes = (
@@ -65,12 +66,13 @@ def main() -> None:
         timings = harness.measure(
             {"ours": runner(ours, *given), "optax": runner(theirs, *given)},
             rounds=15,
+            seconds=0.05,
             warmup=2,
             title=name,
         )
-        a, b = (1e3 * timing.median for timing in timings.values())
-        rows.append((name, f"{a:.1f}", f"{b:.1f}", f"{b / a:.2f}"))
-    print(harness.table(("optimizer", "functrain ms", "optax ms", "optax / functrain"), rows))
+        medians = " | ".join(harness.digits(1e3 * timing.median) for timing in timings.values())
+        ratio = harness.ratio(timings["optax"], timings["ours"])
+        print(f"| {name} | {medians} | {ratio} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-# See docs/performance.md. BENCH narrows a run, as in BENCH=update.
-BENCH ?= update plain_steps scaling training_step
+# Every benchmark that needs no download. See docs/performance.md.
+# BENCH narrows a run, as in BENCH=update.
+BENCH ?= update training_step plain_steps scaling autocast optax_gap checkpoints take_over many_leaves
 
 .PHONY: bench
 

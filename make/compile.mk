@@ -1,4 +1,4 @@
-# Compiles for TPUs and H100s without having either. See docs/compilers.md.
+# Compiles for TPUs and H100s without having either. See docs/parity.md.
 
 COMPILERS := tpu cuda
 COMPILER_PACKAGES_tpu := libtpu

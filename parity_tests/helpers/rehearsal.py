@@ -45,6 +45,7 @@ def begin(platform):
     _take_branches_of({"gpu": "cuda", "tpu": "tpu"}[platform])
     for primitive, ulps in ULPS.items():
         _make_wrong(primitive, ulps[platform], platform)
+    _allow_mixed_products()
     if platform == "gpu" and importlib.util.find_spec("torch"):
         # These choose their `foreach` forms for tensors on the devices that this function lists.
         for name in ("torch.optim.optimizer", "torch.optim.swa_utils"):
@@ -78,13 +79,28 @@ def _make_wrong(primitive, ulps, platform):
     mlir.register_lowering(primitive, mlir.lower_fun(wrong, multiple_results=False), "cpu")
 
 
+def _allow_mixed_products():
+    """The CPU lacks some products of bfloat16 into float32, which an accelerator's branch has."""
+    right = _twin(lax.dot_general_p)
+
+    def product(*operands, **params):
+        if params["preferred_element_type"] == jnp.float32:
+            operands = [operand.astype(jnp.float32) for operand in operands]
+        return right.bind(*operands, **params)
+
+    mlir.register_lowering(
+        lax.dot_general_p, mlir.lower_fun(product, multiple_results=False), "cpu"
+    )
+
+
 def _twin(primitive):
     """A primitive that goes on compiling as `primitive` does now."""
-    from jax._src.interpreters.mlir import _lowerings
+    from jax._src.interpreters.mlir import _lowerings, _platform_specific_lowerings
 
     twin = Primitive(f"right_{primitive.name}")
     twin.def_effectful_abstract_eval(primitive.abstract_eval)
-    mlir.register_lowering(twin, _lowerings[primitive].rule)
+    entry = _platform_specific_lowerings["cpu"].get(primitive) or _lowerings[primitive]
+    mlir.register_lowering(twin, entry.rule)
     return twin
 
 

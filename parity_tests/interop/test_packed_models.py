@@ -1,7 +1,6 @@
 """Real stacked modules and real attention give torch's output, and torch's tensors back."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -49,7 +48,7 @@ def torch_stack():
     model = randomised(nn.ModuleDict({"h": nn.ModuleList(block() for _ in range(LAYERS))}))
     x = torch.tensor(X)
     for layer in model.h:
-        x = x + layer.fc(layer.attn(x, x, x)[0]).tanh()
+        x = x + nn.functional.softsign(layer.fc(layer.attn(x, x, x)[0]))  # a TPU's tanh is coarse
     return model, x
 
 
@@ -78,7 +77,7 @@ class NnxStack(nnx.Module):
     def __call__(self, x):
         @nnx.scan(in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
         def forward(x, block):
-            return x + jnp.tanh(block.fc(block.attn(x)))
+            return x + jax.nn.soft_sign(block.fc(block.attn(x)))
 
         return forward(x, self.blocks)
 
@@ -87,7 +86,7 @@ class LinenBlock(linen.Module):
     @linen.compact
     def __call__(self, x, _):
         attended = linen.MultiHeadDotProductAttention(HEADS, name="attn")(x)
-        return x + jnp.tanh(linen.Dense(WIDTH, name="fc")(attended)), None
+        return x + jax.nn.soft_sign(linen.Dense(WIDTH, name="fc")(attended)), None
 
 
 class LinenStack(linen.Module):
@@ -129,7 +128,7 @@ def test_equinox_stack(device):
 
         def layer(x, arrays):
             block = eqx.combine(arrays, settings)
-            return x + jnp.tanh(jax.vmap(block["fc"])(block["attn"](x, x, x))), None
+            return x + jax.nn.soft_sign(jax.vmap(block["fc"])(block["attn"](x, x, x))), None
 
         return jax.lax.scan(layer, x, arrays)[0]
 

@@ -6,6 +6,7 @@ import pkgutil
 import shutil
 import subprocess
 import sys
+import time
 
 import jax
 import numpy as np
@@ -14,7 +15,7 @@ import pytest
 from parity_tests.helpers.bounds import BOUNDS
 from parity_tests.helpers.harness import Device
 from parity_tests.helpers.pages import ROOT
-from parity_tests.tools import report
+from parity_tests.tools import accelerator, report
 
 SAMPLE = """
 import numpy as np
@@ -60,6 +61,37 @@ class Rewritten:
     def value(self):
         return 0.0
 """
+KILLED = """
+import os
+import signal
+
+import pytest
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_sweep(device, size):
+    device.assert_within([{"w": size * 1e-6}], [{"w": 0.0}], "float32", lambda step, leaf: 1)
+
+def test_killed(device):
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+REHEARSED = """
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+def test_errors(device, dtype):
+    x = np.linspace(0.1, 0.9, 50, dtype=dtype)
+    assert (abs(jnp.expm1(x) / np.expm1(x) - 1) > 1e-4).all()
+    assert (abs(jnp.log(x) / np.log(x) - 1) > 2e-4).all()
+    assert jax.lax.platform_dependent(cpu=lambda: 0, tpu=lambda: 1) == 1
+"""
+INEXACT_CASES = [
+    "gradients/test_clipping.py::test_clip_grad_norm_matches_torch[float32-3.5]",
+    "optim/test_parity.py::test_options[float32-radam-lr=0.01,betas=(0.9, 0.9999)]",
+    "precision/test_torch_parity.py::test_dynamic_scale[factors-that-float32-lacks]",
+    "schedules/test_torch_parity.py::test_every_step[4-exponential_lr]",
+    "schedules/test_torch_parity.py::test_every_step[15-polynomial_lr]",
+]
 # Gives the CPU a TPU's name, to reach what the fixtures and the report do for one.
 RENAMED = """
 from parity_tests.helpers.harness import Device
@@ -160,6 +192,57 @@ def test_float64_is_not_applicable_on_a_tpu(checkout):
     assert "| TPU | [1 not applicable, 1 passed, modules left out: 1, part of the suite]" in table
     assert {path.name for path in (checkout / "reports").iterdir()} == {"tpu.json", "tpu.md"}
     assert (checkout / "out" / "reports" / "tpu-cases.md").exists()
+
+
+def run_accelerator(checkout, *arguments):
+    command = [sys.executable, "-m", "parity_tests.tools.accelerator", "--only", "parity"]
+    return subprocess.run([*command, *arguments], cwd=checkout, capture_output=True, text=True)
+
+
+def test_a_run_that_is_killed_keeps_its_results(checkout):
+    (checkout / "parity_tests" / "test_sample.py").write_text(KILLED)
+    done = run_accelerator(checkout, "--platform", "cpu", "--workers", "1", "--out", "results")
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert "2 not run, 1 passed, 1 unfinished, the run was cut short" in done.stdout
+    written = report.read("cpu", checkout / "results")
+    assert written["worst"]["float32"]["worst"] == 1e-6
+    assert written["not_passed"] == {"test_sample.py::test_killed": "unfinished"}
+    assert written["not_run_by_file"] == {"test_sample.py": 2}
+    listing = (checkout / "results" / "cpu-cases.md").read_text()
+    assert "::test_sweep[2]` | not run |" in listing
+
+
+def test_the_time_limit_stops_a_process_that_ignores_interrupts(tmp_path, monkeypatch):
+    monkeypatch.setattr(accelerator, "SECONDS_TO_STOP", 0.5)
+    stubborn = "import signal, time; signal.signal(signal.SIGINT, signal.SIG_IGN); time.sleep(600)"
+    assert accelerator.run(["-c", stubborn], {}, tmp_path / "log", time.monotonic() + 1) is None
+
+
+def test_benchmarks_that_fail_or_get_no_time_are_listed(tmp_path, monkeypatch):
+    monkeypatch.setattr(accelerator, "BENCHMARKS", ["no_such_benchmark"])
+    options = accelerator.parse(["--platform", "cpu", f"--out={tmp_path}"])
+    assert accelerator.run_benchmarks(options, time.monotonic())
+    assert "Skipped: no time was left." in (tmp_path / "benchmarks.md").read_text()
+    assert not accelerator.run_benchmarks(options, time.monotonic() + 600)
+    assert "no_such_benchmark\n\nFailed." in (tmp_path / "benchmarks.md").read_text()
+
+
+def test_a_rehearsal_makes_a_tpu_s_errors(checkout):
+    (checkout / "parity_tests" / "test_sample.py").write_text(REHEARSED)
+    done = run_pytest(checkout, "--rehearse", "tpu", "--report", "reports", "-m", "on_platform")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert report.read("cpu-as-tpu", checkout / "reports")["outcomes"]["passed"] == 1
+    assert report.platforms_table(checkout / "reports").count("compiled, not run") == 2
+
+
+def test_parity_holds_with_a_tpu_s_errors(torch, tmp_path):
+    """A case for each use of an inexact function. All of them fail with JAX's default forms."""
+    cases = [f"parity_tests/{case}" for case in INEXACT_CASES]
+    done = run_pytest(ROOT, "--rehearse", "tpu", f"--report={tmp_path}", *cases)
+    assert done.returncode == 0, done.stdout + done.stderr
+    written = report.read("cpu-as-tpu", tmp_path)
+    assert written["outcomes"] == {"passed": len(cases)}
+    assert written["passed_by_torch_device"]["cpu"] > 0
 
 
 def test_no_bound_is_far_above_its_worst_error():

@@ -1,11 +1,10 @@
-import jax
 import numpy as np
 import pytest
 
 timm_schedulers = pytest.importorskip("timm.scheduler")
 
 from functrain import schedules
-from parity_tests.helpers.rates import torch_optimizer
+from parity_tests.helpers.rates import assert_same_rates, our_rates, torch_optimizer
 
 LR, STEPS = 0.1, 200
 CLASSES = {
@@ -39,15 +38,15 @@ CASES = [
 
 
 @pytest.mark.parametrize(("name", "options"), CASES)
-def test_matches_timm(name, options):
+def test_matches_timm(device, name, options):
     optimizer = torch_optimizer(LR)
     scheduler, expected = getattr(timm_schedulers, CLASSES[name])(optimizer, **options), []
     for t in range(STEPS):
         scheduler.step(t)
         scheduler.step_update(t)
         expected.append(optimizer.param_groups[0]["lr"])
-    found = jax.jit(schedules.from_timm(name, LR, **options))(np.arange(STEPS))
-    np.testing.assert_allclose(found, expected, atol=1e-6 * LR, rtol=0)
+    found = our_rates(device, schedules.from_timm(name, LR, **options), np.arange(STEPS))
+    assert_same_rates(device, found, expected, LR)
 
 
 @pytest.mark.parametrize(

@@ -156,7 +156,9 @@ def main(arguments=None):
     start, options = time.monotonic(), parse(arguments)
     seconds = 60 * options.minutes
     sys.stdout.reconfigure(line_buffering=True)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `run` stops its processes
+    # So that `run` stops its processes, and they do not inherit a background job's deafness.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: sys.exit(f"Stopped. The results are in {options.out}"))
     if options.rehearse:
         options.platform = "cpu"
     elif options.platform is None:
