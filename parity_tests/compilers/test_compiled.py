@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from benchmarks.contenders import gpt2_shapes
 from benchmarks.small_gpt import gpt_step
+from functrain import optim
 from parity_tests.compilers import targets
 from parity_tests.helpers.compiled_programs import PROGRAMS, transformer, whole_update
 from parity_tests.helpers.kernel_census import census
@@ -114,6 +115,17 @@ def test_autocast_is_as_lean_as_casts_placed_by_hand(scanned):
     print(f"{len(products)} products; temporary: {ours:,.0f} MiB, by hand {theirs:,.0f} MiB")
     assert set(products) == {("bf16", "bf16")}
     assert ours <= 1.2 * theirs
+
+
+@only_for_cuda
+def test_muon_s_roundings_to_bfloat16_are_kept():
+    """torch rounds three times before the iteration and three times in it. Plain casts are lost."""
+    params = {"w": jax.ShapeDtypeStruct((64, 128), jnp.float32)}
+    round_trip = targets.compile_for(lambda w: w.astype(jnp.bfloat16).astype(w.dtype), params["w"])
+    assert "bf16" not in round_trip.as_text()
+    opt = optim.muon(ns_steps=1)
+    step = targets.compile_for(opt.step, params, jax.eval_shape(opt.init, params), params)
+    assert step.as_text().count(" reduce-precision(") >= 6
 
 
 @only_for_cuda

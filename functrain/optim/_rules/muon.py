@@ -54,20 +54,25 @@ def _orthogonalised(matrix: jax.Array, options: Options) -> jax.Array:
     def wide(x: Scalar) -> jax.Array:
         return jnp.asarray(x, jnp.float32)
 
+    def narrow(x: jax.Array) -> jax.Array:
+        # A GPU's compiler drops a plain cast to bfloat16 whose result is widened again.
+        rounded: jax.Array = jax.lax.reduce_precision(wide(x), exponent_bits=8, mantissa_bits=7)
+        return rounded.astype(jnp.bfloat16)
+
     def product(x: jax.Array, y: jax.Array, summed: tuple[int, int]) -> jax.Array:
         axes = ((summed[:1], summed[1:]), ((), ()))
         return cpu.dot_in_float32(x, y, axes, _replicated_like(x))
 
     a, b, c = map(wide, options.ns_coefficients)
     tall = matrix.shape[0] > matrix.shape[1]
-    x = (matrix.T if tall else matrix).astype(jnp.bfloat16)
+    x = narrow(matrix.T if tall else matrix)
     norm = jnp.sqrt(jnp.sum(jnp.square(wide(x))))
-    divisor = jnp.maximum(norm, wide(options.eps)).astype(jnp.bfloat16)  # torch rounds eps too
-    x = (wide(x) / wide(divisor)).astype(jnp.bfloat16)
+    divisor = narrow(jnp.maximum(norm, wide(options.eps)))  # torch rounds eps too
+    x = narrow(wide(x) / wide(divisor))
     for _ in range(options.ns_steps):
-        gram = product(x, x, (1, 1)).astype(jnp.bfloat16)
-        polynomial = (b * wide(gram) + c * product(gram, gram, (1, 0))).astype(jnp.bfloat16)
-        x = (a * wide(x) + product(polynomial, x, (1, 0))).astype(jnp.bfloat16)
+        gram = narrow(product(x, x, (1, 1)))
+        polynomial = narrow(b * wide(gram) + c * product(gram, gram, (1, 0)))
+        x = narrow(a * wide(x) + product(polynomial, x, (1, 0)))
     return x.T if tall else x
 
 
