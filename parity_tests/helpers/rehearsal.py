@@ -23,6 +23,7 @@ ULPS = {
     lax.div_p: {"gpu": 2, "tpu": 198},
     lax.erf_inv_p: {"gpu": 65, "tpu": 427},
     lax.erf_p: {"gpu": 6.5, "tpu": 8.5},
+    lax.erfc_p: {"gpu": 66.5, "tpu": 157},
     lax.exp2_p: {"gpu": 69, "tpu": 141.5},
     lax.exp_p: {"gpu": 2, "tpu": 116},
     lax.expm1_p: {"gpu": 1.5, "tpu": 1772},
@@ -46,6 +47,8 @@ def begin(platform):
     for primitive, ulps in ULPS.items():
         _make_wrong(primitive, ulps[platform], platform)
     _allow_mixed_products()
+    if platform == "gpu":
+        _drop_round_trips()
     if platform == "gpu" and importlib.util.find_spec("torch"):
         # These choose their `foreach` forms for tensors on the devices that this function lists.
         for name in ("torch.optim.optimizer", "torch.optim.swa_utils"):
@@ -93,14 +96,34 @@ def _allow_mixed_products():
     )
 
 
-def _twin(primitive):
-    """A primitive that goes on compiling as `primitive` does now."""
+def _drop_round_trips():
+    """A GPU's compiler removes a cast to half precision whose result is cast back to float32."""
+    usual = _lowering_rule(lax.convert_element_type_p)
+
+    def convert(context, operand, **params):
+        is_half = context.avals_in[0].dtype in (jnp.bfloat16, jnp.float16)
+        made_by = getattr(operand.owner, "name", None)
+        if is_half and params["new_dtype"] == jnp.float32 and made_by == "stablehlo.convert":
+            (original,) = operand.owner.operands
+            if str(original.type.element_type) == "f32":
+                return [original]
+        return usual(context, operand, **params)
+
+    # A cached rule would not see where its operand comes from.
+    mlir.register_lowering(lax.convert_element_type_p, convert, "cpu", cacheable=False)
+
+
+def _lowering_rule(primitive):
     from jax._src.interpreters.mlir import _lowerings, _platform_specific_lowerings
 
+    return (_platform_specific_lowerings["cpu"].get(primitive) or _lowerings[primitive]).rule
+
+
+def _twin(primitive):
+    """A primitive that goes on compiling as `primitive` does now."""
     twin = Primitive(f"right_{primitive.name}")
     twin.def_effectful_abstract_eval(primitive.abstract_eval)
-    entry = _platform_specific_lowerings["cpu"].get(primitive) or _lowerings[primitive]
-    mlir.register_lowering(twin, entry.rule)
+    mlir.register_lowering(twin, _lowering_rule(primitive))
     return twin
 
 

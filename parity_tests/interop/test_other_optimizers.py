@@ -47,7 +47,12 @@ def decaying(optimizer_class, gamma):
 
 CASES = {
     "own rule": (decaying(MeanSGD, 0.9), mean_sgd(schedules.exponential_lr(0.01, 0.9)), None),
-    "optax adam": (decaying(torch.optim.Adam, 1.0), optax.adam(0.01), ADAM_FIELDS),
+    # At 0.999, optax's own `1 - b2**t` magnifies the error of a TPU's power.
+    "optax adam": (
+        decaying(lambda params, lr: torch.optim.Adam(params, lr, (0.8, 0.9)), 1.0),
+        optax.adam(0.01, 0.8, 0.9),
+        ADAM_FIELDS,
+    ),
     "optax momentum": (
         decaying(lambda params, lr: torch.optim.SGD(params, lr, 0.9), 1.0),
         optim.clipped(optax.sgd(0.01, 0.9), np.inf),

@@ -2,7 +2,6 @@
 
 import jax
 import numpy as np
-import optax
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -11,6 +10,7 @@ pytest.importorskip("sklearn")
 from sklearn.datasets import load_digits
 
 from functrain import make_trainer, optim, schedules
+from functrain._numerics import elementary
 from parity_tests.helpers.harness import random_weights
 from parity_tests.helpers.scanning import scanned, series
 from parity_tests.reference import schedulers
@@ -27,7 +27,10 @@ def loss_fn(params, batch):
     images, labels = batch
     hidden = jax.nn.gelu(images @ params["0.weight"].T + params["0.bias"], approximate=False)
     logits = hidden @ params["2.weight"].T + params["2.bias"]
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+    # Cross entropy by hand, since a TPU's default logarithm has only four digits.
+    shifted = logits - jax.lax.stop_gradient(logits.max(1, keepdims=True))
+    log_totals = elementary.log(elementary.exp(shifted).sum(1))
+    return (log_totals - shifted[np.arange(BATCH), labels]).mean()
 
 
 def torch_losses(device, weights, batches, name):
