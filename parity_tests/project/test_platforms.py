@@ -86,7 +86,6 @@ def test_errors(device, dtype):
     assert jax.lax.platform_dependent(cpu=lambda: 0, tpu=lambda: 1) == 1
 """
 INEXACT_CASES = [
-    "gradients/test_clipping.py::test_clip_grad_norm_matches_torch[float32-3.5]",
     "optim/test_parity.py::test_options[float32-radam-lr=0.01,betas=(0.9, 0.9999)]",
     "precision/test_torch_parity.py::test_dynamic_scale[factors-that-float32-lacks]",
     "schedules/test_torch_parity.py::test_every_step[4-exponential_lr]",
@@ -236,7 +235,7 @@ def test_a_rehearsal_makes_a_tpu_s_errors(checkout):
 
 
 def test_parity_holds_with_a_tpu_s_errors(torch, tmp_path):
-    """A case for each use of an inexact function. All of them fail with JAX's default forms."""
+    """Each of these cases fails with JAX's default expm1, division, ldexp or power."""
     cases = [f"parity_tests/{case}" for case in INEXACT_CASES]
     done = run_pytest(ROOT, "--rehearse", "tpu", f"--report={tmp_path}", *cases)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -72,7 +72,7 @@ def default_workers(platform):
 
 def run_parity(options, deadline):
     """Prints the outcome, and returns whether cases ran and none failed."""
-    stem, log = report.stem(options.platform, options.rehearse), options.out / "parity.log"
+    stem, log = report.stem(options.platform, options.rehearse), options.out / "pytest.log"
     for stale in (f"{stem}.json", f"{stem}.md", f"{stem}-cases.md", log.name):
         (options.out / stale).unlink(missing_ok=True)
     arguments = ["-m", "pytest", "-m", "on_platform", "--tb=short", "-p", "no:cacheprovider"]
