@@ -36,6 +36,7 @@ SLOW = {
     "test_correct_ports",
     "test_extremes",
     "test_hosts",
+    "test_lbfgs",
     "test_lightning",
     "test_mistakes",
     "test_models_sweep",

@@ -10,6 +10,7 @@ from benchmarks import contenders, harness
 from functrain import optim
 
 LR = 1e-3
+CLIP = optax.clip_by_global_norm(1.0)  # timm's Lamb does this itself
 PAIRS = {
     "sgd": (optim.sgd(LR), optax.sgd(LR)),
     "sgd, momentum": (optim.sgd(LR, momentum=0.9), optax.sgd(LR, 0.9)),
@@ -29,6 +30,11 @@ PAIRS = {
             "rprop",
         )
     },
+    "lamb": (optim.lamb(LR), optax.chain(CLIP, optax.lamb(LR, weight_decay=0.01))),
+    "lars": (optim.lars(LR, momentum=0.9, weight_decay=0.01), optax.lars(LR, 0.01)),
+    "lion": (optim.lion(LR, weight_decay=0.01), optax.lion(LR, weight_decay=0.01)),
+    "rmsprop_tf": (optim.rmsprop_tf(LR), optax.rmsprop(LR, initial_scale=1.0)),
+    "hf_adafactor": (optim.hf_adafactor(LR, relative_step=False), optax.adafactor(LR)),
     "muon": (optim.muon(LR), optax.contrib.muon(LR)),
 }
 

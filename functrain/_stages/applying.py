@@ -33,6 +33,7 @@ def apply_rule(
 ) -> Held:
     def update(old: Held, grads: list[jax.Array], options: Options, step: jax.Array) -> Held:
         def update_tensor(param: jax.Array, grad: jax.Array, slots: Arrays) -> Updated:
+            assert rule.update is not None
             result = rule.update(param, grad, dict(slots), options, step)
             return _conformed(rule, result, param, slots)
 

@@ -53,8 +53,8 @@ class Optimizer(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
             params: The parameters before the step.
             active: A bool, traced or not, or a tree of them, in which one bool may stand for a
                 whole branch.
-            **extra: Keywords for the rule, such as the `rows` of `sparse_adam`, or for an optax
-                transformation.
+            **extra: Keywords for the rule, such as the `rows` of `sparse_adam` and the `value` and
+                `value_fn` of `lbfgs`, or for an optax transformation.
         """
         leaves, moved, state = _step(as_stage(self), grads, state, params, active, extra)
         return leaves.merge(moved), state

@@ -43,11 +43,12 @@ class Rule:
     """The arguments of `optim.from_rule`, which explains them."""
 
     name: str
-    update: Update
+    update: Update | None
+    """`None` for `lbfgs`, whose own driver moves all leaves together."""
     slots: Mapping[str, Slot | None]
     options: Mapping[str, Any]
     state_type: type[Any]
-    """A NamedTuple of `count`, `step` and one field for each slot."""
+    """A NamedTuple with `count`, `step` and one field for each slot."""
     precompute: Precompute | None = None
     whole_tensor: bool = False
     sparse_rows: bool = False

@@ -21,7 +21,7 @@ def check_rule_sees_tensors(part: Part, translation: Translation) -> None:
 
     On import, call it after `states_from_torch`, from which `translation` learns the file's sizes.
     """
-    if not isinstance(part.stage, Driver):
+    if not isinstance(part.stage, Driver) or part.stage.needs_loss:
         return
     rule = part.stage.rule
     views = views_of(rule, part.params)

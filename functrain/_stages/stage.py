@@ -7,7 +7,7 @@ never updates. A leaf without a gradient is absent from `grads`.
 import abc
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 
@@ -18,6 +18,11 @@ from functrain._trees.leaves import Leaves
 
 KNOWN_NORM = "functrain_grad_norm"
 """The keyword by which a replay that has only some of the gradients tells the norm of all."""
+EVALUATE = "functrain_evaluate"
+"""The keyword by which the trainer gives an `Evaluate` to a stage that needs the loss."""
+
+Evaluate: TypeAlias = Callable[[Arrays], tuple[jax.Array, Arrays]]
+"""From values for the trained leaves to the loss and its gradients."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,9 @@ class Stage(abc.ABC):
 
     takes_rows = False
     """Whether this stage reads `Call.rows`."""
+
+    needs_loss = False
+    """Whether this stage, or one inside it, evaluates the loss at weights of its own choice."""
 
     @abc.abstractmethod
     def init(self, params: Leaves) -> PyTree: ...
@@ -125,6 +133,7 @@ class Wrapper(Stage):
 
     def __init__(self, inner: Stage) -> None:
         self.inner = inner
+        self.needs_loss = inner.needs_loss
 
     def init(self, params: Leaves) -> PyTree:
         return self.inner.init(params)
@@ -209,6 +218,11 @@ def replace_parts(
         return stage.with_children(state, rebuilt)
 
     return rebuild(stage, state, params)
+
+
+def refuse_with_lbfgs(stage: Stage, what: str, reason: str) -> None:
+    if stage.needs_loss:
+        raise ValueError(f"lbfgs does not work with {what}: {reason}")
 
 
 def vector_order(params: Leaves) -> list[str]:

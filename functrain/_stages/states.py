@@ -1,4 +1,4 @@
-"""What the wrappers keep. Checkpoints hold these classes by name, with these fields."""
+"""What the wrappers and `lbfgs` keep. Checkpoints hold these classes by name, with these fields."""
 
 from typing import Any, NamedTuple
 
@@ -31,6 +31,35 @@ class AccumulateState(NamedTuple):
 class FreezeState(NamedTuple):
     calls: jax.Array
     inner: Any
+
+
+@stored_as("LBFGSState")
+class LBFGSState(NamedTuple):
+    """It has torch's names. Each of torch's flat vectors is a tree like the weights."""
+
+    count: jax.Array  # type: ignore[assignment]  # it hides `tuple.count`, as in optax's states
+    step: jax.Array
+    d: PyTree
+    """The last iteration's direction."""
+    prev_flat_grad: PyTree
+    """The gradient where that iteration began."""
+    old_dirs: PyTree
+    """Past changes of the gradient, in a ring along each array's first axis."""
+    old_stps: PyTree
+    """The steps that led to them."""
+    ro: jax.Array
+    """For each such pair, 1 over its dot product."""
+    H_diag: jax.Array
+    """The scale of the inverse Hessian that the pairs improve on."""
+    t: jax.Array
+    """The last iteration's step length."""
+    prev_loss: jax.Array
+    n_iter: jax.Array
+    func_evals: jax.Array
+    pairs: jax.Array
+    """How many places of the rings are filled."""
+    next_pair: jax.Array
+    """The place that the next pair takes."""
 
 
 @stored_as("MasterState")

@@ -26,7 +26,7 @@ _SWITCHED_OFF = {
 }
 # Options that mark a rule whose slots look like another's, as Lamb's do like Adam's.
 _MARKS = {"trust_clip", "trust_coeff", "trust_coefficient", "always_adapt", "use_nvlamb"}
-_MARKS |= {"lr_in_momentum", "relative_step"}
+_MARKS |= {"lr_in_momentum", "relative_step", "line_search_fn"}
 # torch and timm added these options later, so an older file lacks them.
 _ADDED_LATER = {"maximize", "decoupled_weight_decay"}
 _ADDED_LATER |= {"caution", "corrected_weight_decay", "decoupled_decay"}
@@ -69,7 +69,7 @@ def fitting_rules(group: Group, slots: Collection[str]) -> list[str]:
         rule = row.rule
         if any(key not in group and key not in _ADDED_LATER for key in rule.options):
             continue
-        if set(slots) <= set(rule.slots):
+        if set(slots) <= {*rule.state_type._fields, *row.scratch}:
             missing = [key for key in rule.options if key not in group]
             unused = [key for key in group if key not in rule.options]
             misfits[name] = len(unknown_keys(group, rule.options)), len(unused), len(missing)

@@ -30,6 +30,8 @@ class TorchOptimizer(NamedTuple):
     """Whether a parameter has a state before its first update."""
     package: str = "torch.optim"
     """Where the class is defined. Other packages have classes of the same names."""
+    scratch: tuple[str, ...] = ()
+    """Entries of a saved state that no later step reads."""
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -57,6 +59,7 @@ _ROWS = (
     TorchOptimizer(optim.hf_adamw, None, (), step="int", package=_TRANSFORMERS),
     TorchOptimizer(optim.lamb, "Lamb", ("foreach",), step="int", package=_TIMM),
     TorchOptimizer(optim.lars, "Lars", ("foreach",), step=None, package=_TIMM),
+    TorchOptimizer(optim.lbfgs, "LBFGS", (), step=None, scratch=("al",)),
     TorchOptimizer(optim.lion, "Lion", ("foreach",), step=None, package=_TIMM),
     TorchOptimizer(optim.muon, "Muon", (), step=None),
     TorchOptimizer(optim.nadam, "NAdam"),
@@ -72,6 +75,8 @@ OPTIMIZERS = {row.rule.name: row for row in _ROWS}
 
 def row_of_rule(rule: Rule) -> TorchOptimizer | None:
     """`None` for a user's rule, even one that has the name of one of ours."""
+    if rule.update is None:  # only `lbfgs` has none
+        return OPTIMIZERS[rule.name]
     module = getattr(rule.update, "__module__", None) or ""
     return OPTIMIZERS.get(rule.name) if is_ours(module) else None
 
@@ -82,6 +87,16 @@ def rule_of_class(cls: type) -> str | None:
         if row.class_name == cls.__name__ and cls.__module__.startswith(row.package):
             return name
     return None
+
+
+def rerunnable_rule(cls: type) -> str | None:
+    """As `rule_of_class`, if a step of the rule follows from its gradients."""
+    name = rule_of_class(cls)
+    return None if name == "lbfgs" else name
+
+
+def is_lbfgs(group: Mapping[str, Any]) -> bool:
+    return "line_search_fn" in group
 
 
 def rate_of_group(group: Mapping[str, Any]) -> Any:

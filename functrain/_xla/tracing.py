@@ -40,6 +40,20 @@ def apply_if(due: jax.Array, function: Callable[[_Result], _Result], value: _Res
     return result
 
 
+def while_loop(
+    goes_on: Callable[[_Result], jax.Array], function: Callable[[_Result], _Result], value: _Result
+) -> _Result:
+    """`jax.lax.while_loop`."""
+    while not is_traced(value):
+        flag = goes_on(value)
+        if is_traced(flag):
+            break
+        if not flag:
+            return value
+        value = function(value)
+    return jax.lax.while_loop(goes_on, function, value)
+
+
 def scan(
     function: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]], carry: PyTree, rows: PyTree
 ) -> tuple[PyTree, PyTree]:

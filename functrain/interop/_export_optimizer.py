@@ -19,9 +19,11 @@ from functrain._stages.optax_state import OptaxFields, schedule_count
 from functrain._stages.optimizer import as_stage, trained_leaves
 from functrain._stages.rule_mapping import check_rule_sees_tensors
 from functrain._stages.stage import Part, parts
+from functrain._stages.states import LBFGSState
 from functrain._storage.deferred import unless_deferred
-from functrain._torch_classes.optimizers import FLAG_DEFAULTS, TorchOptimizer, row_of_rule
+from functrain._torch_classes.optimizers import FLAG_DEFAULTS, TorchOptimizer, is_lbfgs, row_of_rule
 from functrain._trees.leaves import unbox
+from functrain.interop._lbfgs import joined_lbfgs, lbfgs_by_tensor
 from functrain.interop._optimizer_parts import (
     Order,
     check_optax_fields,
@@ -126,6 +128,9 @@ def by_tensor(
             _check_optax_has_like(part, like, fields or {})
         check_rule_sees_tensors(part, translation)
         settings |= _settings(part, translation)
+        if isinstance(part.state, LBFGSState):
+            states |= lbfgs_by_tensor(part.state, translation)
+            continue
         row = _row_of(part)
         for link in translation.links_of(translation.without_aliases(part.params)):
             own = {name: by_name[name] for name in link.leaves if name in part.params}
@@ -145,7 +150,12 @@ def assembled(
     """The `state_dict()` of the optimizer that holds the tensors `order`."""
     names = [translation.first_name(name) or name for name in flat_order(order)]
     sizes = _group_sizes(names, settings, order, None if flat else like)
-    if flat:
+    if any(is_lbfgs(one.options) for one in settings.values()):
+        joined = joined_lbfgs(states, names, translation)
+        states = {names[0]: joined} if joined else {}
+        if flat:
+            names, sizes = names[:1], [1]
+    elif flat:
         if len(sizes) != 1:
             raise ValueError("one flat parameter cannot have leaves with different settings")
         merged = _flattened([states.get(name) for name in names])

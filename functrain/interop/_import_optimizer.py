@@ -18,13 +18,14 @@ from functrain._stages.driver import Driver
 from functrain._stages.optax_state import OptaxFields
 from functrain._stages.optimizer import as_stage, trained_leaves
 from functrain._stages.rule_mapping import check_rule_sees_tensors
-from functrain._stages.stage import Part, Stage, parts
+from functrain._stages.stage import Part, Stage, parts, replace_parts
 from functrain._stages.states import PlateauState
 from functrain._torch_classes.groups import refuse_other_rules
 from functrain._torch_classes.schedulers import position_of
 from functrain._trees.leaves import Leaves, quoted, refuse
 from functrain.interop import _clocks, _plateau
 from functrain.interop._disagreements import disagreements
+from functrain.interop._lbfgs import imported_lbfgs
 from functrain.interop._optimizer_parts import Order, StateDict, check_optax_fields, translated
 from functrain.interop._order import find_order, state_dict_candidates
 from functrain.interop._saved_parameters import SavedParameter, as_list, saved_parameters
@@ -125,6 +126,9 @@ def imported_state(
     state = optim.write_state(optimizer, state, params, by_name, optax_fields=fields)
     state = replicate_uncommitted(with_fills(state), leaves.values())
     notes = _frozen_here(leaves, entries, translation)
+    state = replace_parts(
+        stage, state, leaves, lambda part: imported_lbfgs(part, entries, translation, notes)
+    )
 
     def entries_of(own: Leaves) -> list[SavedParameter]:
         return [entries[tensor] for name in own for tensor in translation.tensors_of(name)]

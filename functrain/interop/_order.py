@@ -16,6 +16,7 @@ from functrain._base.types import Shape
 from functrain._mapping.slots import shapes_with_all_axes
 from functrain._storage.deferred import Deferred
 from functrain._torch_classes.live import named_parameters
+from functrain._torch_classes.optimizers import is_lbfgs
 from functrain._trees.leaves import refuse
 from functrain.interop._optimizer_parts import StateDict, flat_order
 
@@ -154,6 +155,8 @@ def saved_shapes(optimizers: Sequence[StateDict]) -> list[list[Shape | None]]:
     for optimizer in optimizers:
         for group in optimizer["param_groups"]:
             states = [optimizer["state"].get(key, {}) for key in group["params"]]
+            if is_lbfgs(group):  # its vectors span all parameters, and tell no shape
+                states = [{} for _ in states]
             groups.append([_shape_of(state) for state in states])
     return groups
 

@@ -8,6 +8,7 @@ import numpy as np
 from functrain._frameworks.tensors import on_host, plain
 from functrain._mapping.translation import Translation
 from functrain._storage.deferred import unless_deferred
+from functrain._torch_classes.optimizers import is_lbfgs
 from functrain.interop._matching import Tensor
 from functrain.interop._optimizer_parts import StateDict, check_optimizer_dict
 
@@ -86,6 +87,10 @@ def _read(optimizer: StateDict, scheduler: StateDict | None) -> Iterator[SavedPa
     updates = updates_of(optimizer)
     for group in optimizer["param_groups"]:
         for key in group["params"]:
+            if is_lbfgs(group):  # its one state spans all parameters, and crosses by itself
+                has_stepped = any(optimizer["state"].values())
+                yield SavedParameter({}, int(has_stepped), group, optimizer, scheduler, updates)
+                continue
             state = optimizer["state"].get(key, {})
             slots = {f: _slot(f, x) for f, x in state.items() if x is not None and f != "step"}
             # SGD and Muon count no steps; that a leaf has had one is all that matters there.

@@ -4,6 +4,7 @@ from functrain._stages.optimizer import Optimizer
 from functrain._stages.rule import Slot
 from functrain.optim._by_name import read_state, write_state
 from functrain.optim._from_rule import from_rule
+from functrain.optim._lbfgs.factory import lbfgs
 from functrain.optim._rules.adadelta import adadelta
 from functrain.optim._rules.adafactor import adafactor
 from functrain.optim._rules.adagrad import adagrad
@@ -49,6 +50,7 @@ __all__ = [
     "hf_adamw",
     "lamb",
     "lars",
+    "lbfgs",
     "lion",
     "master_weights",
     "muon",

@@ -86,15 +86,11 @@ def from_rule(
     parsed = None if mapping is None else ParsedMapping(mapping)
     slot_table = _checked_slots(slots)
     state_type = own_named_tuple(state_name or _class_name(name), (*_COUNTERS, *slot_table))
-    plateau = options.get("lr")
-    if isinstance(plateau, Plateau):
-        options["lr"] = plateau.lr
-    options = _checked_options(name, options)
     rule = Rule(
         name,
         update,
         slot_table,
-        options,
+        checked_options(name, options),
         state_type,
         precompute=precompute,
         whole_tensor=whole_tensor,
@@ -104,8 +100,12 @@ def from_rule(
         shared_step=shared_step,
     )
     undecayed = () if no_decay is None else check_selector("no_decay", no_decay)
-    driver = Driver(rule, undecayed)
-    return as_optimizer(OnPlateau(driver, plateau) if isinstance(plateau, Plateau) else driver)
+    return with_plateau(Driver(rule, undecayed), options.get("lr"))
+
+
+def with_plateau(driver: Driver, lr: object) -> Optimizer:
+    """The driver as an optimizer, whose state also holds `lr` if that is a `Plateau`."""
+    return as_optimizer(OnPlateau(driver, lr) if isinstance(lr, Plateau) else driver)
 
 
 def _checked_slots(slots: Sequence[str] | Mapping[str, Slot | None]) -> dict[str, Slot | None]:
@@ -123,11 +123,13 @@ def _checked_slots(slots: Sequence[str] | Mapping[str, Slot | None]) -> dict[str
     return dict(slots)
 
 
-def _checked_options(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
+def checked_options(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
     options = dict(given)
     for key, value in given.items():
         if key == "lr" and value is None:  # the rule finds its rate itself
             continue
+        if key == "lr" and isinstance(value, Plateau):
+            value = value.lr
         if key in ("lr", "weight_decay"):
             options[key] = checks.number_or_schedule(key, value, at_least=0)
         elif isinstance(value, list):

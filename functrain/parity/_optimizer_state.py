@@ -33,7 +33,8 @@ def options_of(optimizer_parts: Iterable[Part]) -> dict[str, Options]:
     by_leaf: dict[str, Options] = {}
     for part in optimizer_parts:
         if isinstance(part.stage, Driver):
-            rule = part.stage.rule.name if row_of_rule(part.stage.rule) else None
+            can_rerun = row_of_rule(part.stage.rule) and not part.stage.needs_loss
+            rule = part.stage.rule.name if can_rerun else None
             for name, options in positions.options_by_leaf(part).items():
                 by_leaf[name] = {"rule": rule, **options}
     return by_leaf
@@ -52,6 +53,8 @@ def slots_of(
     optax_fields: OptaxFields,
 ) -> dict[str, dict[str, Any]]:
     """The arrays are the state's own. As in torch, a leaf that has had no update has none."""
+    if as_stage(optimizer).needs_loss:  # LBFGS's history is large, and torch's is not by leaf
+        return {}
     slots = {}
     for name, own in optim.read_state(optimizer, state, params, optax_fields=optax_fields).items():
         if name in names and "step" in own:

@@ -60,6 +60,13 @@ class Objective:
         result = self._one_pass(state, leaves, batch, key, share=1.0, has_data=weight != 0)
         return result._replace(weight=weight)
 
+    def at_other_weights(
+        self, state: TrainerState, trained: Leaves, batch: PyTree, weights: Arrays
+    ) -> tuple[jax.Array, Arrays]:
+        """The loss and its gradients, on the same batch and with the same key."""
+        backward = self.backward(state._replace(params=trained.merge(weights)), trained, batch)
+        return backward.loss, backward.grads
+
     def _model_params(self, masters: PyTree) -> PyTree:
         """The weights as the loss gets them."""
         if self.dtype is None or self.autocast:

@@ -1,5 +1,6 @@
 """The trainer's public face."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from functrain._numerics.arithmetic import COUNT_LIMIT, both
 from functrain._numerics.norms import check_max_norm
 from functrain._numerics.placement import copy, counter, replicate_uncommitted, widened_copy
 from functrain._stages.optimizer import Optimizer, as_optimizer, as_stage, trained_leaves
+from functrain._stages.stage import EVALUATE, Stage, refuse_with_lbfgs
 from functrain._trees.leaves import Leaves, flatten
 from functrain._trees.selectors import check_selector
 from functrain.gradients import PercentileClip
@@ -117,6 +119,9 @@ class Trainer:
         trained = self._trained(state.params)
         backward = self._objective.backward(state, trained, batch)
         active = jax.tree.map(lambda flag: both(flag, backward.has_data), active)
+        if self._updater.stage.needs_loss:
+            evaluate = functools.partial(self._objective.at_other_weights, state, trained, batch)
+            extra = {**extra, "value": backward.loss, EVALUATE: evaluate}
         contribution = Contribution(backward.grads, backward.weight, self._objective.divisor)
         state, metrics, grads = self._apply(
             state, trained, contribution, backward.buffers, active, extra
@@ -278,6 +283,7 @@ def make_trainer(
         divisor=accumulate or 1,
     )
     stage = as_stage(optimizer, "optimizer")
+    _check_for_lbfgs(stage, objective, loss_scale, max_grad_norm)
     if frozen is not None:
         frozen = check_selector("frozen", frozen)
         stage = as_stage(optim.freeze(optimizer, frozen))
@@ -290,6 +296,22 @@ def make_trainer(
         max_norm = check_max_norm("max_grad_norm", max_grad_norm)
     updater = Updater(stage, max_norm, _check_decay(ema_decay), advance_on_skip)
     return Trainer(objective, updater, loss_scale, clip, frozen, accumulate)
+
+
+def _check_for_lbfgs(
+    stage: Stage, objective: Objective, loss_scale: object, max_grad_norm: object
+) -> None:
+    if max_grad_norm is not None:
+        refuse_with_lbfgs(stage, "max_grad_norm", "it needs the true gradients of its loss")
+    if loss_scale is not None:
+        reason = "a step cannot be skipped halfway, and torch's GradScaler refuses it too"
+        refuse_with_lbfgs(stage, "loss_scale", reason)
+    if objective.divisor > 1:
+        reason = "it would see only the last call's loss. Use microbatches="
+        refuse_with_lbfgs(stage, "accumulate", reason)
+    if objective.has_buffers:
+        reason = "torch would update them at each trial step. Let loss_fn close over fixed buffers"
+        refuse_with_lbfgs(stage, "has_buffers", reason)
 
 
 def _check_precision(

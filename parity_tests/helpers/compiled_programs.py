@@ -73,9 +73,19 @@ def trainer_step(dtype, max_grad_norm, **options):
     return trainer.step, jax.eval_shape(init, _weights(jnp.float32)), batch
 
 
+def lbfgs_step():
+    def loss(params, batch):
+        return jnp.square(batch @ params["w"] + params["b"].sum()).mean()
+
+    trainer = make_trainer(loss, optim.lbfgs(history_size=3, line_search_fn="strong_wolfe"))
+    batch = jax.ShapeDtypeStruct((16, 8), jnp.float32)
+    return trainer.step, jax.eval_shape(trainer.init, _weights(jnp.float32)), batch
+
+
 PROGRAMS = {
     "schedules": every_schedule,
     **{name: functools.partial(optimizer_step, name) for name in OPTIMIZERS},
+    "lbfgs": lbfgs_step,
     "trainer in float16": lambda: trainer_step(
         jnp.float16, 1.0, loss_scale=precision.DynamicScale(), microbatches=2, ema_decay=0.999
     ),

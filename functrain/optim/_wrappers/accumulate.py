@@ -23,7 +23,7 @@ from functrain._numerics.placement import counter, filled_like
 from functrain._stages.optimizer import Optimizer, as_optimizer, as_stage
 from functrain._stages.plain_optax import PlainOptax
 from functrain._stages.rows import touched_rows
-from functrain._stages.stage import Call, Stage, Wrapper, parts, vector_order
+from functrain._stages.stage import Call, Stage, Wrapper, parts, refuse_with_lbfgs, vector_order
 from functrain._stages.states import AccumulateState
 from functrain._trees.leaves import Leaves, flatten
 from functrain._xla.sharding import in_place_of
@@ -34,6 +34,7 @@ class _Accumulate(Wrapper):
     state_type = AccumulateState
 
     def __init__(self, inner: Stage, every: int, reduce: str, first: int) -> None:
+        refuse_with_lbfgs(inner, "accumulate", "it would see only the last call's loss")
         super().__init__(inner)
         self.window = every
         self.first_window = first

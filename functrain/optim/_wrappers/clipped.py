@@ -5,12 +5,13 @@ import optax
 from functrain._base.types import Arrays, Scalar
 from functrain._numerics import norms
 from functrain._stages.optimizer import Optimizer, as_optimizer, as_stage
-from functrain._stages.stage import Call, Stage, Wrapper
+from functrain._stages.stage import Call, Stage, Wrapper, refuse_with_lbfgs
 from functrain._trees.leaves import Leaves
 
 
 class _Clipped(Wrapper):
     def __init__(self, inner: Stage, max_norm: Scalar, norm_type: float) -> None:
+        refuse_with_lbfgs(inner, "clipped", "it needs the true gradients of its loss")
         super().__init__(inner)
         self.max_norm, self.norm_type = max_norm, norm_type
 

@@ -14,6 +14,7 @@ from functrain._stages.stage import (
     Stage,
     check_state_type,
     join_groups,
+    refuse_with_lbfgs,
     with_grad_norms,
 )
 from functrain._trees.leaves import Leaves, quoted, refuse
@@ -27,6 +28,8 @@ class _Groups(Stage):
     """The state is a dict from each group's name to its optimizer's state."""
 
     def __init__(self, selectors: dict[str, Selector], stages: dict[str, Stage]) -> None:
+        for stage in stages.values():
+            refuse_with_lbfgs(stage, "groups", "as in torch, it moves all its leaves together")
         self.selectors, self.stages = selectors, stages
 
     def _split(self, params: Leaves) -> dict[str, Leaves]:

@@ -16,7 +16,7 @@ from functrain._numerics.arithmetic import dtype_of, widen
 from functrain._stages import positions
 from functrain._stages.driver import Driver
 from functrain._stages.optimizer import as_optimizer, as_stage, trained_leaves
-from functrain._stages.stage import KNOWN_NORM, Part, Stage, parts, replace_parts
+from functrain._stages.stage import KNOWN_NORM, Part, Stage, parts, refuse_with_lbfgs, replace_parts
 from functrain._stages.states import MasterState
 from functrain._storage.files import StrPath
 from functrain._trees.leaves import Leaves, flatten
@@ -62,8 +62,9 @@ def replay(
 
     >>> replay("trace", optax.adamw(1e-3, weight_decay=0.01)).assert_ok()  # doctest: +SKIP
     """
+    reason = "it needs the loss, and a trace has only gradients. Compare the weights after a step"
+    refuse_with_lbfgs(as_stage(optimizer, "optimizer"), "replay", reason)
     trace = Trace(path)
-    as_stage(optimizer, "optimizer")
     if mapping is not None and like is None:
         raise ValueError("mapping needs like, the parameters whose names it leads to")
     if like is None or trace.framework == "jax":

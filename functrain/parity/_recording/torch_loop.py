@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from functrain._torch_classes.live import (
     named_parameters,
     unwrapped,
 )
-from functrain._torch_classes.optimizers import rule_of_class
+from functrain._torch_classes.optimizers import is_lbfgs, rerunnable_rule
 from functrain._torch_classes.schedulers import position_of
 from functrain._trees.selectors import select_names
 from functrain.parity._recording.torch_arrays import (
@@ -90,7 +91,7 @@ class TorchRecorder:
             return elements_to_keep(self._shapes, count, kept_whole)
         by_class: dict[type, dict[str, tuple[int, ...]]] = {}
         for index, optimizer in enumerate(self._optimizers):
-            rule = rule_of_class(type(optimizer))
+            rule = rerunnable_rule(type(optimizer))
             options = [{**group, "rule": rule} for group in optimizer.param_groups]
             if rule is None or any(map(needs_whole_leaves, options)):  # an unknown class may
                 shapes = by_class.setdefault(type(optimizer), {})
@@ -154,15 +155,34 @@ class TorchRecorder:
         is_wanted = self._writer.wants(number) or self._writer.wants(number + 1)
         self._backward[name] = _Backward(passes, tensor_norm(param.grad) if is_wanted else None)
 
-    def _on_pre(self, index: int, optimizer: Any, args: Any, kwargs: Any) -> None:
+    def _on_pre(self, index: int, optimizer: Any, args: Any, kwargs: Any) -> Any:
         # A fused optimizer is handed the scaler's findings, and its gradients may be still scaled.
         found_inf = getattr(optimizer, "found_inf", None)
         scale = getattr(optimizer, "grad_scale", None)
         skipped = found_inf is not None and bool(found_inf)
         self._before(index, skipped, 1.0 if scale is None else float(scale))
+        if self._step is None or not is_lbfgs(optimizer.param_groups[0]):
+            return None
+        closure = kwargs["closure"] if "closure" in kwargs else args[1]
+        return args[:1], {"closure": self._noting_first_gradients(closure, self._step, index)}
+
+    def _noting_first_gradients(
+        self, closure: Callable[[], Any], step: Step, index: int
+    ) -> Callable[[], Any]:
+        """LBFGS calls its closure at many weights. The first are those that the step began at."""
+        calls = itertools.count()
+
+        def noting() -> Any:
+            loss = closure()
+            if next(calls) == 0:
+                self._take_gradients(step, index, 1.0)
+            return loss
+
+        return noting
 
     def _on_post(self, index: int, optimizer: Any, args: Any, kwargs: Any) -> None:
-        if self._step is not None and any(map(callable, (*args[1:], *kwargs.values()))):
+        has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+        if self._step is not None and has_closure and not is_lbfgs(optimizer.param_groups[0]):
             self._take_gradients(self._step, index, 1.0)  # a closure made them during the step
         self._after(index)
 
@@ -187,7 +207,7 @@ class TorchRecorder:
             param = self._params[name]
             step.weights_before[name] = self._reader.copy(name, param)
             step.state_before[name] = self._state(name, optimizer, group)
-            step.options[name] = {"rule": rule_of_class(type(optimizer)), **group_options(group)}
+            step.options[name] = {"rule": rerunnable_rule(type(optimizer)), **group_options(group)}
             step.position[name] = position
             if self._writer.wants_weight_norms:
                 step.weight_norms[name] = float(tensor_norm(param))
@@ -196,7 +216,7 @@ class TorchRecorder:
 
     def _state(self, name: str, optimizer: Any, group: Mapping[str, Any]) -> State:
         state = dict(optimizer.state.get(self._params[name], {}))
-        if "step" in group and rule_of_class(type(optimizer)):  # Lamb counts for the whole group
+        if "step" in group and rerunnable_rule(type(optimizer)):  # Lamb counts for the whole group
             state["step"] = int(group["step"])
         return self._reader.state(name, state)
 

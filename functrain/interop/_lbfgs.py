@@ -1,0 +1,153 @@
+"""The state of torch's LBFGS, which keeps flat vectors over all parameters under the first one."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from functrain._base.types import HostArray
+from functrain._frameworks.tensors import on_host, plain
+from functrain._mapping.translation import Translation
+from functrain._numerics.placement import copied_like
+from functrain._stages.stage import Part
+from functrain._stages.states import LBFGSState
+from functrain._torch_classes.optimizers import is_lbfgs
+from functrain._trees.leaves import flatten, quoted
+from functrain.interop._saved_parameters import SavedParameter
+
+_VECTORS = ("d", "prev_flat_grad")
+_RINGS = ("old_dirs", "old_stps")
+_COUNTS = ("func_evals", "n_iter")
+_NUMBERS = ("t", "H_diag", "prev_loss")
+_SCRATCH = ("al",)  # torch overwrites it before each use
+
+
+def imported_lbfgs(
+    part: Part, entries: Mapping[str, SavedParameter], translation: Translation, notes: list[str]
+) -> Any:
+    """The part's state, with what a saved LBFGS holds. Other rules' states stay as they are."""
+    own = [entries[tensor] for name in part.params for tensor in translation.tensors_of(name)]
+    if not any(is_lbfgs(entry.group) for entry in own):
+        return part.state
+    if not isinstance(part.state, LBFGSState):
+        raise ValueError("the saved optimizer is an LBFGS, whose state only optim.lbfgs takes")
+    optimizer = own[0].optimizer
+    if any(entry.optimizer is not optimizer for entry in own):
+        raise ValueError("optim.lbfgs has one history, but these leaves had several optimizers")
+    saved = optimizer["state"].get(own[0].group["params"][0], {})
+    unknown = saved.keys() - {*_VECTORS, *_RINGS, *_COUNTS, *_NUMBERS, *_SCRATCH, "ro"}
+    if unknown:
+        raise ValueError(f"the saved LBFGS keeps {sorted(unknown)}, which optim.lbfgs lacks")
+
+    values = {
+        field: np.array(plain(saved[field])) for field in saved.keys() & {*_COUNTS, *_NUMBERS}
+    }
+    state = part.state._replace(**_like_fields(values, part.state))
+    if not saved.get("n_iter"):
+        return state
+    names = [name for name, entry in entries.items() if entry.optimizer is optimizer]
+    notes += _frozen_on_one_side(part, saved, names, translation)
+    return _with_vectors(state, saved, names, translation)
+
+
+def _like_fields(values: Mapping[str, HostArray], state: LBFGSState) -> dict[str, Any]:
+    return {field: copied_like(value, getattr(state, field)) for field, value in values.items()}
+
+
+def _with_vectors(
+    state: LBFGSState, saved: Mapping[str, Any], names: Sequence[str], translation: Translation
+) -> LBFGSState:
+    def by_leaf(vector: Any, field: str) -> dict[str, HostArray]:
+        return translation.from_torch(translation.split(on_host(vector), names, f"LBFGS's {field}"))
+
+    size = len(state.ro)
+    ro = [plain(value) for value in saved["ro"][-size:]]
+    values = {
+        "ro": np.array(ro + [0.0] * (size - len(ro))),
+        "pairs": np.array(len(ro)),
+        "next_pair": np.array(len(ro) % size),
+    }
+    fields = _like_fields(values, state)
+    for field in _VECTORS:
+        old, new = flatten(getattr(state, field)), by_leaf(saved[field], field)
+        fields[field] = old.merge({name: copied_like(new[name], old[name]) for name in old})
+    for field in _RINGS:
+        old = flatten(getattr(state, field))
+        rings = {name: np.zeros(ring.shape, ring.dtype) for name, ring in old.items()}
+        for place, vector in enumerate(saved[field][-size:]):
+            new = by_leaf(vector, field)
+            for name, ring in rings.items():
+                ring[place] = new[name]
+        fields[field] = old.merge({name: copied_like(rings[name], old[name]) for name in old})
+    return state._replace(**fields)
+
+
+def _frozen_on_one_side(
+    part: Part, saved: Mapping[str, Any], names: Sequence[str], translation: Translation
+) -> list[str]:
+    """The file tells that a tensor is frozen only by its zeros in the last direction."""
+    direction = translation.split(on_host(saved["d"]), names, "LBFGS's d")
+    if not any(piece.any() for piece in direction.values()):
+        return []
+    notes = []
+    for name, piece in translation.from_torch(direction).items():
+        if piece.any() and name not in part.params:
+            notes.append(f"{quoted(name)} is frozen here, so its saved state is left out")
+        elif piece.size and not piece.any() and name in part.params:
+            notes.append(f"{quoted(name)} does not move there. If it is frozen, freeze it here too")
+    return notes
+
+
+def lbfgs_by_tensor(state: LBFGSState, translation: Translation) -> dict[str, dict[str, Any]]:
+    """For each tensor, its pieces of the vectors, and the numbers that all share."""
+    if not state.func_evals:
+        return {}
+    shared: dict[str, Any] = {field: int(getattr(state, field)) for field in _COUNTS}
+    pieces = {field: translation.to_torch(flatten(getattr(state, field))) for field in _VECTORS}
+    if not state.n_iter:
+        return dict.fromkeys(pieces["d"], shared)
+    oldest_first = (int(state.next_pair) + np.arange(-int(state.pairs), 0)) % len(state.ro)
+    shared |= {field: float(getattr(state, field)) for field in _NUMBERS}
+    shared["ro"] = [np.array(value) for value in np.asarray(state.ro)[oldest_first]]
+
+    states: dict[str, dict[str, Any]] = {}
+    for tensor in pieces["d"]:
+        states[tensor] = shared | {field: pieces[field][tensor] for field in _VECTORS}
+        states[tensor] |= {field: [] for field in _RINGS}
+    for field in _RINGS:
+        rings = {name: np.asarray(ring) for name, ring in flatten(getattr(state, field)).items()}
+        for place in oldest_first:
+            row = translation.to_torch({name: ring[place] for name, ring in rings.items()})
+            for tensor, piece in row.items():
+                states[tensor][field].append(piece)
+    return states
+
+
+def joined_lbfgs(
+    states: Mapping[str, dict[str, Any]], names: Sequence[str], translation: Translation
+) -> dict[str, Any]:
+    """torch's one state, from those of `lbfgs_by_tensor`. A frozen tensor has zeros in it."""
+    joined = dict(next(iter(states.values()), {}))
+    if not joined.get("n_iter"):
+        return joined
+    ignored = [name for name in names if not translation.is_known(name)]
+    if ignored:
+        raise ValueError(f"LBFGS's vectors span {ignored}, which the mapping leaves out")
+
+    def vector(pieces: Mapping[str, HostArray]) -> HostArray:
+        flat = []
+        for name in names:
+            if name in pieces:
+                flat.append(pieces[name].ravel())
+            else:
+                flat.append(np.zeros(math.prod(translation.tensor_shape(name)), np.float32))
+        return np.concatenate(flat)
+
+    for field in _VECTORS:
+        joined[field] = vector({name: state[field] for name, state in states.items()})
+    for field in _RINGS:
+        joined[field] = []
+        for place in range(len(joined["ro"])):
+            joined[field].append(vector({n: state[field][place] for n, state in states.items()}))
+    return joined

@@ -1,0 +1,1 @@
+"""L-BFGS, which evaluates the loss itself and so is no rule for one leaf."""

@@ -1,0 +1,174 @@
+"""The stage that runs L-BFGS. It has a driver's options, schedule, counts and slots."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from functrain._base import checks
+from functrain._base.types import Arrays, DType
+from functrain._numerics.arithmetic import (
+    COUNT_LIMIT,
+    dtype_of,
+    increment,
+    negate,
+    select,
+    widen,
+    working_dtype,
+)
+from functrain._numerics.placement import counter, filled_like
+from functrain._stages.driver import Driver
+from functrain._stages.rule import Options
+from functrain._stages.stage import EVALUATE, Call, Evaluate
+from functrain._stages.states import LBFGSState
+from functrain._trees.leaves import Leaves, quoted
+from functrain._xla.sharding import in_place_of, typed_like, varying_axes
+from functrain.optim._lbfgs.history import History
+from functrain.optim._lbfgs.iterations import Position, Run, iterated
+
+
+class LBFGSDriver(Driver):
+    needs_loss = True
+
+    def init(self, params: Leaves) -> LBFGSState:
+        size, dtype = self.rule.options["history_size"], _scalar_dtype(params)
+
+        def vector() -> Any:
+            return params.build({name: filled_like(param) for name, param in params.items()})
+
+        def ring() -> Any:
+            rings = {}
+            for name, param in params.items():
+                rings[name] = jnp.broadcast_to(filled_like(param)[None], (size, *np.shape(param)))
+            return params.build(rings)
+
+        return LBFGSState(
+            count=counter(),
+            step=counter((len(params),)),
+            d=vector(),
+            prev_flat_grad=vector(),
+            old_dirs=ring(),
+            old_stps=ring(),
+            ro=jnp.zeros(size, dtype),
+            H_diag=jnp.ones((), dtype),
+            t=jnp.zeros((), dtype),
+            prev_loss=jnp.zeros((), dtype),
+            n_iter=counter(),
+            func_evals=counter(),
+            pairs=counter(),
+            next_pair=counter(),
+        )
+
+    def step(self, grads: Arrays, state: Any, params: Leaves, call: Call) -> tuple[Arrays, Any]:
+        trees = self.slot_trees(state, params)
+        evaluate = _evaluator(params, grads, call)
+        counted = state._replace(
+            count=increment(state.count, negate(call.pauses_schedules)),
+            step=increment(state.step, negate(call.skipped)),
+        )
+        if call.skipped is True or not params:
+            return {}, counted
+        _check_not_split(params)
+
+        dtype = _scalar_dtype(params)
+        options = Options(**self.options_at(state.count))
+        options.lr = jnp.asarray(options.lr, dtype)
+        start = Position(
+            weights={name: widen(param) for name, param in params.items()},
+            loss=jnp.asarray(call.extra["value"], dtype),
+            grad=_counted(grads, grads, params, call),
+            t=state.t,
+            evaluations=jnp.ones((), jnp.int32),
+        )
+        run = iterated(_first_run(start, state, trees, call), evaluate, options)
+
+        moved = {}
+        for name, weight in run.position.weights.items():
+            moved[name] = in_place_of(weight.astype(dtype_of(params[name])), params[name])
+        return moved, _written(counted, run, trees, call)
+
+
+def _first_run(start: Position, state: LBFGSState, trees: Mapping[str, Leaves], call: Call) -> Run:
+    rings = dict(trees["old_dirs"]), dict(trees["old_stps"])
+    return Run(
+        position=start,
+        history=History(*rings, state.ro, state.H_diag, state.pairs, state.next_pair),
+        d=dict(trees["d"]),
+        prev_flat_grad=dict(trees["prev_flat_grad"]),
+        prev_loss=state.prev_loss,
+        n_iter=state.n_iter,
+        iterations=counter(),
+        is_done=jnp.asarray(call.skipped),
+    )
+
+
+def _written(state: LBFGSState, run: Run, trees: Mapping[str, Leaves], call: Call) -> LBFGSState:
+    fields = {**run.history._asdict(), "d": run.d, "prev_flat_grad": run.prev_flat_grad}
+    for field, tree in trees.items():
+        placed = {name: in_place_of(new, tree[name]) for name, new in fields[field].items()}
+        fields[field] = tree.merge(placed)
+    evaluations = select(call.skipped, 0, run.position.evaluations)
+    return state._replace(
+        **fields,
+        t=run.position.t,
+        prev_loss=run.prev_loss,
+        n_iter=run.n_iter,
+        func_evals=state.func_evals + jnp.minimum(evaluations, COUNT_LIMIT - state.func_evals),
+    )
+
+
+def _evaluator(params: Leaves, given: Arrays, call: Call) -> Evaluate:
+    """The loss and its gradient at other weights, from the trainer or from `value_fn`."""
+    if "value" not in call.extra or not {"value_fn", EVALUATE} & call.extra.keys():
+        raise TypeError(
+            "lbfgs evaluates the loss itself: pass value=, the loss at params, and value_fn=, the "
+            "loss as a function of params. A trainer's step passes them for you."
+        )
+    loss_and_grads = call.extra.get(EVALUATE) or _from_value_fn(params, call.extra)
+
+    def evaluate(weights: Arrays) -> tuple[jax.Array, Arrays]:
+        # The loss gets the dtypes that the caller's tree has, also from master weights.
+        narrowed = {}
+        for name, weight in weights.items():
+            narrowed[name] = weight.astype(dtype_of(params.source.leaves[name]))
+        loss, grads = loss_and_grads(narrowed)
+        return jnp.asarray(loss, _scalar_dtype(params)), _counted(grads, given, params, call)
+
+    return evaluate
+
+
+def _from_value_fn(params: Leaves, extra: Mapping[str, Any]) -> Evaluate:
+    keywords = dict(extra)
+    value_fn = keywords.pop("value_fn")
+    checks.function("value_fn", value_fn)
+    del keywords["value"]
+    keywords.pop("grad", None)  # optax's callers pass the gradients a second time
+    evaluate: Evaluate = jax.value_and_grad(lambda new: value_fn(params.merge(new), **keywords))
+    return evaluate
+
+
+def _counted(grads: Arrays, given: Arrays, params: Leaves, call: Call) -> Arrays:
+    """As in torch, a leaf that the call was given no gradient for has one of zeros."""
+    counted = {}
+    for name, param in params.items():
+        zeros = jnp.zeros_like(widen(param))
+        counted[name] = zeros
+        if name in given:
+            grad = typed_like(jnp.asarray(grads[name], zeros.dtype), zeros)
+            counted[name] = select(call.active[name], grad, zeros)
+    return counted
+
+
+def _scalar_dtype(params: Leaves) -> DType:
+    return max(map(working_dtype, params.values()), default=np.dtype(np.float32))
+
+
+def _check_not_split(params: Leaves) -> None:
+    for name, param in params.items():
+        if varying_axes(param):
+            raise ValueError(
+                f"lbfgs needs all of {quoted(name)}, but shard_map split it along "
+                f"{varying_axes(param)}. Step outside the shard_map."
+            )

@@ -1,0 +1,29 @@
+"""All leaves as one vector. They are never joined, so each keeps its sharding."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from functrain._base.types import Arrays, Scalar
+from functrain._numerics.norms import global_norm
+
+
+def dot(a: Arrays, b: Arrays) -> jax.Array:
+    # Not a matrix product, which an accelerator would round to half precision.
+    return jnp.sum(jnp.stack([jnp.sum(a[name] * b[name]) for name in a]))
+
+
+def times(vector: Arrays, factor: Scalar) -> Arrays:
+    return {name: leaf * jnp.asarray(factor, leaf.dtype) for name, leaf in vector.items()}
+
+
+def plus(start: Arrays, factor: Scalar, direction: Arrays) -> Arrays:
+    """`start + factor * direction`."""
+    change = times(direction, factor)
+    return {name: leaf + change[name] for name, leaf in start.items()}
+
+
+def largest(vector: Arrays) -> jax.Array:
+    """The largest size of an element."""
+    return global_norm(vector, math.inf)
