@@ -15,6 +15,7 @@ from functrain._stages.optimizer import as_stage, trained_leaves
 from functrain._stages.stage import Part, Stage
 from functrain._stages.states import PlateauState
 from functrain._torch_classes.schedulers import Scheduled, schedule_for
+from functrain._torch_classes.timm_schedulers import is_timm_s
 from functrain._trees.leaves import Leaves
 from functrain.interop._clocks import gives_rate, tick_length
 from functrain.interop._export_optimizer import chosen_parts
@@ -55,6 +56,8 @@ def export_scheduler_state(
     0
     """
     check_optimizer_dict("exported", exported)
+    if like is not None and is_timm_s(like):
+        return dict(like)  # it keeps no position: the script tells it the epoch
     groups = exported["param_groups"]
     params = translated(params, None)[0]
     chosen = chosen_parts(state, optimizer, params, group)

@@ -22,6 +22,7 @@ from functrain._stages.stage import Part, Stage, parts, replace_parts
 from functrain._stages.states import PlateauState
 from functrain._torch_classes.groups import refuse_other_rules
 from functrain._torch_classes.schedulers import position_of
+from functrain._torch_classes.timm_schedulers import is_timm_s
 from functrain._trees.leaves import Leaves, quoted, refuse
 from functrain.interop import _clocks, _plateau
 from functrain.interop._disagreements import disagreements
@@ -60,7 +61,8 @@ def import_optimizer_state(
         mapping: As for `import_weights`.
         state_dict: The model's, in the order in which torch made it. It stands in for `order` if
             only one choice from it fits the saved shapes.
-        step: How many updates the run has made, skipped ones included. SGD and Muon count none.
+        step: How many updates the run has made, skipped ones included. SGD, Muon, Lion and
+            Lars count none, and nor do timm's schedulers.
         optax_fields: For a plain optax transformation, as for `optim.read_state`. Its
             hyperparameters cannot be read, so they are not compared.
 
@@ -170,7 +172,7 @@ def _readings(part: Part, own: list[SavedParameter], step: int | None) -> list[_
         updates = entry.updates if step is None else step
         if entry.position is not None:
             readings.append(_clocks.Reading(entry.position))
-        elif entry.scheduler is None or _plateau.is_plateau(entry.scheduler):
+        elif not _tells_position(entry.scheduler):
             # Where nothing counts the updates, a leaf with a state has had at least one.
             at_least = max(other.step for other in own)
             readings.append(_clocks.Reading(at_least if updates is None else updates))
@@ -178,6 +180,10 @@ def _readings(part: Part, own: list[SavedParameter], step: int | None) -> list[_
             ticks = position_of(entry.scheduler)
             readings.append(_clocks.next_update(schedule, entry.group, ticks, updates))
     return readings
+
+
+def _tells_position(scheduler: StateDict | None) -> bool:
+    return not (scheduler is None or _plateau.is_plateau(scheduler) or is_timm_s(scheduler))
 
 
 def _with_plateau(state: PlateauState, entry: SavedParameter, notes: list[str]) -> PlateauState:

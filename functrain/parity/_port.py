@@ -24,6 +24,7 @@ from functrain._torch_classes.live import (
 )
 from functrain._torch_classes.optimizers import OPTIMIZERS, arguments_of, rule_of_class
 from functrain._torch_classes.schedulers import Scheduled, position_of, schedule_for
+from functrain._torch_classes.timm_schedulers import timm_call
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,6 +54,7 @@ def port(
     mapping: NameMapping | None = None,
     total_steps: int | None = None,
     steps_per_epoch: int | None = None,
+    step: int | None = None,
 ) -> Port:
     """The functrain optimizer that matches a torch optimizer and its scheduler.
 
@@ -67,6 +69,8 @@ def port(
         mapping: As for `interop.import_weights`.
         total_steps: How far to tabulate a scheduler's own Python function.
         steps_per_epoch: How many updates make an epoch, if the scheduler steps once an epoch.
+        step: How many updates the run has made, if neither the optimizer nor the scheduler counts
+            them. timm's schedulers do not.
 
     >>> print(port(model, torch.optim.AdamW(model.parameters(), 3e-4)))  # doctest: +SKIP
     """
@@ -98,11 +102,25 @@ def port(
 
     built, state = expression.build(), None
     if params is not None:
-        saved = [one.state_dict() for one in optimizers]
+        saved = list(map(_saved, optimizers, schedulers))
         positions = [one and one.state_dict() for one in schedulers]
-        state = interop.import_optimizer_state(saved, built, params, members, positions, resolved)
+        state = interop.import_optimizer_state(
+            saved, built, params, members, positions, resolved, step=step
+        )
     modules = "optim, schedules" if any(schedulers) else "optim"
     return Port(built, f"from functrain import {modules}\n\nopt = {expression.source()}\n", state)
+
+
+def _saved(optimizer: Any, scheduler: Any) -> dict[str, Any]:
+    saved: dict[str, Any] = optimizer.state_dict()
+    if _is_from_timm(scheduler):
+        for group in saved["param_groups"]:  # these are copies
+            group.pop("lr_scale", None)  # it is in the schedule
+    return saved
+
+
+def _is_from_timm(scheduler: object) -> bool:
+    return type(scheduler).__module__.startswith("timm.scheduler")
 
 
 def _group_calls(
@@ -120,18 +138,20 @@ def _group_calls(
         scheduler = None  # the rule finds its own rate, which a scheduler can only log
     elif scheduler is None:
         _check_constant_rate(optimizer)
-    elif steps_per_epoch is None:
+    elif steps_per_epoch is None and not _is_from_timm(scheduler):
         _check_counts_updates(optimizer, scheduler)
     calls = []
     for index, group in enumerate(optimizer.param_groups):
         options = arguments_of(rule, group_options(group))
         rate = options["lr"]
-        if scheduler is not None:
+        if _is_from_timm(scheduler):
+            rate = _timm_schedule(scheduler, optimizer, index, steps_per_epoch)
+        elif scheduler is not None:
             rate = _schedule(
                 Scheduled(scheduler_state(scheduler, optimizer), group, index, total_steps)
             )
-        if scheduler is not None and steps_per_epoch is not None:
-            rate = Expression(schedules.per_epoch, rate, steps_per_epoch)
+            if steps_per_epoch is not None:
+                rate = Expression(schedules.per_epoch, rate, steps_per_epoch)
         calls.append(rule_call(OPTIMIZERS[rule].factory, options, rate))
     return calls
 
@@ -174,6 +194,24 @@ def _schedule(scheduled: Scheduled) -> Expression:
             "Does something else change it?"
         )
     return call
+
+
+def _timm_schedule(
+    scheduler: Any, optimizer: Any, index: int, steps_per_epoch: int | None
+) -> Expression:
+    kind, call = type(scheduler).__name__, timm_call(vars(scheduler), index)
+    if call is None:
+        raise ValueError(f"cannot port timm's {kind}")
+    if unwrapped(scheduler.optimizer) is not optimizer:
+        raise ValueError(f"the {kind} belongs to another optimizer")
+    scale = optimizer.param_groups[index].get("lr_scale", 1)
+    if scale != 1:
+        call = Expression(schedules.switch, call, scale, math.inf)
+    if not scheduler.t_in_epochs:
+        return call
+    if steps_per_epoch is None:
+        raise ValueError(f"the {kind} counts epochs: pass steps_per_epoch=")
+    return Expression(schedules.per_epoch, call, steps_per_epoch)
 
 
 def _with_mapping(call: Expression, mapping: NameMapping) -> Expression:

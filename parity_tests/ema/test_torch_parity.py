@@ -1,5 +1,7 @@
 """Decays that depend on the step, and BatchNorm statistics, against their PyTorch originals."""
 
+from copy import deepcopy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -80,9 +82,42 @@ def test_ema_pytorch(device, start, every, power):
     compare(device, np.dtype("float32"), decay, build)
 
 
-def test_the_ratio_warm_up():
-    decays = ema.decay_schedule(0.9, warmup="ratio", start=2)(jnp.array([2, 3, 12, 500]))
-    np.testing.assert_allclose(decays, [0, 2 / 11, 11 / 20, 0.9], rtol=1e-6)
+WARMUP = {"inv_gamma": 2.0, "power": 0.75, "min_decay": 0.5}
+
+
+@pytest.mark.parametrize(("use_warmup", "start"), [(False, 0), (True, 3)])
+def test_timm_s_average(device, use_warmup, start):
+    library = pytest.importorskip("timm.utils")
+
+    def build(model):
+        options = {"warmup_gamma": 2.0, "warmup_power": 0.75, "min_decay": 0.5}
+        averaged = library.ModelEmaV3(
+            model, 0.95, update_after_step=start, use_warmup=use_warmup, **options
+        )
+        # timm's train.py counts its updates from 1.
+        return averaged.module, lambda step: averaged.update(model, step=step + 1)
+
+    warmup = "power" if use_warmup else None
+    decay = ema.decay_schedule(0.95, warmup=warmup, start=start, **WARMUP)
+    compare(device, np.dtype("float32"), decay, build)
+
+
+@pytest.mark.parametrize(("warmup", "start"), [("ratio", 2), ("power", 0)])
+def test_diffusers_average(device, warmup, start):
+    library = pytest.importorskip("diffusers.training_utils")
+
+    def build(model):
+        options = {"update_after_step": start, "use_ema_warmup": warmup == "power", **WARMUP}
+        averaged, copy = library.EMAModel(model.parameters(), 0.95, **options), deepcopy(model)
+
+        def update(step):
+            averaged.step(model.parameters())
+            averaged.copy_to(copy.parameters())
+
+        return copy, update
+
+    decay = ema.decay_schedule(0.95, warmup=warmup, start=start, **WARMUP)
+    compare(device, np.dtype("float32"), decay, build)
 
 
 def test_the_trainer_counts_the_steps():

@@ -73,6 +73,12 @@ def test_stacked_and_packed_layers_there_and_back(name, options):
     )
 
 
+def timm_arguments(opt, **others):
+    rate = {"lr": 0.5 if opt == "lars" else 0.02, "warmup_epochs": 1, "warmup_lr": 0.01}
+    recipe = {"momentum": 0.9, "weight_decay": 0.05, "sched": "cosine", "epochs": 3}
+    return argparse.Namespace(model="net", opt=opt, **rate, **recipe, **others)
+
+
 def timm_script(arguments, folder, resume=None):
     """Three epochs of four updates, as timm's train.py makes them."""
     model = Net()
@@ -97,17 +103,7 @@ def timm_script(arguments, folder, resume=None):
     [("lionc", "lion"), ("lamb", "lamb"), ("lars", "lars"), ("rmsproptf", "rmsprop_tf")],
 )
 def test_timm_s_script_there_and_back(tmp_path, flag, rule):
-    arguments = argparse.Namespace(
-        model="net",
-        opt=flag,
-        lr=0.5 if rule == "lars" else 0.02,
-        momentum=0.9,
-        weight_decay=0.05,
-        sched="cosine",
-        epochs=3,
-        warmup_epochs=1,
-        warmup_lr=0.01,
-    )
+    arguments = timm_arguments(flag)
     unbroken = timm_script(arguments, tmp_path / "unbroken")
     original, back = tmp_path / "unbroken" / "checkpoint-0.pth.tar", tmp_path / "back.pth.tar"
     source = interop.trainer_source(original, steps_per_epoch=4)
@@ -217,3 +213,37 @@ def test_a_sign_that_rounding_decides_is_no_difference(tmp_path):
         optimizer.step()
     parity.replay(tmp_path / "trace", optim.lion(0.01)).assert_ok()
     assert not parity.replay(tmp_path / "trace", optim.lion(0.0101)).ok
+
+
+@pytest.mark.parametrize(("name", "t_in_epochs"), [("sgd", True), ("adamw", False)])
+def test_a_live_scheduler_of_timm_is_ported_handed_over_and_replayed(tmp_path, name, t_in_epochs):
+    model = Net()
+    groups = [{"params": [*model.q.parameters(), *model.k.parameters()], "lr_scale": 0.5}]
+    optimizer = TORCH[name]([*groups, {"params": model.head.parameters()}], 0.01)
+    scheduler = timm.scheduler.CosineLRScheduler(
+        optimizer, 9, warmup_t=2, warmup_lr_init=0.001, t_in_epochs=t_in_epochs
+    )
+    with parity.record_torch(tmp_path / "trace", model, optimizer, scheduler=scheduler):
+        for update in range(1, 8):
+            take_steps(model, optimizer, [BATCHES[update]])
+            scheduler.step_update(update)
+            scheduler.step(update // 2)
+    params, step = interop.import_weights(model.state_dict(), like()), 7 if name == "sgd" else None
+    port = parity.port(model, optimizer, scheduler, params=params, steps_per_epoch=2, step=step)
+    rates = [float(rate) for rate in port.optimizer.next_lr(port.state).values()]
+    assert rates == pytest.approx([group["lr"] for group in optimizer.param_groups])
+    parity.replay(tmp_path / "trace", port.optimizer, like=params).assert_ok()
+    saved = scheduler.state_dict()
+    back = interop.export_scheduler_state(
+        port.state, port.optimizer, params, optimizer.state_dict(), like=saved
+    )
+    assert back == saved
+    if t_in_epochs:
+        with pytest.raises(ValueError, match="counts epochs: pass steps_per_epoch="):
+            parity.port(model, optimizer, scheduler)
+
+
+def test_timm_s_noise_is_refused_by_name(tmp_path):
+    timm_script(timm_arguments("lion", lr_noise=0.5), tmp_path / "run")
+    with pytest.raises(ValueError, match="lr_noise draws from torch's random generator"):
+        interop.import_run(tmp_path / "run" / "last.pth.tar", loss_fn, like(), steps_per_epoch=4)

@@ -2,25 +2,19 @@
 
 import math
 from fractions import Fraction
-from typing import Any
 
 from functrain import schedules
 from functrain._base.types import Schedule
 from functrain._frameworks.tensors import plain
 from functrain._torch_classes.expression import Expression, Given
 from functrain._torch_classes.schedulers import Scheduled, foreign_attributes, row_of, schedule_for
+from functrain._torch_classes.timm_schedulers import is_timm_s, timm_call
 from functrain.interop._clocks import gives_rate
 from functrain.interop._optimizer_parts import StateDict
 from functrain.interop._plateau import is_plateau, plateau_call
 from functrain.interop._runs.report import Fact, RunReport
 from functrain.interop._runs.saved_run import Recipe, SavedRun
 from functrain.interop._runs.timing import Timing
-
-_TIMM_ARGUMENTS = (
-    *("warmup_t", "warmup_lr_init", "warmup_prefix", "noise_range_t", "t_initial", "lr_min"),
-    *("cycle_mul", "cycle_decay", "cycle_limit", "k_decay", "power", "lb", "ub"),
-    *("decay_t", "decay_rate"),
-)
 
 
 class UnknownSchedule(ValueError):
@@ -77,8 +71,11 @@ def given_rate(schedule: Schedule | None, groups: list[StateDict], index: int) -
 
 def _from_state(scheduler: StateDict, group: StateDict, index: int) -> Recipe:
     source = "the scheduler's state"
-    if "base_values" in scheduler:
-        return Recipe([_timm_call(scheduler, group, index)], source, scheduler["t_in_epochs"])
+    if is_timm_s(scheduler):
+        call = timm_call(scheduler, index)
+        if call is None:
+            raise UnknownSchedule(group, "functrain lacks this one of timm's schedulers")
+        return Recipe([call], source, scheduler["t_in_epochs"])
     foreign = foreign_attributes(scheduler)
     if foreign == ["warmup_steps"] and row_of(scheduler) is None:  # AniGen's
         rate, length = scheduler["base_lrs"][index], scheduler["warmup_steps"]
@@ -96,20 +93,6 @@ def _needs_function(scheduler: StateDict) -> bool:
     if "lr_lambdas" in scheduler or scheduler.get("_scale_fn_custom") is not None:
         return True
     return any(map(_needs_function, scheduler.get("_schedulers", ())))
-
-
-def _timm_call(scheduler: StateDict, group: StateDict, index: int) -> Expression:
-    if "decay_t" in scheduler and "t_initial" not in scheduler:
-        name = "multistep" if isinstance(scheduler["decay_t"], list | tuple) else "step"
-    elif "cycle_limit" in scheduler:
-        name = "tanh" if "lb" in scheduler else "poly" if "power" in scheduler else "cosine"
-    else:
-        raise UnknownSchedule(group, "functrain lacks this one of timm's schedulers")
-    options: dict[str, Any] = {}
-    for key in _TIMM_ARGUMENTS:
-        if scheduler.get(key) is not None:
-            options[key] = scheduler[key]
-    return Expression(schedules.from_timm, name, scheduler["base_values"][index], **options)
 
 
 def _scaled(call: Expression, factor: float) -> Expression:

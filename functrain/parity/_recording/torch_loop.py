@@ -20,6 +20,7 @@ from functrain._torch_classes.live import (
 )
 from functrain._torch_classes.optimizers import is_lbfgs, rerunnable_rule
 from functrain._torch_classes.schedulers import position_of
+from functrain._torch_classes.timm_schedulers import is_timm_s
 from functrain._trees.selectors import select_names
 from functrain.parity._recording.torch_arrays import (
     Tensor,
@@ -201,7 +202,7 @@ class TorchRecorder:
         if step is None:
             return
         optimizer, scheduler = self._optimizers[index], self._schedulers[index]
-        if scheduler is not None:
+        if scheduler is not None and not is_timm_s(vars(scheduler)):  # those keep no position
             position = position_of(scheduler.state_dict())
         for name, group in self._members(index).items():
             param = self._params[name]

@@ -7,6 +7,7 @@ from functrain import ema, schedules
 from functrain._torch_classes.expression import Expression
 from functrain.interop._optimizer_parts import StateDict
 from functrain.interop._runs.parts import Found
+from functrain.interop._runs.rates import UnknownSchedule
 from functrain.interop._runs.report import Fact
 from functrain.interop._runs.saved_run import Recipe, SavedRun
 
@@ -47,7 +48,7 @@ class TimmRun(SavedRun):
         if scheduler is not None or name not in ("cosine", "step", "multistep", "poly", "tanh"):
             return None
         if args.get("lr_noise") is not None:
-            return None
+            raise UnknownSchedule(group, "lr_noise draws from torch's random generator")
         counts_epochs = not args.get("sched_on_updates", False)
         unit = 1 if counts_epochs else steps_per_epoch()
         options: dict[str, Any] = {
