@@ -21,6 +21,7 @@ from benchmarks.torch_runs import STACKED, flax_like, loss_fn
 from functrain import checkpoint, interop, optim
 
 LEAVES_PER_LAYER = 10
+FIELDS = (("weight", "kernel"), ("bias", "bias"))
 
 
 class Model:
@@ -55,9 +56,12 @@ def cases(model: Model) -> dict[str, Callable[[], Any]]:
     ours = list(like)
     renamed = {f"old.{name}": value for name, value in weights.items()}
     by_name = {f"old.{name}": name for name in (n.rpartition(".")[0] for n in names)}
+    layers = [f"layers.{layer}" for layer in range(count // LEAVES_PER_LAYER)]
+    starred = {f"old.{layer}.*.{f}": f"{layer}.*.{o}" for layer in layers for f, o in FIELDS}
     resolved = interop.resolve_mapping(like, state_dict=weights)
     ties = dict(zip(ours[count // 2 :], ours, strict=False))
     listed = optim.adamw(1e-4, no_decay=ours[1::2])
+    by_glob = optim.groups({layer: (f"{layer}.*", adamw) for layer in layers})
     one, each = model.saved(count), model.saved(1)
     ten, by_layer = model.saved(count // 10, 10), model.saved(LEAVES_PER_LAYER, count)
     trainer, state = interop.import_run(one, loss_fn, like)
@@ -73,6 +77,7 @@ def cases(model: Model) -> dict[str, Callable[[], Any]]:
             weights, like, resolved
         ),
         "import_weights, an entry a layer": lambda: interop.import_weights(renamed, like, by_name),
+        "import_weights, a star a layer": lambda: interop.import_weights(renamed, like, starred),
         "import_weights, half of them tied": lambda: interop.import_weights(
             weights, like, ties=ties
         ),
@@ -81,6 +86,9 @@ def cases(model: Model) -> dict[str, Callable[[], Any]]:
         ),
         "import_optimizer_state, no_decay as names": lambda: interop.import_optimizer_state(
             saved, listed, params, names, mapping=resolved
+        ),
+        "import_optimizer_state, a glob a layer": lambda: interop.import_optimizer_state(
+            saved, by_glob, params, names
         ),
         "export_optimizer_state": lambda: interop.export_optimizer_state(
             state.opt_state, adamw, params, names

@@ -20,17 +20,19 @@ class Match(NamedTuple, Generic[_Value]):
 
 
 class Patterns(Generic[_Value]):
-    """Patterns without a star are looked up, so that thousands of them cost no more than one."""
+    """Patterns are looked up by their branch before any star, so thousands cost little."""
 
     def __init__(self) -> None:
         self._exact: dict[str, list[tuple[int, _Value]]] = {}
-        self._starred: list[tuple[int, str, re.Pattern[str], _Value]] = []
+        self._starred: dict[str, list[tuple[int, str, re.Pattern[str], _Value]]] = {}
         self._count = 0
 
     def add(self, pattern: str, value: _Value) -> None:
         if "*" in pattern:
             branch = "(.+?)".join(map(re.escape, pattern.split("*")))
-            self._starred.append((self._count, pattern, re.compile(branch + r"(?:\.(.+))?"), value))
+            expression = re.compile(branch + r"(?:\.(.+))?")
+            start = pattern.partition("*")[0].rpartition(".")[0]
+            self._starred.setdefault(start, []).append((self._count, pattern, expression, value))
         else:
             self._exact.setdefault(pattern, []).append((self._count, value))
         self._count += 1
@@ -42,11 +44,11 @@ class Patterns(Generic[_Value]):
             rest = name.removeprefix(branch).removeprefix(".") if branch else name
             for position, value in self._exact.get(branch, ()):
                 found.append(Match(position, branch, value, (), rest))
-        for position, pattern, expression, value in self._starred:
-            match = expression.fullmatch(name)
-            if match is not None:
-                *stars, rest = match.groups("")
-                found.append(Match(position, pattern, value, tuple(stars), rest))
+            for position, pattern, expression, value in self._starred.get(branch, ()):
+                match = expression.fullmatch(name)
+                if match is not None:
+                    *stars, below = match.groups("")
+                    found.append(Match(position, pattern, value, tuple(stars), below))
         return sorted(found, key=lambda match: match.position)
 
 

@@ -29,7 +29,7 @@ from functrain._stages.rows import touched_rows
 from functrain._stages.rule import Options, Rule
 from functrain._stages.stage import Call, Stage, check_state_type, vector_order, with_grad_norms
 from functrain._stages.tensor_view import View, slot_shapes, views_of
-from functrain._trees.leaves import Leaves, flatten, quoted, refuse, unbox
+from functrain._trees.leaves import Leaves, quoted, refuse, unbox
 from functrain._xla.per_leaf import PerLeaf
 from functrain._xla.sharding import in_place_of, varying_axes
 from functrain._xla.tracing import once_per_shape
@@ -149,7 +149,7 @@ class Driver(Stage):
         self, state: Any, params: Leaves, views: Mapping[str, View]
     ) -> dict[str, Leaves]:
         check_state_type(state, self.rule.state_type)
-        trees = {field: flatten(getattr(state, field)) for field in self.rule.slots}
+        trees = {field: params.flatten_alike(getattr(state, field)) for field in self.rule.slots}
         expected, found = {}, {}
         for name, shapes in self._slot_shapes(params, views).items():
             for field, shape in shapes.items():

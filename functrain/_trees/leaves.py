@@ -1,5 +1,6 @@
 """A pytree seen as leaves by name, and the way back."""
 
+import functools
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ import numpy as np
 from jax.tree_util import KeyPath, PyTreeDef
 
 from functrain._base.types import PyTree, Selector
-from functrain._trees.selectors import select_names
+from functrain._trees.selectors import NameIndex, chosen_names
 
 _BOX_TYPES = (("flax.nnx", "Variable"), ("flax.core.meta", "AxisMetadata"))
 _MOST_PROBLEMS_SHOWN = 20
@@ -70,18 +71,36 @@ def refuse(summary: str, problems: list[str]) -> None:
 
 @dataclass(frozen=True)
 class _Source:
-    """What `flatten` found. `names`, `nodes` and `paths` cover boxes and `None`s too."""
+    """What `flatten` found. All but `leaves` cover boxes and `None`s too."""
 
     treedef: PyTreeDef
     paths: list[KeyPath[Any]]
     names: list[str]
+    places: dict[str, int]
+    """Each name's index in the lists."""
     nodes: list[Any]
     leaves: dict[str, Any]
+
+    @functools.cached_property
+    def index(self) -> NameIndex:
+        return NameIndex(self.leaves)
+
+    @functools.cached_property
+    def blanks(self) -> list[Any]:
+        """`nodes` without the leaves: `None`s and empty boxes."""
+        blanks = self.nodes.copy()
+        for name in self.leaves:
+            blanks[self.places[name]] = None
+        return blanks
 
 
 @dataclass(frozen=True, eq=False)
 class Leaves(Mapping[str, Any]):
-    """Some or all of a tree's leaves by name, unboxed, with the tree that they came from."""
+    """Some or all of a tree's leaves by name, unboxed, with the tree that they came from.
+
+    An optimizer has one of these for each group, so what is done for a few of the leaves must not
+    take a step in Python for each leaf of the tree.
+    """
 
     source: _Source
     _values: dict[str, Any]
@@ -95,9 +114,16 @@ class Leaves(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._values)
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._values
+
+    @functools.cached_property
+    def _ranks(self) -> dict[str, int]:
+        return {name: rank for rank, name in enumerate(self._values)}
+
     def only(self, names: Iterable[str]) -> "Leaves":
-        kept = set(names)
-        return self.holding({name: leaf for name, leaf in self.items() if name in kept})
+        kept = sorted(self._values.keys() & set(names), key=self._ranks.__getitem__)
+        return self.holding({name: self._values[name] for name in kept})
 
     def without(self, names: Iterable[str]) -> "Leaves":
         return self.only(set(self) - set(names))
@@ -108,23 +134,40 @@ class Leaves(Mapping[str, Any]):
 
     def select(self, selector: Selector, argument: str = "selector") -> "Leaves":
         """Globs are checked against the whole tree: one may miss a group, but not the model."""
-        return self.only(select_names(selector, self, self.source.leaves, argument))
+        return self.only(chosen_names(selector, self, self.source.index, argument))
 
     def floating(self) -> "Leaves":
         """The floating leaves. Complex ones, and torch's tensors, are refused by name."""
-        paths = dict(zip(self.source.names, self.source.paths, strict=True))
-        return self.only(name for name in self if _is_floating(name, paths[name], self[name]))
+        paths, places = self.source.paths, self.source.places
+        return self.only(n for n, leaf in self.items() if _is_floating(n, paths[places[n]], leaf))
 
     def build(self, values: Mapping[str, Any]) -> PyTree:
         """The source tree with these values, and `None` for every other leaf."""
-        nodes = []
-        for name, node in zip(self.source.names, self.source.nodes, strict=True):
-            nodes.append(_rebox(node, values.get(name)))
-        return jax.tree.unflatten(self.source.treedef, nodes)
+        nodes = self.source.blanks.copy()
+        for name, value in values.items():
+            place = self.source.places.get(name)
+            if place is not None:
+                nodes[place] = _rebox(self.source.nodes[place], value)
+        return self.source.treedef.unflatten(nodes)
 
     def merge(self, values: Mapping[str, Any]) -> PyTree:
         """The source tree with these values, and every other leaf as it was."""
         return self.build({**self.source.leaves, **values})
+
+    def flatten_alike(self, tree: PyTree) -> "Leaves":
+        """`flatten(tree)`, which is quick for a tree that `build` made, however many `None`s."""
+        try:
+            nodes = self.source.treedef.flatten_up_to(tree)
+        except (TypeError, ValueError):
+            return flatten(tree)
+        leaves = {}
+        for place in [place for place, node in enumerate(nodes) if node is not None]:
+            node = nodes[place]
+            if not (jax.tree_util.all_leaves([node]) or is_box(node)):
+                return flatten(tree)  # it has a whole branch where we have a leaf
+            if (leaf := unbox(node)) is not None:
+                leaves[self.source.names[place]] = leaf
+        return Leaves(replace(self.source, nodes=nodes, leaves=leaves), leaves)
 
     def match(self, tree: PyTree, what: str, *, none_ok: bool = False) -> dict[str, Any]:
         """The leaves of `tree` that go with ours, by name, after checking names and shapes.
@@ -175,7 +218,9 @@ def flatten(tree: PyTree) -> Leaves:
         leaf = unbox(node)
         if leaf is not None:
             leaves[name] = leaf
-    return Leaves(_Source(treedef, list(paths.values()), list(paths), nodes, leaves), leaves)
+    places = {name: place for place, name in enumerate(paths)}
+    source = _Source(treedef, list(paths.values()), list(paths), places, nodes, leaves)
+    return Leaves(source, leaves)
 
 
 def _rebox(node: PyTree, value: PyTree) -> PyTree:

@@ -27,6 +27,7 @@ HOW_TO_GET_IT = (
 )
 _STATISTICS = ("running_mean", "running_var")
 _MOST_READINGS = 20_000  # that are followed at once; more than that is as good as ambiguous
+_MOST_COUNTS = 4_000_000  # in all of them together, since each has a count for every group
 
 
 class Candidate(NamedTuple):
@@ -179,6 +180,7 @@ def _readings(
 ) -> list[list[int | None]]:
     """Up to two ways to give each candidate the next place of a group, or none."""
     sizes = tuple(map(len, groups))
+    most = min(_MOST_READINGS, _MOST_COUNTS // max(1, len(groups)))
     ways: dict[tuple[int, ...], list[_Choices]] = {(0,) * len(groups): [()]}
     for index, candidate in enumerate(candidates):
         later = len(candidates) - index - 1
@@ -187,11 +189,13 @@ def _readings(
             options: list[int | None] = [None] if sum(sizes) - sum(filled) <= later else []
             options += [g for g in range(len(groups)) if _fits(candidate, g, groups[g], filled[g])]
             for group in options:
-                after = tuple(count + (g == group) for g, count in enumerate(filled))
+                after = filled
+                if group is not None:
+                    after = (*filled[:group], filled[group] + 1, *filled[group + 1 :])
                 following[after] += [(earlier, group) for earlier in choices]
+            if len(following) > most:
+                return [[], []]
         ways = {filled: choices[:2] for filled, choices in following.items()}
-        if len(ways) > _MOST_READINGS:
-            return [[], []]
     return [_listed(choices) for choices in ways.get(sizes, [])]
 
 

@@ -16,13 +16,14 @@ from functrain._numerics.placement import copied_like, fills_postponed
 from functrain._stages.optimizer import as_stage
 from functrain._torch_classes.expression import Expression, Given
 from functrain._trees.leaves import flatten
+from functrain._trees.selectors import LeafNames
 from functrain.interop._clocks import tick_length
 from functrain.interop._import_optimizer import imported_state, warn_of
 from functrain.interop._loss_scale import import_loss_scale
 from functrain.interop._optimizer_parts import Order, flat_order
 from functrain.interop._order import Candidate, module_candidates
 from functrain.interop._runs.averages import SavedAverage
-from functrain.interop._runs.members import LeafNames, by_group, optimizer_call, run_order
+from functrain.interop._runs.members import by_group, optimizer_call, run_order
 from functrain.interop._runs.plan import Choices, Factory, Plan
 from functrain.interop._runs.report import Fact, RunReport
 from functrain.interop._runs.saved_run import SavedRun

@@ -7,6 +7,7 @@ from typing import Any
 from functrain._mapping.translation import Translation
 from functrain._torch_classes.expression import Expression
 from functrain._torch_classes.groups import grouped_call
+from functrain._trees.selectors import LeafNames
 from functrain.interop._order import FoundOrder, check_against, find_order, saved_names
 from functrain.interop._runs.saved_run import SavedRun
 
@@ -50,11 +51,11 @@ def optimizer_call(
     trained: Sequence[str],
 ) -> Expression:
     """One optimizer from each group's call. Groups whose calls are the same become one."""
-    sources = [call.source() for call in calls]
+    first_alike: dict[str, int] = {}
     group_of: dict[str, int] = {}
     witness: dict[str, str] = {}
     for index, names in enumerate(tensors):
-        merged = sources.index(sources[index])
+        merged = first_alike.setdefault(calls[index].source(), index)
         for name in filter(None, map(translation.first_name, names)):
             for leaf in translation.leaves_of(name):
                 if group_of.setdefault(leaf, merged) != merged:
@@ -67,20 +68,3 @@ def optimizer_call(
     for leaf in trained:
         members.setdefault(group_of[leaf], []).append(leaf)
     return grouped_call([(calls[index], LeafNames(members[index])) for index in sorted(members)])
-
-
-class LeafNames:
-    """A selector of exactly these leaves, which prints short. A list of globs would be slow."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self._names, self._set = names, frozenset(names)
-
-    def __call__(self, name: str, leaf: Any) -> bool:
-        return name in self._set
-
-    def __repr__(self) -> str:
-        return f"<{self}>"
-
-    def __str__(self) -> str:
-        more = f" and {len(self._names) - 3} more" if len(self._names) > 3 else ""
-        return ", ".join(self._names[:3]) + more
