@@ -4,13 +4,10 @@ Run `python -m benchmarks.checkpoints` on Linux. It needs 12 GB of memory and 6 
 """
 
 import argparse
-import multiprocessing
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +15,7 @@ import jax
 import numpy as np
 
 from benchmarks import harness
+from benchmarks.footprint import in_fresh_process, measured
 from functrain import checkpoint
 
 LEAVES = 450
@@ -101,32 +99,49 @@ def beside_peers(folder: Path, megabytes: float, rounds: int) -> None:
 
 def extra_memory(action: str, path: Path, megabytes: float) -> float:
     """The rise of peak resident memory, beyond the state itself, as a share of the state."""
-
-    def resident(field: str) -> int:
-        return 1024 * int(
-            re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-        )
-
     state = make_state(megabytes)
-    Path("/proc/self/clear_refs").write_text("5")  # Resets this process's peak.
-    start = resident("VmRSS")
-    if action == "save":
-        checkpoint.save(path, state)
-    else:
-        jax.block_until_ready(checkpoint.load(path, state))
-        start += size_of(state)
-    return max(0, resident("VmHWM") - start) / size_of(state)
+    with measured() as footprint:
+        if action == "save":
+            checkpoint.save(path, state)
+        else:
+            loaded = jax.block_until_ready(checkpoint.load(path, state))
+    result_bytes = 0 if action == "save" else size_of(loaded)
+    return max(0, footprint.peak_bytes - result_bytes) / size_of(state)
 
 
 def memory(folder: Path, megabytes: float) -> None:
     rows = []
     for action in ("save", "load"):
-        # A fresh process, or memory that earlier work has freed would hide the rise.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            share = pool.submit(extra_memory, action, folder / "memory", megabytes).result()
+        share = in_fresh_process(extra_memory, action, folder / "memory", megabytes)
         rows.append((action, f"{share:.1%}"))
     remove(folder / "memory")
     print(harness.table(("extra memory", "of the state's size"), rows), flush=True)
+
+
+def timed_load(name: str, path: Path) -> float:
+    import torch
+
+    jax.devices()  # starts JAX off the clock
+    with measured() as footprint:
+        loaded = checkpoint.load(path) if name == "functrain" else torch.load(path)
+        jax.block_until_ready(loaded)
+    return footprint.seconds
+
+
+def first_loads(folder: Path, megabytes: float, rounds: int) -> None:
+    """Each in a process of its own, as when a run resumes. No memory is there to be used again."""
+    import torch
+
+    state = make_state(megabytes)
+    checkpoint.save(folder / "functrain", state)
+    torch.save({name: torch.from_numpy(np.array(x)) for name, x in state.items()}, folder / "torch")
+    cache(folder, warm=True)
+    names = ("functrain", "torch")
+    times = [[in_fresh_process(timed_load, n, folder / n) for n in names] for _ in range(rounds)]
+    timings = dict(zip(names, map(harness.Timing, zip(*times, strict=True)), strict=True))
+    print(harness.report("first load of a process, cached", timings, baseline="torch"), flush=True)
+    for name in names:
+        remove(folder / name)
 
 
 def growth(folder: Path, megabytes: float, rounds: int) -> None:
@@ -142,7 +157,7 @@ def growth(folder: Path, megabytes: float, rounds: int) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parts = ["peers", "memory", "growth"]
+    parts = ["peers", "first", "memory", "growth"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--megabytes", type=float, default=500, help="growth also takes 10 times this"
@@ -156,6 +171,8 @@ def main(arguments: list[str] | None = None) -> None:
         folder = Path(name).absolute()
         if "peers" in options.only:
             beside_peers(folder, options.megabytes, options.rounds)
+        if "first" in options.only:
+            first_loads(folder, options.megabytes, options.rounds)
         if "memory" in options.only:
             memory(folder, options.megabytes)
         if "growth" in options.only:

@@ -47,9 +47,12 @@ def state_bytes(shapes: Shapes) -> int:
 
 def adamw_run(shapes: Shapes, tensor: Callable[[tuple[int, ...]], Any]) -> dict[str, Any]:
     """What a script saves after ten steps, with `tensor(shape)` for each array."""
-    import torch
-
-    saved = torch.optim.AdamW([torch.zeros(1) for _ in shapes], lr=1e-4).state_dict()
+    group = {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
+    group |= {"amsgrad": False, "maximize": False, "decoupled_weight_decay": True}
+    saved: dict[str, Any] = {
+        "state": {},
+        "param_groups": [{**group, "params": [*range(len(shapes))]}],
+    }
     for number, shape in enumerate(shapes.values()):
         moments = {"exp_avg": tensor(shape), "exp_avg_sq": tensor(shape)}
         saved["state"][number] = {"step": 10, **moments}

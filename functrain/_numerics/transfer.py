@@ -47,18 +47,26 @@ def put(values: HostArray, sharding: Sharding | None) -> jax.Array:
     The caller may change or drop `values` as soon as this returns.
     """
     if values.nbytes < LARGE_BYTES:
-        return _device_put(_misaligned_copy(values), sharding)
+        copy = np.ndarray(values.shape, values.dtype, staging_buffer(values.nbytes))
+        copy[...] = values
+        return start_put(copy, sharding)
     if min(values.strides) <= 0 or not values.flags.aligned:
         values = np.array(values, order="C")
-    placed = _device_put(values, sharding)
+    placed = start_put(values, sharding)
     if isinstance(placed, jax.core.Tracer):  # the program keeps its constants
-        return _device_put(np.array(values), sharding)
-    if _lies_in(placed, values):
+        return start_put(np.array(values), sharding)
+    if lies_in(placed, values):
         placed = jax.device_put(placed, may_alias=False)
     return placed.block_until_ready()
 
 
-def run_jobs(jobs: Mapping[_Key, Job], activity: str | None = None) -> dict[_Key, Any]:
+def staging_buffer(size: int) -> HostArray:
+    """Bytes on their way to a device. They are aligned so that JAX copies them, and adopts none."""
+    spare = np.empty(size + 16, np.uint8)
+    return spare[(8 - spare.ctypes.data) % 16 :][:size]
+
+
+def run_jobs(jobs: Mapping[_Key, Job], activity: str) -> dict[_Key, Any]:
     """Each job's result. The large ones run on a few threads.
 
     The largest go first: where the devices' memory is the host's, the most is free at the start.
@@ -82,7 +90,8 @@ def run_jobs(jobs: Mapping[_Key, Job], activity: str | None = None) -> dict[_Key
     return {key: results[key] for key in jobs}
 
 
-def _device_put(values: HostArray, sharding: Sharding | None) -> jax.Array:
+def start_put(values: HostArray, sharding: Sharding | None) -> jax.Array:
+    """`put` without the wait. JAX may go on reading `values`, or keep them as its own."""
     if sharding is not None and not sharding.is_fully_addressable:
         # `device_put` would read all of the values on every host, and send them around to compare.
         return jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
@@ -90,15 +99,7 @@ def _device_put(values: HostArray, sharding: Sharding | None) -> jax.Array:
     return placed
 
 
-def _misaligned_copy(values: HostArray) -> HostArray:
-    """One that JAX does not adopt. For a small array, that costs less than to ask if it did."""
-    spare = np.empty(values.nbytes + 16, np.uint8)
-    copy = np.ndarray(values.shape, values.dtype, spare, (8 - spare.ctypes.data) % 16)
-    copy[...] = values
-    return copy
-
-
-def _lies_in(placed: jax.Array, values: HostArray) -> bool:
+def lies_in(placed: jax.Array, values: HostArray) -> bool:
     """JAX on CPU adopts a well-aligned buffer, whatever `may_alias` says, and cannot donate it."""
     if any(device.platform != "cpu" for device in placed.devices()):
         return False

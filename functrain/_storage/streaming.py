@@ -1,6 +1,5 @@
 """An array's bytes a block at a time, from a device, a mapped file or anywhere else."""
 
-import zlib
 from collections.abc import Iterator
 from typing import TypeAlias
 
@@ -8,6 +7,7 @@ import jax
 import numpy as np
 
 from functrain._base.types import HostArray
+from functrain._storage.checksums import crc32
 from functrain._storage.deferred import Deferred
 from functrain._storage.mapped import release
 
@@ -44,10 +44,10 @@ def blocks(array: AnyArray) -> Iterator[memoryview]:
         release(values)
 
 
-def crc32(array: AnyArray) -> int:
+def checksum(array: AnyArray) -> int:
     crc = 0
     for block in blocks(array):
-        crc = zlib.crc32(block, crc)
+        crc = crc32(block, crc)
     return crc
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from functrain._base.progress import Progress
 from functrain._storage.mapped import release
-from functrain._storage.streaming import AnyArray, blocks, crc32
+from functrain._storage.streaming import AnyArray, blocks, checksum
 from functrain._torch_files.dtypes import Array
 from functrain._torch_files.limits import BadFile, Budget, cut_off
 from functrain._torch_files.tensors import StorageId
@@ -99,7 +99,7 @@ class Archive:
 
     def checked_record(self, name: str) -> memoryview:
         record, expected = self._record(name), self._entries[name].CRC
-        if expected and crc32(np.frombuffer(record, np.uint8)) != expected:
+        if expected and checksum(np.frombuffer(record, np.uint8)) != expected:
             raise BadFile(f"it is damaged: the checksum of its record {name!r} does not hold")
         return record
 

@@ -3,20 +3,23 @@
 import json
 import os
 import threading
-import zlib
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypedDict
 
 import numpy as np
 
 from functrain._base.threads import submit
+from functrain._numerics.transfer import LARGE_BYTES
 from functrain._storage import safetensors_file, streaming
+from functrain._storage.checksums import crc32
 from functrain._storage.files import atomic_write
 from functrain._storage.safetensors_file import Array, ArrayEntry, Header
 from functrain._trees.leaves import quoted
 from functrain.checkpoint._leaf import StoredLeaf, stored_as
+from functrain.checkpoint._staging import AHEAD_BYTES, Staging
 
 VERSION = 1
 
@@ -65,7 +68,7 @@ def write(path: Path, index: Index, arrays: Mapping[str, Any]) -> None:
         for name in entries:
             crc = 0
             for block in streaming.blocks(arrays[name]):
-                pending = submit(pool, zlib.crc32, block, crc)
+                pending = submit(pool, crc32, block, crc)
                 file.write(block)
                 flushed = _start_flush(file, flushed)
                 crc = pending.result()
@@ -106,7 +109,7 @@ class Reader:
 
     def __init__(self, file: BinaryIO, path: Path) -> None:
         self._file, self._path = file, path
-        self._file_lock, self._per_thread = threading.Lock(), threading.local()
+        self._file_lock = threading.Lock()
         self._header = safetensors_file.read_header(file, path)
         metadata = _checked_metadata(self._header, path)
         try:
@@ -121,43 +124,49 @@ class Reader:
         if self.index.shards or self.index.leaves != index.leaves:
             return False
         for name, array in arrays.items():
-            if _hex(streaming.crc32(array)) != self._sums.get(name):
+            if _hex(streaming.checksum(array)) != self._sums.get(name):
                 return False
         return True
 
-    @property
-    def sizes(self) -> dict[str, int]:
-        """The bytes of each array that the file holds."""
-        return {name: entry.stop - entry.start for name, entry in self._header.entries.items()}
+    def arrays(self, names: Collection[str], staging: Staging) -> Iterator[tuple[str, Array]]:
+        """Those of `names` that the file holds, checked, while other threads read the next ones."""
+        sizes = {n: e.stop - e.start for n, e in self._header.entries.items() if n in names}
+        ahead: deque[tuple[str, Future[Array]]] = deque()
+        with ThreadPoolExecutor(2) as pool:
+            # The largest come first, so that the buffers are small when the state is nearly whole.
+            for name in sorted(sizes, key=lambda name: -sizes[name]):
+                buffer = staging.buffer_for(name, sizes[name])
+                if sizes[name] < LARGE_BYTES:
+                    yield name, self._array(name, buffer)
+                    continue
+                ahead.append((name, submit(pool, self._array, name, buffer)))
+                while len(ahead) > 1 and sum(sizes[n] for n, _ in ahead) > AHEAD_BYTES:
+                    oldest, pending = ahead.popleft()
+                    yield oldest, pending.result()
+            while ahead:
+                oldest, pending = ahead.popleft()
+                yield oldest, pending.result()
 
-    def array(self, name: str, *, borrowed: bool) -> Array:
-        """One array, checked. A `borrowed` one is good until this thread asks for the next."""
-        entry = self._header.entries[name]
-        size = entry.stop - entry.start
-        data = self._buffer(size) if borrowed else np.empty(size, np.uint8)
-        self._read_into(data, entry.start)
-        self._check(name, zlib.crc32(data.data))
-        return data.view(entry.dtype).reshape(entry.shape)
-
-    def verify(self, name: str) -> None:
-        """Check one array, which need not fit in memory."""
-        entry, crc = self._header.entries[name], 0
-        for start in range(entry.start, entry.stop, streaming.BLOCK_BYTES):
-            data = self._buffer(min(streaming.BLOCK_BYTES, entry.stop - start))
-            self._read_into(data, start)
-            crc = zlib.crc32(data.data, crc)
-        self._check(name, crc)
+    def verify(self) -> None:
+        """Check every array. None needs to fit in memory."""
+        buffer = np.empty(streaming.BLOCK_BYTES, np.uint8)
+        for name, entry in self._header.entries.items():
+            crc = 0
+            for start in range(entry.start, entry.stop, buffer.size):
+                data = buffer[: entry.stop - start]
+                self._read_into(data, start)
+                crc = crc32(data.data, crc)
+            self._check(name, crc)
 
     def mapped_arrays(self) -> dict[str, Array]:
         """All arrays, unchecked."""
         return safetensors_file.mapped_arrays(self._file, self._header, writable=True)
 
-    def _buffer(self, size: int) -> Array:
-        """Fresh memory costs more than reading into it, so each thread uses its last again."""
-        buffer: Array | None = getattr(self._per_thread, "buffer", None)
-        if buffer is None or not size <= buffer.size <= max(2 * size, streaming.BLOCK_BYTES):
-            buffer = self._per_thread.buffer = np.empty(size, np.uint8)
-        return buffer[:size]
+    def _array(self, name: str, data: Array) -> Array:
+        entry = self._header.entries[name]
+        self._read_into(data, entry.start)
+        self._check(name, crc32(data.data))
+        return data.view(entry.dtype).reshape(entry.shape)
 
     def _read_into(self, data: Array, start: int) -> None:
         with self._file_lock:
@@ -195,7 +204,7 @@ def _header_crc(entries: Mapping[str, ArrayEntry], metadata: Mapping[str, str]) 
 
 
 def _crc(data: bytes | memoryview) -> str:
-    return _hex(zlib.crc32(data))
+    return _hex(crc32(data))
 
 
 def _hex(crc: int) -> str:

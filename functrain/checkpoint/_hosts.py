@@ -8,7 +8,6 @@ import contextlib
 import os
 import secrets
 import shutil
-import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from functrain._base.extras import require
+from functrain._storage.checksums import crc32
 from functrain._storage.files import make_folders, sync_folder
 from functrain.checkpoint import _format
 
@@ -100,7 +100,7 @@ def _checksums(
             with contextlib.suppress(FileNotFoundError), open(folder / files[i], "rb") as file:
                 crc = 0
                 while chunk := file.read(1 << 20):
-                    crc = zlib.crc32(chunk, crc)
+                    crc = crc32(chunk, crc)
                 sums[i] = 1, crc
                 if sync:
                     os.fsync(file.fileno())

@@ -1,5 +1,6 @@
 """One leaf: what a file records about it, and its way to the host and back."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 from jax.extend.core.primitives import convert_element_type_p
 
 from functrain._frameworks.tensors import is_tensor
-from functrain._numerics.transfer import put, sharding_of
+from functrain._numerics.transfer import sharding_of, start_put
 from functrain._storage.deferred import Deferred
 from functrain._storage.safetensors_file import CODES, Array, as_bytes
 from functrain._trees.leaves import is_array, quoted
@@ -73,13 +74,14 @@ def _describe_array(name: str, array: Any) -> StoredLeaf:
     if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
         impl = str(jax.random.key_impl(array)) if isinstance(array, jax.Array) else ""
         return StoredLeaf("key", str(array.dtype), array.shape, text=impl)
-    if _dtype(array.dtype.name) is None:
+    dtype = array.dtype.name
+    if _dtype(dtype) is None:
         raise TypeError(f"{quoted(name)} has the dtype {array.dtype}, which cannot be stored")
     if isinstance(array, np.generic):
-        return StoredLeaf("scalar", array.dtype.name, array.shape)
+        return StoredLeaf("scalar", dtype, array.shape)
     if isinstance(array, np.ndarray | Deferred):
-        return StoredLeaf("numpy", array.dtype.name, array.shape)
-    return StoredLeaf("jax", array.dtype.name, array.shape, bool(array.weak_type))
+        return StoredLeaf("numpy", dtype, array.shape)
+    return StoredLeaf("jax", dtype, array.shape, bool(array.weak_type))
 
 
 def hides_arrays(value: object, leaf: StoredLeaf) -> bool:
@@ -123,33 +125,34 @@ def stored_as(array: Any) -> tuple[np.dtype[Any], tuple[int, ...]]:
 
 def in_saved_dtype(array: Any, saved: StoredLeaf) -> Any:
     """The inverse of `stored_as`."""
-    if isinstance(array, np.ndarray) and saved.kind != "key" and array.dtype.name != saved.dtype:
+    if isinstance(array, np.ndarray) and saved.kind != "key" and array.dtype != _dtype(saved.dtype):
         return as_bytes(array).view(_dtype(saved.dtype)).reshape(saved.shape)
     return array
 
 
-def stays_on_host(saved: StoredLeaf, template: Any) -> bool:
+def _stays_on_host(saved: StoredLeaf, template: Any) -> bool:
     """Whether `restore` gives the array that it was given, and not a copy on a device."""
     if saved.kind == "key":
         return False
-    return _wanted(saved, template).kind in ("scalar", "numpy") or narrows(_dtype(saved.dtype))
-
-
-def _wanted(saved: StoredLeaf, template: Any) -> StoredLeaf:
-    return describe("", template) if is_array(template) else saved
+    if is_array(template):
+        is_numpy = isinstance(template, np.ndarray | np.generic)
+    else:
+        is_numpy = saved.kind in ("scalar", "numpy")
+    return is_numpy or narrows(_dtype(saved.dtype))
 
 
 def restore(array: Any, saved: StoredLeaf, template: Any) -> Any:
     """The leaf for stored `array`: like `template` if that is an array, else as it was saved."""
-    wanted, array = _wanted(saved, template), in_saved_dtype(array, saved)
-    if stays_on_host(saved, template):
+    array = in_saved_dtype(array, saved)
+    if _stays_on_host(saved, template):
+        wanted = describe("", template) if is_array(template) else saved
         return array[()] if wanted.kind == "scalar" else array
     if isinstance(array, np.ndarray):
         array = _put(array, template)
     if saved.kind == "key":
         return jax.random.wrap_key_data(array, impl=saved.text)
     # The saved type is the one that the unbroken run would have passed to its next step.
-    is_weak = saved.weak if saved.kind == "jax" else wanted.weak
+    is_weak = saved.weak if saved.kind == "jax" else getattr(template, "weak_type", False)
     if is_weak:
         return convert_element_type_p.bind(
             array, new_dtype=array.dtype, weak_type=True, sharding=None
@@ -166,10 +169,11 @@ def _put(array: Array, template: Any) -> jax.Array:
     sharding = sharding_of(template)
     if sharding is None and isinstance(template, jax.Array):
         with jax.default_device(next(iter(template.sharding.device_set))):
-            return put(array, None)
-    return put(array, sharding)
+            return start_put(array, None)
+    return start_put(array, sharding)
 
 
+@functools.lru_cache(maxsize=64)
 def _dtype(name: str) -> Any:
     dtype = getattr(vars(jnp).get(name), "dtype", None)
     return dtype if isinstance(dtype, np.dtype) else None

@@ -2,20 +2,20 @@
 
 import contextlib
 import textwrap
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from functrain._base.types import PyTree
-from functrain._numerics.transfer import Job, run_jobs, sharding_of
+from functrain._numerics.transfer import sharding_of
 from functrain._storage.files import StrPath, local_path
 from functrain._trees.leaves import Leaves, flatten
 from functrain.checkpoint import _counts, _hosts, _leaf, _structure
 from functrain.checkpoint._format import Reader
 from functrain.checkpoint._match import LeftOut, compare
+from functrain.checkpoint._staging import Staging
 from functrain.checkpoint._tree_checks import check_depth
 
 
@@ -108,7 +108,7 @@ def verify(path: StrPath) -> None:
     """
     path = local_path(path)
     with opened(path) as reader:
-        _verify_arrays(reader)
+        reader.verify()
         if reader.index.shards:
             _hosts.verify(path, reader.index.shards)
 
@@ -127,18 +127,10 @@ def opened(path: StrPath) -> Iterator[Reader]:
         yield Reader(file, path)
 
 
-def _for_each(sizes: Mapping[str, int], function: Callable[[str], Any]) -> dict[str, Any]:
-    return run_jobs({name: Job(size, partial(function, name)) for name, size in sizes.items()})
-
-
-def _verify_arrays(reader: Reader) -> None:
-    _for_each(reader.sizes, reader.verify)
-
-
 def _mapped(path: Path, reader: Reader) -> dict[str, Any]:
     if reader.index.shards:
         raise ValueError(f"{path} was saved by several hosts, and mmap=True needs a single file")
-    _verify_arrays(reader)
+    reader.verify()
     leaves, values = reader.index.leaves, {}
     for name, array in reader.mapped_arrays().items():
         if name in leaves and leaves[name].kind in ("jax", "numpy"):
@@ -155,13 +147,10 @@ def _read_stored(path: Path, reader: Reader, template: Leaves) -> dict[str, Any]
 def _read(path: Path, reader: Reader, templates: Mapping[str, Any]) -> dict[str, Any]:
     leaves = reader.index.leaves
     values = {name: leaves[name].value() for name in templates if not leaves[name].is_array}
-
-    def restored(name: str) -> Any:
-        is_copied = not _leaf.stays_on_host(leaves[name], templates[name])
-        return _leaf.restore(reader.array(name, borrowed=is_copied), leaves[name], templates[name])
-
-    sizes = {name: size for name, size in reader.sizes.items() if name in templates}
-    values |= _for_each(sizes, restored)
+    staging = Staging()
+    for name, array in reader.arrays(templates, staging):
+        values[name] = _leaf.restore(array, leaves[name], templates[name])
+        staging.became(name, values[name])
     if reader.index.shards:
         shardings = {name: sharding_of(template) for name, template in templates.items()}
         for name, array in _hosts.read(path, reader.index.shards, shardings).items():

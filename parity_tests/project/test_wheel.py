@@ -81,7 +81,7 @@ def test_wheel_holds_every_module_and_py_typed(site):
     assert (site / "functrain" / "py.typed").is_file()
 
 
-def test_run_time_dependencies_are_four_with_lower_bounds(site):
+def test_run_time_dependencies_are_five_with_lower_bounds(site):
     needed = requirements(installed(site))
-    assert {r.name for r in needed} == {"jax", "numpy", "optax", "safetensors"}
+    assert {r.name for r in needed} == {"jax", "numpy", "optax", "safetensors", "zlib-ng"}
     assert {bound.operator for r in needed for bound in r.specifier} == {">="}
