@@ -28,7 +28,7 @@ class Model:
     """A run with `count` tensors, saved with its parameters in groups of several kinds."""
 
     def __init__(self, count: int, folder: Path) -> None:
-        self.shapes = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
         for layer in range(count // LEAVES_PER_LAYER):
             for part in range(LEAVES_PER_LAYER // 2):
                 self.shapes[f"layers.{layer}.fc{part}.weight"] = (3, 2)

@@ -211,8 +211,8 @@ def flatten(tree: PyTree) -> Leaves:
     for path, node in pairs:
         name = path_name(path)
         if name in paths:
-            places = f"{jax.tree_util.keystr(paths[name])} and {jax.tree_util.keystr(path)}"
-            raise ValueError(f"two leaves have the name {name!r}: {places}. Rename one of them.")
+            both = f"{jax.tree_util.keystr(paths[name])} and {jax.tree_util.keystr(path)}"
+            raise ValueError(f"two leaves have the name {name!r}: {both}. Rename one of them.")
         paths[name] = path
         nodes.append(node)
         leaf = unbox(node)
