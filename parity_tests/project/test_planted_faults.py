@@ -10,6 +10,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from functrain import optim, schedules
+from functrain._numerics import elementary
 from parity_tests.helpers.bounds import BOUNDS, NOT_APPLICABLE
 from parity_tests.helpers.harness import ParityError
 from parity_tests.helpers.optimizer_runs import inputs, run_ours, run_torch, stepper
@@ -187,8 +188,11 @@ def test_the_loss_s_bound_catches(device, changes):
         stepper(optimizer)(None)
         theirs.append(device.fetch_torch({"loss": loss}))
 
+    @jax.value_and_grad
+    def loss_and_grads(params):
+        return elementary.log1p(elementary.exp(params["w"])).mean()  # softplus, exact on a TPU too
+
     def compare_losses(opt):
-        loss_and_grads = jax.value_and_grad(lambda params: jax.nn.softplus(params["w"]).mean())
         params, step, ours = device.put(start), jax.jit(opt.step), []
         state = opt.init(params)
         for _ in theirs:

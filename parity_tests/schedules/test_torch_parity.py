@@ -111,6 +111,8 @@ CASES = [
 
 @pytest.mark.parametrize("case", CASES, ids=[f"{i}-{case[0]}" for i, case in enumerate(CASES)])
 def test_every_step(device, case):
+    if case[0] == "sequential_lr" and case[1][1] == [0] and torch.__version__ < "2.13":
+        pytest.skip("an older SequentialLR misses a milestone at step 0")
     schedule = ours(*case)
     expected = torch_rates(theirs(torch_optimizer(LR), *case), STEPS)
     assert_same_rates(device, our_rates(device, schedule, range(STEPS)), expected)
@@ -139,7 +141,8 @@ def test_steps_that_float32_cannot_hold(device, case):
         scheduler.optimizer.step()
         scheduler.step(int(step))
         expected.append(scheduler.get_last_lr()[0])
-    assert_same_rates(device, our_rates(device, ours(*case), steps), np.array(expected), LR)
+    peak = max(LR, *expected)  # the cycles rise above LR
+    assert_same_rates(device, our_rates(device, ours(*case), steps), np.array(expected), peak)
 
 
 def test_every_class_is_there_with_torch_s_defaults():
