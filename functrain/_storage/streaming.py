@@ -1,5 +1,6 @@
 """An array's bytes a block at a time, from a device, a mapped file or anywhere else."""
 
+import gc
 from collections.abc import Iterator
 from typing import TypeAlias
 
@@ -23,6 +24,8 @@ def to_host(array: AnyArray) -> HostArray:
         if array.size == 0:
             return np.empty(array.shape, array.dtype)
         if {device.platform for device in array.devices()} != {"cpu"} or len(array.devices()) > 1:
+            # JAX lets go of earlier copies only when the collector runs, however briefly.
+            gc.collect(0)
             # An array keeps its host copy for as long as it lives, so ask a short-lived twin.
             shards = [shard.data for shard in array.addressable_shards]
             array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
