@@ -23,12 +23,13 @@ from parity_tests.tools import report
 # The most telling first. At the default width, an H100 spends much of an update on dispatch.
 BENCHMARKS = (
     "update --processes 0",
-    "update --processes 0 --dtypes bfloat16 --width 2048",
+    "update --processes 0 --dtypes bfloat16 --width 1536",
     "training_step",
     "update --processes 1 --dtypes bfloat16",
     "plain_steps",
     "scaling",
 )
+NEEDS = {"training_step": "flax"}
 PARITY_SHARE = 0.6  # of the time. The benchmarks get the rest, and the device to themselves.
 SECONDS_TO_STOP = 10  # for pytest to print its failures
 JAX_PLATFORMS = {"cpu": "cpu", "gpu": "cuda", "tpu": "tpu"}
@@ -111,6 +112,8 @@ def run_benchmarks(options, deadline):
         _append(log, f"\n## {command}\n\n")
         if deadline - time.monotonic() < 2 * SECONDS_TO_STOP:
             outcome = "Skipped: no time was left."
+        elif command in NEEDS and importlib.util.find_spec(NEEDS[command]) is None:
+            outcome = f"Skipped: {NEEDS[command]} is not installed."
         else:
             print(f"Benchmark {command}")
             status = run(["-m", *f"benchmarks.{command}".split()], variables, log, deadline)
@@ -156,7 +159,7 @@ def main(arguments=None):
     start, options = time.monotonic(), parse(arguments)
     seconds = 60 * options.minutes
     sys.stdout.reconfigure(line_buffering=True)
-    # So that `run` stops its processes, and they do not inherit a background job's deafness.
+    # So that `run` stops its processes, which would inherit a background job's ignored SIGINT.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: sys.exit(f"Stopped. The results are in {options.out}"))
     if options.rehearse:

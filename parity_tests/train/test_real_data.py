@@ -24,10 +24,11 @@ OPTIMIZERS = {
 
 
 def loss_fn(params, batch):
+    """GELU and cross entropy by hand, since a TPU's default `erfc` and `log` are too coarse."""
     images, labels = batch
-    hidden = jax.nn.gelu(images @ params["0.weight"].T + params["0.bias"], approximate=False)
+    x = images @ params["0.weight"].T + params["0.bias"]
+    hidden = x * (1 + jax.lax.erf(x * 0.5**0.5)) / 2
     logits = hidden @ params["2.weight"].T + params["2.bias"]
-    # Cross entropy by hand, since a TPU's default logarithm has only four digits.
     shifted = logits - jax.lax.stop_gradient(logits.max(1, keepdims=True))
     log_totals = elementary.log(elementary.exp(shifted).sum(1))
     return (log_totals - shifted[np.arange(BATCH), labels]).mean()
