@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from functrain._base.types import Arrays
+from functrain._mapping.layouts import SAME, torch_shape
 from functrain._mapping.packing import Packing
 from functrain._mapping.slot_packing import slot_from_torch, slot_to_torch
 from functrain._stages.rule import Options, Rule, Updated
@@ -31,7 +33,14 @@ def apply_rule(
     options: Options,
     step: jax.Array,
 ) -> Held:
+    axes = None
+    if rule.any_axis_order and packing is not None:
+        packing, axes = _without_transposing(packing)
+
     def update(old: Held, grads: list[jax.Array], options: Options, step: jax.Array) -> Held:
+        if axes is not None:
+            options = Options(**vars(options), axes=axes)
+
         def update_tensor(param: jax.Array, grad: jax.Array, slots: Arrays) -> Updated:
             assert rule.update is not None
             result = rule.update(param, grad, dict(slots), options, step)
@@ -47,6 +56,16 @@ def apply_rule(
     if is_rearranged and jax.typeof(old.params[0]).sharding.mesh.explicit_axes:
         return _with_free_sharding(update, old, grads, options, step)
     return update(old, grads, options, step)
+
+
+def _without_transposing(packing: Packing) -> tuple[Packing, tuple[int, ...]]:
+    """A packing that leaves the axes in place if it can, and where torch's axes then are."""
+    rank = len(packing.joined_shape())
+    if not replace(packing, stack=()).only_moves_axes:
+        return packing, tuple(range(rank))
+    sizes = tuple(range(1, rank + 1))  # each axis is known by its size
+    axes = tuple(size - 1 for size in torch_shape(packing.layouts[0], sizes))
+    return replace(packing, layouts=(SAME,)), axes
 
 
 def _over_layers(function: Callable[..., Held], depth: int) -> Callable[..., Held]:

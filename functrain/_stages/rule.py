@@ -51,6 +51,7 @@ class Rule:
     """A NamedTuple with `count`, `step` and one field for each slot."""
     precompute: Precompute | None = None
     whole_tensor: bool = False
+    any_axis_order: bool = False
     sparse_rows: bool = False
     mapping: ParsedMapping | None = None
     needs_grad_norm: bool = False

@@ -28,6 +28,7 @@ def from_rule(
     precompute: Precompute | None = None,
     whole_tensor: bool = False,
     mapping: NameMapping | None = None,
+    any_axis_order: bool = False,
     sparse_rows: bool = False,
     needs_grad_norm: bool = False,
     shared_step: bool = False,
@@ -56,6 +57,9 @@ def from_rule(
         mapping: With `whole_tensor`, the model's mapping, as for `interop.export_weights`. The
             rule then sees each of torch's tensors by itself, also where leaves are stacked, joined
             or split, or have an axis for the heads.
+        any_axis_order: With `whole_tensor`, let a kernel keep its own order of axes, which is
+            faster. So do its slots of as many axes. `options.axes[i]` tells where torch's axis `i`
+            is. A rule that only takes norms need not read that.
         sparse_rows: Keep the result only in the rows that the gradient touches; see `sparse_adam`.
         needs_grad_norm: Give `update` the 2-norm of all gradients as `options.grad_norm`. As with
             torch's `param_groups`, it covers all of `optim.groups` whose rule has this `name`.
@@ -81,8 +85,9 @@ def from_rule(
         raise ValueError(f"no_decay needs an option called weight_decay, and {name} has none")
     if mapping is not None and (sparse_rows or not whole_tensor):
         raise ValueError("mapping is for a rule with whole_tensor=True and without sparse_rows")
-    if needs_grad_norm and "grad_norm" in options:
-        raise ValueError("with needs_grad_norm, no option can be called grad_norm")
+    for given, is_given in (("grad_norm", needs_grad_norm), ("axes", any_axis_order)):
+        if is_given and given in options:
+            raise ValueError(f"no option of {name} can be called {given}: the rule is given that")
     parsed = None if mapping is None else ParsedMapping(mapping)
     slot_table = _checked_slots(slots)
     state_type = own_named_tuple(state_name or _class_name(name), (*_COUNTERS, *slot_table))
@@ -94,6 +99,7 @@ def from_rule(
         state_type,
         precompute=precompute,
         whole_tensor=whole_tensor,
+        any_axis_order=any_axis_order,
         sparse_rows=sparse_rows,
         mapping=parsed,
         needs_grad_norm=needs_grad_norm,

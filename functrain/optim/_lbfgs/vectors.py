@@ -7,11 +7,13 @@ import jax.numpy as jnp
 
 from functrain._base.types import Arrays, Scalar
 from functrain._numerics.norms import global_norm
+from functrain._xla import cpu
 
 
 def dot(a: Arrays, b: Arrays) -> jax.Array:
     # Not a matrix product, which an accelerator would round to half precision.
-    return jnp.sum(jnp.stack([jnp.sum(a[name] * b[name]) for name in a]))
+    sums = cpu.sums(lambda product: product, {name: a[name] * b[name] for name in a})
+    return jnp.sum(jnp.stack(list(sums.values())))
 
 
 def times(vector: Arrays, factor: Scalar) -> Arrays:

@@ -58,9 +58,10 @@ def _update(
         variance = lerp(state["variance"], squares, options.blend)
         state = {"variance": variance}
     else:
-        rows = lerp(state["row_var"], squares.mean(-1, keepdims=True), options.blend)
-        columns = lerp(state["col_var"], squares.mean(-2, keepdims=True), options.blend)
-        variance = rows * columns / jnp.maximum(rows.mean(-2, keepdims=True), least_root)
+        down, across = options.axes[-2:]
+        rows = lerp(state["row_var"], squares.mean(across, keepdims=True), options.blend)
+        columns = lerp(state["col_var"], squares.mean(down, keepdims=True), options.blend)
+        variance = rows * columns / jnp.maximum(rows.mean(down, keepdims=True), least_root)
         state = {"row_var": rows, "col_var": columns}
     # The bound is on the root: its square could be subnormal, and would be flushed to zero.
     direction = grad / jnp.maximum(jnp.sqrt(variance), least_root)
@@ -117,6 +118,7 @@ def adafactor(
         precompute=_precompute,
         whole_tensor=True,
         mapping=mapping,
+        any_axis_order=True,
         lr=lr,
         beta2_decay=checks.number("beta2_decay", beta2_decay, at_most=0),
         d=checks.number("d", d, at_least=1, finite=False),

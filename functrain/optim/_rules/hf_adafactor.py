@@ -46,11 +46,11 @@ def _update(
         new_state["exp_avg_sq"] = averaged("exp_avg_sq", squares)
         direction = grad / jnp.sqrt(new_state["exp_avg_sq"])
     else:
-        rows = averaged("exp_avg_sq_row", squares.mean(-1))
-        columns = averaged("exp_avg_sq_col", squares.mean(-2))
+        rows = averaged("exp_avg_sq_row", _mean(squares, -1, options.axes))
+        columns = averaged("exp_avg_sq_col", _mean(squares, -2, options.axes))
         new_state |= {"exp_avg_sq_row": rows, "exp_avg_sq_col": columns}
-        row_factors = 1 / jnp.sqrt(rows / rows.mean(-1, keepdims=True))
-        direction = row_factors[..., None] * (1 / jnp.sqrt(columns))[..., None, :] * grad
+        row_factors = _spread(1 / jnp.sqrt(rows / rows.mean(-1, keepdims=True)), -1, options.axes)
+        direction = row_factors * _spread(1 / jnp.sqrt(columns), -2, options.axes) * grad
 
     rate = options.rate
     if options.scale_parameter:
@@ -62,6 +62,16 @@ def _update(
     if not is_zero(options.weight_decay):
         param = param - options.weight_decay * rate * param
     return param - change, new_state
+
+
+def _mean(x: jax.Array, axis: int, axes: Shape) -> jax.Array:
+    """The mean over torch's `axis`, with the other axes in torch's order."""
+    return x.mean(axes[axis], keepdims=True).transpose(axes).squeeze(axis)
+
+
+def _spread(mean: jax.Array, axis: int, axes: Shape) -> jax.Array:
+    """What has the shape of `_mean`'s result, in one that broadcasts against the weight."""
+    return jnp.moveaxis(jnp.expand_dims(mean, axis), tuple(range(len(axes))), axes)
 
 
 def _rms(x: jax.Array) -> jax.Array:
@@ -124,6 +134,7 @@ def hf_adafactor(
         precompute=_precompute,
         whole_tensor=True,
         mapping=mapping,
+        any_axis_order=True,
         lr=lr,
         eps=(checks.number("eps[0]", least_square), checks.number("eps[1]", least_size)),
         clip_threshold=checks.number("clip_threshold", clip_threshold, above=0, finite=False),

@@ -102,6 +102,7 @@ def lamb(
         precompute=_precompute,
         whole_tensor=True,
         mapping=mapping,
+        any_axis_order=True,
         needs_grad_norm=max_grad_norm is not None,
         shared_step=True,
         lr=lr,

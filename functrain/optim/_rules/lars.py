@@ -72,6 +72,7 @@ def lars(
         precompute=dampened_gain,
         whole_tensor=True,
         mapping=mapping,
+        any_axis_order=True,
         lr=lr,
         momentum=check_momentum(momentum),
         dampening=check_dampening(lr, momentum, dampening, nesterov),

@@ -61,6 +61,7 @@ def lion(
         no_decay=no_decay,
         whole_tensor=caution,
         mapping=mapping if caution else None,
+        any_axis_order=True,
         lr=lr,
         betas=check_betas(betas),
         weight_decay=weight_decay,

@@ -91,6 +91,7 @@ def rmsprop_tf(
         no_decay=no_decay,
         whole_tensor=caution,
         mapping=mapping if caution else None,
+        any_axis_order=True,
         state_name="RMSpropTFState",
         lr=lr,
         alpha=checks.number("alpha", alpha, at_least=0),
