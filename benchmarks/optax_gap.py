@@ -6,6 +6,9 @@ Every side takes the same float32 gradients for 200 steps. A figure is the large
 step, as a share of the farthest that torch's leaf travelled, for the worst leaf.
 """
 
+import importlib.util
+import sys
+import types
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -97,6 +100,38 @@ def cases() -> Iterator[Case]:
         optim.sgd(schedules.one_cycle_lr(0.1, STEPS), momentum=0.9),
         optax.sgd(optax.cosine_onecycle_schedule(STEPS, 0.1), momentum=0.9),
         scheduler=partial(t.lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=STEPS),
+    )
+    if importlib.util.find_spec("timm") and importlib.util.find_spec("transformers"):
+        yield from other_libraries()
+
+
+def other_libraries() -> Iterator[Case]:
+    # Both import torchvision, whose usual build fails in this module beside a torch without CUDA.
+    sys.modules.setdefault("torchvision._meta_registrations", types.ModuleType("unused"))
+    timm = importlib.import_module("timm.optim")
+    yield Case("timm's Lion", timm.Lion, optim.lion(), optax.lion(1e-4, weight_decay=0.0))
+    lamb = optax.lamb(1e-3, weight_decay=0.01)
+    clipped_lamb = optax.chain(optax.clip_by_global_norm(1.0), lamb)
+    yield Case("timm's Lamb", timm.Lamb, optim.lamb(), lamb, clipped_lamb)
+    yield Case(
+        "timm's Lars, momentum 0.9, decay 0.1",
+        partial(timm.Lars, momentum=0.9, weight_decay=0.1),
+        optim.lars(momentum=0.9, weight_decay=0.1),
+        optax.lars(1.0, weight_decay=0.1, eps=1e-8),
+    )
+    yield Case(
+        "timm's RMSpropTF",
+        timm.RMSpropTF,
+        optim.rmsprop_tf(),
+        optax.rmsprop(0.01, eps=1e-10),
+        optax.rmsprop(0.01, eps=1e-10, initial_scale=1.0),
+    )
+    yield Case(
+        "transformers' Adafactor",
+        importlib.import_module("transformers.optimization").Adafactor,
+        optim.hf_adafactor(),
+        optax.adafactor(0.01),
+        optax.adafactor(0.01, min_dim_size_to_factor=1),
     )
 
 
