@@ -17,6 +17,7 @@ from parity_tests.helpers import rehearsal
 from parity_tests.helpers.bounds import PLATFORMS
 from parity_tests.helpers.harness import AbsentPlatformError, Device
 from parity_tests.helpers.order import most_telling_first
+from parity_tests.helpers.rule_cases import OF_OTHER_LIBRARIES
 from parity_tests.tools.report import Recorder
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -66,6 +67,13 @@ PARTLY_SLOW = {
     "test_generated::test_rule": SOME_OPTIMIZERS,
     "test_parity::test_options": FLOAT64,
     "test_wrapper_parity::test_wrappers": FLOAT64,
+}
+# The rules of timm and transformers take only these tests in `make test`.
+QUICK_FOR_EVERY_RULE = {
+    "test_design_rules::test_dtypes_never_change_and_state_is_wide",
+    "test_lowered::test_lowers",
+    "test_parity::test_every_numerical_option_has_torch_s_name_and_default",
+    "test_parity::test_options",
 }
 # These always get XLA's usual machine code, as do the files in SLOW, doctests, and the tests
 # with the `device` fixture.
@@ -153,9 +161,12 @@ def pytest_collection():
 
 def is_slow(item):
     test = f"{item.path.stem}::{item.name.partition('[')[0]}"
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if str(parameters.get("name")) in OF_OTHER_LIBRARIES and test not in QUICK_FOR_EVERY_RULE:
+        return True
     if test in PARTLY_SLOW:
         parameter, quick_values = PARTLY_SLOW[test]
-        return item.callspec.params[parameter] not in quick_values
+        return parameters[parameter] not in quick_values
     return item.path.stem in SLOW
 
 

@@ -3,7 +3,7 @@
 import optax
 
 from functrain import optim, schedules
-from parity_tests.helpers.rule_cases import ROWS
+from parity_tests.helpers.rule_cases import OF_OTHER_LIBRARIES, ROWS
 
 RATE = schedules.warmup_cosine(0.05, 2, 20)
 
@@ -36,3 +36,6 @@ OPTIMIZERS = {
     "every wrapper": lambda lr=RATE: in_every_wrapper(optim.adamw(lr)),
     "plain optax": lambda lr=RATE: in_every_wrapper(optax.adamw(lr)),
 }
+
+# For what the driver does alike for every rule. Each further rule would only cost compile time.
+ENOUGH_FOR_THE_DRIVER = [name for name in OPTIMIZERS if name not in OF_OTHER_LIBRARIES - {"lamb"}]

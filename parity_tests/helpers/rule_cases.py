@@ -247,3 +247,7 @@ ROWS = {
         cases=[{"betas": (0.5, 0.9), "eps": 1e-3}],
     ),
 }
+
+OF_OTHER_LIBRARIES = {
+    name for name, row in ROWS.items() if row.original.startswith(("timm.", "transformers."))
+}

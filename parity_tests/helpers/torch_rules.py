@@ -1,6 +1,7 @@
 """Each rule's counterpart in PyTorch, and what a comparison with it must allow for."""
 
 from collections.abc import Mapping
+from importlib.util import find_spec
 
 import pytest
 
@@ -23,6 +24,7 @@ class _Originals(Mapping):
 
 
 TORCH = _Originals()
+INSTALLED = [name for name, row in ROWS.items() if find_spec(row.original.partition(".")[0])]
 WITHOUT_DECAY = [name for name, row in ROWS.items() if "weight_decay" not in row.ranges]
 
 

@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 
 from functrain import optim, tree
 from parity_tests.helpers.harness import gradient_stream, random_weights
-from parity_tests.helpers.optimizers import OPTIMIZERS, RULES
+from parity_tests.helpers.optimizers import ENOUGH_FOR_THE_DRIVER, OPTIMIZERS, RULES, WRAPPERS
 
 SHAPES = {"w": (8, 4), "b": (8, 2)}
 every_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
@@ -107,7 +107,7 @@ def test_dtypes_never_change_and_state_is_wide(name, leaf_dtype, x64):
     assert floats == {"float64" if leaf_dtype == jnp.float64 else "float32"}
 
 
-@every_optimizer
+@pytest.mark.parametrize("name", ENOUGH_FOR_THE_DRIVER)
 @pytest.mark.parametrize("leaf_dtype", [jnp.bfloat16, jnp.float32])
 def test_update_makes_the_same_step(name, leaf_dtype):
     opt, step = compiled(name)
@@ -140,7 +140,7 @@ def test_state_follows_its_parameter_and_is_compiled_once(name, axis_type):
         assert before.sharding.is_equivalent_to(after.sharding, before.ndim)
 
 
-@pytest.mark.parametrize("name", [*RULES, "every wrapper", "plain optax"])
+@pytest.mark.parametrize("name", [name for name in ENOUGH_FOR_THE_DRIVER if name not in WRAPPERS])
 @given(pattern=st.lists(st.tuples(st.booleans(), st.booleans()), min_size=1, max_size=6))
 def test_inactive_is_the_same_as_none_whatever_the_gradient_holds(name, pattern):
     opt, step = compiled(name)

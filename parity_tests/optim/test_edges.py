@@ -9,7 +9,7 @@ import optax
 import pytest
 
 from functrain import gradients, make_trainer, optim, precision
-from parity_tests.helpers.optimizers import OPTIMIZERS, WRAPPERS
+from parity_tests.helpers.optimizers import ENOUGH_FOR_THE_DRIVER, OPTIMIZERS, WRAPPERS
 
 PARAMS = {"w": np.ones((2, 2), np.float32), "b": np.ones((2, 2), np.float32)}
 INSIDE_OPTAX = {
@@ -84,7 +84,7 @@ def test_compilations_are_counted():
     assert events
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", ENOUGH_FOR_THE_DRIVER)
 def test_a_loop_without_jit_stops_compiling(name):
     trainer = make_trainer(
         lambda params, x, key: (x @ params["w"] @ params["b"]).sum() * jax.random.uniform(key),

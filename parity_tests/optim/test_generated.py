@@ -20,7 +20,7 @@ from parity_tests.helpers.generated import IS_DEEP, effort
 from parity_tests.helpers.harness import ParityError, random_weights
 from parity_tests.helpers.optimizer_arguments import options_of
 from parity_tests.helpers.rule_cases import ROWS
-from parity_tests.helpers.torch_rules import TORCH
+from parity_tests.helpers.torch_rules import INSTALLED, TORCH
 from parity_tests.helpers.wrapper_stacks import Rule, rules, stacks
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
@@ -210,7 +210,7 @@ def test_rule(device, dtype, name, data):
 
 @st.composite
 def wrapped_rules(draw):
-    name = draw(st.sampled_from(list(TORCH)))
+    name = draw(st.sampled_from(INSTALLED))
     stack = draw(stacks(name, set(LEAVES), depth=draw(st.sampled_from([3, 2, 4, 1, 5]))))
     return name, stack, draw(problems(name, NOT_FINITE * 2))
 

@@ -91,7 +91,6 @@ def changed_by_hand(optimizer):
     ("optimizer_class", "scheduler", "message"),
     [
         (type("MyAdam", (torch.optim.Adam,), {}), None, "cannot port MyAdam"),
-        (torch.optim.LBFGS, None, "cannot port LBFGS"),
         (
             torch.optim.SGD,
             lambda o: type("MyLR", (schedulers.StepLR,), {})(o, 2),

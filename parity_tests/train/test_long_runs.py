@@ -9,7 +9,7 @@ import pytest
 
 from functrain import checkpoint, gradients, make_trainer, optim, precision
 from functrain.precision import DynamicScale, LogScale, StaticScale
-from parity_tests.helpers.optimizers import OPTIMIZERS
+from parity_tests.helpers.optimizers import ENOUGH_FOR_THE_DRIVER, OPTIMIZERS
 
 LIMIT = 2**31 - 1
 SCALES = {
@@ -86,7 +86,7 @@ def test_a_growth_interval_that_means_never():
     assert float(DynamicScale(8.0, growth_interval=10**12).update(True).value) == 8
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", ENOUGH_FOR_THE_DRIVER)
 def test_counters_stop_at_their_limit(name):
     trainer = make_trainer(None, OPTIMIZERS[name](0.01), ema_decay=0.9)
     params = {"w": jnp.ones((2, 2)), "b": jnp.ones((2, 2))}
