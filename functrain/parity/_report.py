@@ -4,7 +4,11 @@ import html
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from functrain._base.extras import require
+
+_LEAST, _MOST = 1e-6, 1e9  # the ends of the picture's axis
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,19 +67,21 @@ class Report:
     def plot(self, ax: Any = None) -> Any:
         """Draw each quantity's error against the step, and return the axes.
 
+        An error above 1e9 tolerances, or one that is NaN, is drawn at 1e9.
+
         Args:
             ax: The matplotlib axes to draw on. By default, those of a new figure.
         """
         ax = ax or require("matplotlib.pyplot", "plot").subplots(layout="constrained")[1]
         for quantity, errors in self.errors.items():
-            shown = [min(max(error, 1e-6), 1e9) for error in errors.values()]
+            shown = np.nan_to_num(np.clip(list(errors.values()), _LEAST, _MOST), nan=_MOST)
             ax.plot(list(errors), shown, marker=".", label=quantity)
         ax.axhline(1, color="black", linewidth=0.8, label="tolerance")
-        if not self.ok:
+        if self.step is not None:
             ax.axvline(self.step, color="grey", linestyle=":", label="first difference")
         ax.set(yscale="log", xlabel="step", ylabel="error / tolerance")
         ax.xaxis.get_major_locator().set_params(integer=True)
-        ax.legend()
+        ax.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
         return ax
 
     def __bool__(self) -> bool:

@@ -340,6 +340,8 @@ def test_the_report_reads_well(trace_of):
         report.assert_ok()
     ax = report.plot(pytest.importorskip("matplotlib.figure").Figure().subplots())
     assert min(ax.lines[0].get_ydata()) > 1
+    ax = parity.Report(steps=1, errors={"loss": {0: float("nan")}}).plot(ax)
+    assert ax.lines[-2].get_ydata().tolist() == [1e9]
 
 
 def test_two_optax_loops_whose_optimizers_are_unknown(tmp_path):

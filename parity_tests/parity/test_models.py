@@ -100,8 +100,20 @@ def test_the_table_the_notebook_form_and_the_plot(wrong_gelu):
     assert "<b>The models part in &#x27;act&#x27; (GELU).</b>" in wrong_gelu._repr_html_()
     figure = pytest.importorskip("matplotlib.figure").Figure()
     lines = {own.get_label(): own for own in wrong_gelu.plot(figure.subplots()).lines}
-    assert lines["values that JAX lacks"].get_ydata()[0] == wrong_gelu.error_after
+    assert lines["values that differ"].get_ydata()[0] == wrong_gelu.error_after
     assert lines["first difference: act"].get_xdata()[0] == 2
+
+
+def test_the_plot_keeps_names_as_text_and_shows_what_has_no_error(wrong_gelu):
+    figure = pytest.importorskip("matplotlib.figure").Figure()
+    first, a, act, b = wrong_gelu.layers
+    name = r"$\frac$"
+    layers = first, a._replace(error=None), act._replace(name=name), b._replace(error=np.nan)
+    ax = dataclasses.replace(wrong_gelu, name=name, layers=layers).plot(figure.subplots())
+    figure.draw_without_rendering()
+    assert name in [label.get_text() for label in ax.get_xticklabels()]
+    lines = {own.get_label(): own for own in ax.lines}
+    assert list(lines["no JAX value is near"].get_xdata()) == [1, 3]
 
 
 def test_agreement_says_what_was_compared_and_what_could_have_been_seen():

@@ -1,16 +1,15 @@
 """What a comparison of two models found."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from functrain._base.extras import require
 from functrain._base.tables import aligned
+from functrain.parity._models.picture import draw
 from functrain.parity._models.source_lines import Line
 from functrain.parity._report import Report
 
 _ROWS_BEFORE, _ROWS_AFTER, _MOST_ROWS = 6, 3, 24
-_MOST_LABELS = 24
 
 
 class Layer(NamedTuple):
@@ -78,34 +77,7 @@ class ModelReport(Report):
         if ax is None:
             pyplot = require("matplotlib.pyplot", "plot")
             ax = pyplot.subplots(figsize=(8, 4.8), layout="constrained")[1]
-        depths = range(len(self.layers))
-        tolerances = [layer.tolerance or math.nan for layer in self.layers]
-        lowest = min((layer.error for layer in self.layers if layer.error), default=1e-8) / 2
-        ax.plot(depths, tolerances, color="black", linewidth=0.8, label="tolerance")
-
-        def draw(errors: dict[int, float | None], label: str, **style: Any) -> None:
-            shown = {
-                at: min(max(own, lowest), 1e3) for at, own in errors.items() if own is not None
-            }
-            if shown:
-                ax.plot(list(shown), list(shown.values()), label=label, **style)
-
-        layers = dict(enumerate(self.layers))
-        agreeing = {at: own.error for at, own in layers.items() if own.agrees}
-        others = {at: own.error for at, own in layers.items() if not own.agrees}
-        draw(agreeing, "values that agree", color="C0", marker=".", linestyle="")
-        draw(others, "values that JAX lacks", color="C3", marker=".", linestyle="")
-        gradients = {at: own.gradient_error for at, own in layers.items()}
-        draw(gradients, "gradients", color="C2", marker="x", markersize=4, linestyle="")
-        if self.first is not None:
-            label = f"first difference: {self.name or self.layers[self.first].value}"
-            ax.axvline(self.first, color="grey", linestyle=":", label=label)
-
-        ticks = depths[:: math.ceil(len(depths) / _MOST_LABELS) or 1]
-        names = [self.layers[at].name or self.layers[at].value for at in ticks]
-        ax.set_xticks(ticks, names, rotation=60, ha="right", rotation_mode="anchor", size="x-small")
-        ax.set(yscale="log", xlabel="torch's modules, in order", ylabel="relative error")
-        ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
+        draw(self, ax)
         return ax
 
     def _verdict(self) -> list[str]:
