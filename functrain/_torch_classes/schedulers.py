@@ -335,7 +335,7 @@ _TABLE = (
         Expression(
             schedules.cosine_annealing_warm_restarts,
             LR,
-            T_0=Steps("T_0", 1 / 7),
+            T_0=Steps("T_0", 0.15),
             T_mult=Count("T_mult", 2, 1, 4),
             eta_min=_ETA_MIN,
         ),

@@ -108,7 +108,8 @@ def ema_memory(decays: ArrayLike | Sequence[float], *, ax: "Axes | None" = None)
         ax = new_axes()
     updates = np.geomspace(1, 10 / (1 - float(listed.max())), 400)
     for decay in listed:
-        label = f"decay {decay!s}: half in {max(math.log(0.5) / math.log(decay), 1):,.0f} updates"
+        half = max(round(math.log(0.5) / math.log(decay)), 1)
+        label = f"decay {decay!s}: half in {half:,} update{'s' * (half != 1)}"
         ax.plot(updates, -np.expm1(updates * math.log(decay)), label=label)
     ax.set(xscale="log", xlabel="last n updates", ylabel="share of the average")
     draw_legend(ax)

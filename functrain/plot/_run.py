@@ -85,6 +85,7 @@ def _draw_curve(ax: "Axes", label: str, values: HostArray) -> None:
         return
     marked = _steps_to_mark(~is_finite)
     count, first = np.count_nonzero(~is_finite), np.argmin(is_finite)
+    ax.set_ymargin(0.15)  # room for the crosses
     ax.update_datalim([(0, 1), (len(values) - 1, 1)], updatey=False)
     ax.plot(
         marked,

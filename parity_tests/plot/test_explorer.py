@@ -72,7 +72,7 @@ def test_a_pin_keeps_its_curve_and_its_code_which_cannot_be_edited(user):
     np.testing.assert_array_equal(user.curves["pin 1"][1], rates)
     assert not any("schedules." in box.value for box in user.all("Text") + user.all("Textarea"))
     user.set("gamma", "x")
-    assert list(user.curves) == ["pin 1"]
+    assert (list(user.curves), user.code) == (["pin 1"], [f"# pin 1\n{code}"])
     user.click("Clear pins")
     assert user.curves == {}
 
@@ -153,6 +153,15 @@ def test_a_run_in_epochs(user):
     user.set("milestones", "")
     user.set("scheduler.step()", "every step")
     assert user.code == ["schedules.multi_step_lr(0.001, milestones=[225225, 337838], gamma=0.3)"]
+
+
+def test_the_rate_of_a_given_schedule_is_the_optimizer_s():
+    schedule = schedules.from_timm("cosine", 1e-3, t_initial=30, warmup_t=3)
+    assert User(schedule=schedule, total_steps=30).control("lr").value == "0.001"
+
+
+def test_steps_per_epoch_starts_it_in_epochs():
+    assert User(steps_per_epoch=5005).control("epochs").value == "100"
 
 
 def test_what_a_picture_cannot_show_is_said(user):

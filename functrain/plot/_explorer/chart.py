@@ -19,6 +19,7 @@ _LAYOUT = {
     "height": 400,
     "margin": {"l": 75, "r": 20, "t": 30, "b": 80},
     "hovermode": "x unified",
+    "hoverlabel": {"bgcolor": "rgba(255, 255, 255, 0.8)"},
     "showlegend": True,
     "legend": {"orientation": "h", "y": -0.16, "yanchor": "top"},
     # The last button would upload the picture to plotly's site.

@@ -21,11 +21,11 @@ def widgets() -> Any:
     return require("ipywidgets", "explorer")
 
 
-def control(kind: str, name: str, on_change: OnChange, width: int = 245, **options: Any) -> Widget:
+def control(kind: str, name: str, on_change: OnChange, width: int = 250, **options: Any) -> Widget:
     """A labelled widget of ipywidgets' class `kind`."""
     if kind == "Text":
         options["continuous_update"] = False  # 6e5 must not be read as 6 on the way
-    style, layout = {"description_width": "125px"}, {"width": f"{width}px"}
+    style, layout = {"description_width": "135px"}, {"width": f"{width}px"}
     made = getattr(widgets(), kind)(description=name, style=style, layout=layout, **options)
     made.observe(lambda _: on_change(), "value")
     return made
@@ -118,7 +118,7 @@ class ArgumentControl:
         if isinstance(argument, Choice):
             self.box = control("Dropdown", argument.name, on_change, options=argument.options)
         elif isinstance(argument, Milestones):
-            self.box = control("Text", argument.name, on_change, width=365)
+            self.box = control("Text", argument.name, on_change, width=374)
         else:
             self.box = control("Text", argument.name, on_change)
             self._slider = widgets().IntSlider(

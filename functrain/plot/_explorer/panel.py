@@ -31,6 +31,7 @@ from functrain.plot._explorer.controls import (
 from functrain.plot._explorer.start import Checkpoint, Start, Written, from_checkpoint, peak_of
 
 _OWN = "your run"
+_EPOCHS = 100
 _WARMUPS = ("warmup_steps", "num_warmup_steps", "warmup_t")
 _TORCH_STEPS = 100_000  # torch takes them one by one, in about a second
 _LONGEST_TABLE = 5_000_000
@@ -57,7 +58,8 @@ def explorer(
             schedule, length and rate, and marks the step at which it stands.
         lr: The rate to start with.
         total_steps: The number of updates to start with.
-        steps_per_epoch: How many updates make an epoch. With it, the panel counts in epochs.
+        steps_per_epoch: How many updates make an epoch. With it, the panel counts in epochs, if
+            the run is a whole number of them.
         schedule: Your run's schedule, if there is no checkpoint or the file does not hold it.
 
     >>> explorer(lr=3e-4, total_steps=600_000)  # doctest: +SKIP
@@ -68,10 +70,12 @@ def explorer(
         start = from_checkpoint(checkpoint, steps_per_epoch, needs_length=total_steps is None)
         if not start.own and schedule is None:
             start.notes.append("If you have it as a function of the step, pass it as schedule=.")
-    if total_steps is not None:
-        start.total_steps = checks.integer("total_steps", total_steps, at_least=1)
     if steps_per_epoch is not None:
         start.steps_per_epoch = checks.integer("steps_per_epoch", steps_per_epoch, at_least=1)
+        if checkpoint is None:
+            start.total_steps = _EPOCHS * start.steps_per_epoch
+    if total_steps is not None:
+        start.total_steps = checks.integer("total_steps", total_steps, at_least=1)
     if schedule is not None:
         checks.function("schedule", schedule)
         start.own = [Written(_OWN, schedule, "# the schedule that you passed")]
@@ -103,7 +107,7 @@ class _Explorer:
 
         names = [_OWN, *EXAMPLES] if start.own else list(EXAMPLES)
         self._run = RunControls(self._update, start.lr, start.total_steps, start.steps_per_epoch)
-        self._name = control("Dropdown", "schedule", self._choose, width=435, options=names)
+        self._name = control("Dropdown", "schedule", self._choose, width=445, options=names)
         self._argument_row = row()
         self._log = control("Checkbox", "log scale", self._draw, width=100, indent=False)
         self._torch = control("Checkbox", "PyTorch's curve", self._update, width=140, indent=False)
@@ -214,7 +218,7 @@ class _Explorer:
         red = "color: var(--jp-error-color1, crimson); font-weight: bold"
         self._problems.value = _paragraphs(errors, red)
         self._remarks.value = _paragraphs([*self._start.notes, *self._notes, *remarks] or [_HINT])
-        self._code.value = _code(self._shown())
+        self._code.value = _code(self._shown(), is_named=bool(self._pins or self._start.own))
         self._pin_button.disabled = self._chosen is None
         self._clear_button.disabled = not self._pins
         show_if(self._more_button, self._comparison is not None and self._comparison.can_go_on)
@@ -277,11 +281,11 @@ def _paragraphs(texts: Iterable[str], style: str = "") -> str:
     )
 
 
-def _code(shown: list[Written]) -> str:
+def _code(shown: list[Written], is_named: bool) -> str:
     """Blocks that cannot be edited, and that one click selects."""
     blocks = []
     for written in shown:
-        source = written.source if len(shown) == 1 else f"# {written.label}\n{written.source}"
+        source = f"# {written.label}\n{written.source}" if is_named else written.source
         style = (
             "user-select: all; line-height: 1.4; margin: 4px 0; padding: 6px; "
             "white-space: pre-wrap; background: var(--jp-layout-color2, #eee)"

@@ -1,5 +1,6 @@
 """What the explorer shows first: the user's run, from its arguments or from a checkpoint."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
@@ -12,7 +13,7 @@ from functrain.plot._explorer.chart import Position
 
 Checkpoint: TypeAlias = StrPath | Mapping[str, StrPath]
 
-_SHORTEST_GUESS = 100
+_SHORTEST_GUESS = 10
 
 
 class Written(NamedTuple):
@@ -46,17 +47,19 @@ def from_checkpoint(path: Checkpoint, steps_per_epoch: int | None, needs_length:
         listed = ", ".join(f"{rate:.7g}" for rate in rates)
         start.notes.append(f"The run stands at step {first.step:,}, where its lr is {listed}.")
 
+    # A fraction is no epoch: such a scheduler steps several times in each update.
+    epoch = getattr(first.schedule, "steps_per_epoch", None)
+    start.steps_per_epoch = epoch if isinstance(epoch, int) else steps_per_epoch
+
     step = first.step or 0
     if first.total_steps is not None and first.total_steps >= step:
         start.total_steps = first.total_steps
     else:
-        start.total_steps = max(2 * step, _SHORTEST_GUESS)
+        unit = start.steps_per_epoch or 1
+        start.total_steps = unit * max(math.ceil(2 * step / unit), _SHORTEST_GUESS)
         if needs_length:
             start.notes.append("The checkpoint does not tell the run's length. Type it above.")
 
-    # A fraction is no epoch: such a scheduler steps several times in each update.
-    epoch = getattr(first.schedule, "steps_per_epoch", None)
-    start.steps_per_epoch = epoch if isinstance(epoch, int) else None
     start.lr = first.lr or start.lr
     if first.schedule is not None:
         start.lr = peak_of(first.schedule, start.total_steps) or start.lr
@@ -66,7 +69,9 @@ def from_checkpoint(path: Checkpoint, steps_per_epoch: int | None, needs_length:
 
 def peak_of(schedule: Schedule, steps: int) -> float:
     """The largest rate, without the digits that float32 has added to it."""
-    return float(f"{points_of(schedule, 0, steps).values.max():.6g}")
+    # After a warm-up, timm's curves have already fallen below the optimizer's rate.
+    base = getattr(schedule, "initial_lr", None) or 0
+    return float(f"{max(points_of(schedule, 0, steps).values.max(), base):.6g}")
 
 
 def _distinct_schedules(groups: Sequence[interop.SavedSchedule]) -> list[Written]:
