@@ -36,9 +36,13 @@ def count(notebook, kind):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_notebook_runs_and_draws_what_is_committed(name, tmp_path):
-    executed = execute(runnable(name), tmp_path)
-    assert count(executed, "image/png") == count(read(name), "image/png")
+def test_notebook_draws_what_is_committed_and_each_cell_runs_again(name, tmp_path):
+    notebook = runnable(name)
+    # Backwards, so that no cell finds its inputs made anew by the one before it.
+    again = [cell.source for cell in reversed(notebook.cells) if cell.cell_type == "code"]
+    notebook.cells += map(nbformat.v4.new_code_cell, again)
+    executed = execute(notebook, tmp_path)
+    assert count(executed, "image/png") == 2 * count(read(name), "image/png")
     assert not list(tmp_path.iterdir())
 
 

@@ -1,10 +1,14 @@
 """Executing a notebook. As a script, it writes the outputs into the notebooks that it is given."""
 
 import os
+import re
 import sys
+import tempfile
 import time
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
+# The kernel's cells and the notebooks' files lie in such folders.
+_TEMPORARY_FOLDER = re.compile(rf"{re.escape(tempfile.gettempdir())}/\w+/")
 
 
 def execute(notebook, folder=None):
@@ -28,7 +32,10 @@ def refresh(path):
     notebook.metadata.language_info = {"name": "python"}
     for output in outputs(notebook):
         if WIDGET in output.get("data", {}):  # without its kernel, it would show as an error
-            output.data = {"text/plain": "Run this cell to get the sliders."}
+            output.data = {"text/plain": "Run this cell to get the explorer."}
+        for kind in ("text/plain", "text/html"):
+            if kind in output.get("data", {}):
+                output.data[kind] = _TEMPORARY_FOLDER.sub("", output.data[kind])
     nbformat.write(notebook, path)
 
 
