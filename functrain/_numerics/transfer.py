@@ -56,7 +56,7 @@ def put(values: HostArray, sharding: Sharding | None) -> jax.Array:
     if isinstance(placed, jax.core.Tracer):  # the program keeps its constants
         return start_put(np.array(values), sharding)
     if lies_in(placed, values):
-        placed = jax.device_put(placed, may_alias=False)
+        placed = _own_copy(placed)
     return placed.block_until_ready()
 
 
@@ -106,6 +106,14 @@ def lies_in(placed: jax.Array, values: HostArray) -> bool:
     start, stop = byte_bounds(values)
     shards = map(placed.addressable_data, range(len(placed.sharding.addressable_devices)))
     return any(start <= shard.unsafe_buffer_pointer() < stop for shard in shards)
+
+
+def _own_copy(array: jax.Array) -> jax.Array:
+    if array.is_fully_addressable:
+        copy: jax.Array = jax.device_put(array, may_alias=False)
+        return copy
+    shards = [jax.device_put(s.data, s.device, may_alias=False) for s in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
 
 
 def _under_our_settings(function: Callable[[], Any]) -> Callable[[], Any]:

@@ -122,7 +122,10 @@ def measure(root: object, look_inside: Callable[[Any], Any] | None = None) -> Ex
                 raise too_many_entries()
         return Extent(entries, height + 1, array_bytes, text_bytes)
 
-    return visit(root, 0)
+    try:
+        return visit(root, 0)
+    finally:
+        measured.clear()  # the two functions hold each other, and would keep a mapped file open
 
 
 _SINGLE = Extent()

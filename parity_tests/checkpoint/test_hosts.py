@@ -15,10 +15,10 @@ from parity_tests.helpers.stored_trees import assert_same
 pytest.importorskip("orbax.checkpoint")
 
 
-def run_two_hosts(folder):
+def run_two_hosts(folder, script="checkpoint_host.py"):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [sys.executable, PROCESSES / "checkpoint_host.py", folder, address]
+    command = [sys.executable, PROCESSES / script, folder, address]
     hosts = [subprocess.Popen([*command, i], stdout=subprocess.PIPE, text=True) for i in "01"]
     try:
         return [host.communicate(timeout=90)[0].strip().rpartition("\n")[2] for host in hosts]
@@ -26,6 +26,10 @@ def run_two_hosts(folder):
         for host in hosts:
             host.kill()
             host.wait()
+
+
+def test_a_pytorch_run_is_imported_onto_a_mesh_of_two_processes(tmp_path):
+    assert run_two_hosts(tmp_path, "import_host.py") == ["11", "11"]
 
 
 def test_state_that_spans_two_processes(tmp_path):

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks import many_leaves, torch_runs
+from benchmarks import large_files, many_leaves, torch_runs
 from benchmarks.torch_runs import STACKED, flax_like, loss_fn
 from functrain import checkpoint, cli, interop, optim
 from functrain._base import progress
@@ -288,6 +288,19 @@ def test_a_distributed_checkpoint_is_joined_a_tensor_at_a_time(run, tmp_path, mo
     loaded["optimizer"]["state"] = {int(number): state for number, state in states.items()}
     assert_same_run(loaded, run)
     assert all(weight.flags.writeable for weight in loaded["model"].values())
+
+
+@on_linux
+def test_no_shard_stays_open_once_its_tensor_is_joined(tmp_path):
+    pytest.importorskip("torch.distributed.checkpoint")
+    large_files.save_distributed(tmp_path, 2)
+    gc.disable()
+    try:
+        loaded = interop.load(tmp_path)
+        assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+    finally:
+        gc.enable()
+    assert loaded["w1"].shape == (4096, 4096)
 
 
 @pytest.mark.filterwarnings("ignore:the saved optimizer and this one disagree")
