@@ -226,6 +226,17 @@ def test_an_extra_operation_between_modules_belongs_to_their_parent():
     )
 
 
+def test_nans_are_traced_to_their_origin_past_those_that_are_dropped():
+    def dropped(x):
+        return jnp.where(x > 0, jnp.sqrt(x), x)
+
+    model = chain(act=nn.GELU())
+    assert "NaN" not in str(compared(model, around(dropped)))
+    report = compared(model, around(lambda x: jnp.log(dropped(x))))
+    assert report.name == "act"
+    assert f"NaN, which first appears in `log` at {__file__}" in str(report)
+
+
 def test_a_missing_factor_is_named():
     report = compared(Net(lambda m, x: m.b(4 * m.a(x))), around(lambda x: x))
     assert (report.name, report.cause) == ("", "JAX's value is 0.25 times torch's")

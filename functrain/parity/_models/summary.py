@@ -9,6 +9,7 @@ import numpy as np
 from functrain.parity._models.findings import Finding
 from functrain.parity._models.gradients import Gradients
 from functrain.parity._models.matching import Matching
+from functrain.parity._models.nans import origin_of_nans
 from functrain.parity._models.outputs import Outputs
 from functrain.parity._models.report import Layer, ModelReport
 from functrain.parity._models.torch_recording import Value
@@ -60,7 +61,7 @@ def summarize(comparison: Comparison) -> ModelReport:
         expected=expected,
         found=found,
         cause=finding.cause,
-        notes=(*_failing_gradients(comparison), *_precision(comparison)),
+        notes=(*_nans(comparison), *_failing_gradients(comparison), *_precision(comparison)),
         errors=errors,
         _headline=_headline(finding),
         _subject=_subject(finding),
@@ -211,6 +212,17 @@ def _name(value: Value) -> str:
     if value.is_output and value.maker is not None:
         return f"the {value.title} of {value.maker.name!r}"
     return f"the {value.title}"
+
+
+def _nans(comparison: Comparison) -> Iterator[str]:
+    node = origin_of_nans(comparison.matching.program)
+    if node is None:
+        return
+    if node.step is None:
+        yield "JAX's output holds NaN, which comes from a weight, an input or a constant."
+    else:
+        where = "" if node.line is None else f" at {node.line}"
+        yield f"JAX's output holds NaN, which first appears in `{node.step.name}`{where}."
 
 
 def _failing_gradients(comparison: Comparison) -> Iterator[str]:
