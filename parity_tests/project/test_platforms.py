@@ -176,6 +176,7 @@ def test_report_from_two_workers(checkout):
     listing = (folder / "cpu-cases.md").read_text()
     assert "::test_rewritten_class` | passed | sample | float32 | 0 |" in listing
     assert "::test_planted` | passed |  |  |" in listing
+    assert "compare(device, np.nan)" in listing, "the failure's traceback"
     table = report.platforms_table(folder)
     status = "1 failed, 6 passed, 1 skipped, modules left out: 1, the run failed"
     assert f"| CPU | [{status}](../reports/cpu.md) | 3 | 2 | 1 |" in table

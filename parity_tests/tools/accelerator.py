@@ -31,7 +31,7 @@ BENCHMARKS = (
 )
 NEEDS = {"training_step": "flax"}
 PARITY_SHARE = 0.6  # of the time. The benchmarks get the rest, and the device to themselves.
-SECONDS_TO_STOP = 10  # for pytest to print its failures
+SECONDS_TO_STOP = 10  # between an interrupt and a kill
 JAX_PLATFORMS = {"cpu": "cpu", "gpu": "cuda", "tpu": "tpu"}
 
 

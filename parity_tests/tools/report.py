@@ -78,6 +78,8 @@ class Recorder:
             reason = _reason(report)
             outcome = NOT_APPLICABLE if reason.startswith(NOT_APPLICABLE) else report.outcome
             case.update(outcome=outcome, reason=reason)
+            if report.failed:  # pytest prints tracebacks only at the end, which may never come
+                case["traceback"] = report.longreprtext
         elif report.when == "call":
             case["outcome"] = "passed"
         case["rewrites"] = sorted(row["rewrite"] for row in notes if "rewrite" in row)
@@ -289,7 +291,11 @@ def _listing(cases):
         if not case["errors"]:
             rows.append([*start, "", "", "", torch_device])
     header = ["Case", "Outcome", "Our rewrites", "Comparison", "Worst error", "Bound", "Torch on"]
-    return _table(header, rows)
+    parts = [_table(header, rows)]
+    for name, case in cases.items():
+        if "traceback" in case:
+            parts.append(f"## `{name}`\n\n```text\n{case['traceback']}\n```\n")
+    return "\n".join(parts)
 
 
 def platforms_table(folder=REPORTS):
