@@ -62,6 +62,11 @@ def cases(model: Model) -> dict[str, Callable[[], Any]]:
     ties = dict(zip(ours[count // 2 :], ours, strict=False))
     listed = optim.adamw(1e-4, no_decay=ours[1::2])
     by_glob = optim.groups({layer: (f"{layer}.*", adamw) for layer in layers})
+    adafactor, unstarted = (
+        optim.adafactor(mapping=resolved),
+        {"state": {}, "param_groups": [{"params": [*range(count)]}]},
+    )
+    whole_tensors = optim.groups({layer: (f"{layer}.*", adafactor) for layer in layers})
     one, each = model.saved(count), model.saved(1)
     ten, by_layer = model.saved(count // 10, 10), model.saved(LEAVES_PER_LAYER, count)
     trainer, state = interop.import_run(one, loss_fn, like)
@@ -90,6 +95,9 @@ def cases(model: Model) -> dict[str, Callable[[], Any]]:
         "import_optimizer_state, a glob a layer": lambda: interop.import_optimizer_state(
             saved, by_glob, params, names
         ),
+        "import_optimizer_state, Adafactor, a glob a layer": lambda: interop.import_optimizer_state(
+            unstarted, whole_tensors, params, names
+        ),
         "export_optimizer_state": lambda: interop.export_optimizer_state(
             state.opt_state, adamw, params, names
         ),
@@ -113,7 +121,7 @@ def cpu_seconds(work: Callable[[], Any]) -> float:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--leaves", type=int, default=300, help="and ten times as many")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--only", default="", help="a part of the names of the cases to run")
     options = parser.parse_args(arguments)
     print(harness.hardware(), end="\n\n", flush=True)

@@ -1,6 +1,8 @@
 """How a leaf finds its names in torch and its layout: by the mapping, its module and its name."""
 
+import copy
 import math
+import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -23,6 +25,7 @@ from functrain._trees.leaves import Leaves, flatten, is_array, is_instance, quot
 _COLLECTIONS = {"params", "batch_stats", "buffers"}
 _WEIGHTS = {"kernel", "embedding", "scale"}
 _UNCHANGED = MappingEntry(("",), ("",), None)
+_WITHOUT_MAPPING: "weakref.WeakKeyDictionary[object, Linker]" = weakref.WeakKeyDictionary()
 
 
 class Choice(NamedTuple):
@@ -43,6 +46,15 @@ class Linker:
         self._roots = ["0.", ""] if is_model_with_state(tree) else _collection_roots(self.leaves)
         self._used: set[MappingEntry] = set()
         self._overruled: dict[MappingEntry, MappingEntry] = {}
+
+    @staticmethod
+    def of(leaves: Leaves, mapping: ParsedMapping) -> "Linker":
+        """For the tree that `leaves` come from. An optimizer's groups share one look at it."""
+        if leaves.source not in _WITHOUT_MAPPING:
+            _WITHOUT_MAPPING[leaves.source] = Linker(leaves.merge({}), ParsedMapping(None))
+        linker = copy.copy(_WITHOUT_MAPPING[leaves.source])
+        linker._mapping, linker._used, linker._overruled = mapping, set(), {}
+        return linker
 
     def link(self, name: str, *, find_stack: bool = False) -> Link:
         """With `find_stack`, a stack that the mapping does not name counts too, if it shows."""

@@ -15,7 +15,7 @@ def warn_of_hidden_tensors(rule: Rule, params: Leaves) -> None:
     if not rule.whole_tensor or not params:
         return
     if rule.mapping is not None:
-        linker = Linker(params.merge({}), rule.mapping)
+        linker = Linker.of(params, rule.mapping)
         for name in params:
             linker.patterns(name)
         for doubt in linker.overruled_entries():

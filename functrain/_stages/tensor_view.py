@@ -29,7 +29,7 @@ def views_of(rule: Rule, params: Leaves) -> dict[str, View]:
         return {name: View((name,), None) for name in params}
     if rule.mapping is None or not params:
         return {name: _view_by_name(name, np.shape(param)) for name, param in params.items()}
-    linker = Linker(params.merge({}), rule.mapping)
+    linker = Linker.of(params, rule.mapping)
     views: dict[str, View] = {}
     for name in params:
         if name in views:

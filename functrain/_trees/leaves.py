@@ -69,7 +69,7 @@ def refuse(summary: str, problems: list[str]) -> None:
     raise ValueError("\n  ".join(lines))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Source:
     """What `flatten` found. All but `leaves` cover boxes and `None`s too."""
 

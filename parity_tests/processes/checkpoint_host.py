@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from functrain import checkpoint
 
 
-def main(folder, address, process):
+def join(address, process):
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 1)
     jax.distributed.initialize(
@@ -19,6 +19,10 @@ def main(folder, address, process):
         process_id=int(process),
         cluster_detection_method="deactivate",
     )
+
+
+def main(folder, address, process):
+    join(address, process)
     mesh = Mesh(jax.devices(), ("x",))
 
     def spread(array, *spec):

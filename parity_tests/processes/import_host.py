@@ -9,18 +9,11 @@ import pytest
 
 from benchmarks.torch_runs import adamw_run, flax_like
 from functrain import interop
+from parity_tests.processes.checkpoint_host import join
 
 
 def main(folder, address, process):
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 1)
-    jax.distributed.initialize(
-        coordinator_address=address,
-        coordinator_bind_address=address,
-        num_processes=2,
-        process_id=int(process),
-        cluster_detection_method="deactivate",
-    )
+    join(address, process)
     shapes, random = {"fc.weight": (512, 256), "fc.bias": (512,)}, np.random.default_rng(0)
     shapes["norm.bias"] = (2**17,)  # its halves lie in the file as JAX on CPU would adopt them
     run = adamw_run(shapes, lambda shape: random.random(shape, np.float32))
