@@ -17,7 +17,7 @@ from functrain import optim
 
 LR, HISTORY = 1e-3, 10
 # At full size, Muon's matrix products would take minutes, and L-BFGS's history gigabytes.
-SMALL_SHAPES = {
+SMALL_SHAPES: dict[str, dict[str, tuple[int, ...]]] = {
     "muon": {"a": (256, 256), "b": (256, 1024)},
     "lbfgs": {"a": (768, 768), "b": (768, 3072), "c": (3072,)},
 }
