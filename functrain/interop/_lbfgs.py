@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from functrain._base.types import HostArray
@@ -13,7 +14,7 @@ from functrain._numerics.placement import copied_like
 from functrain._stages.stage import Part
 from functrain._stages.states import LBFGSState
 from functrain._torch_classes.optimizers import is_lbfgs
-from functrain._trees.leaves import flatten, quoted
+from functrain._trees.leaves import flatten, is_box, quoted, unbox
 from functrain.interop._saved_parameters import SavedParameter
 
 _VECTORS = ("d", "prev_flat_grad")
@@ -101,6 +102,7 @@ def _frozen_on_one_side(
 
 def lbfgs_by_tensor(state: LBFGSState, translation: Translation) -> dict[str, dict[str, Any]]:
     """For each tensor, its pieces of the vectors, and the numbers that all share."""
+    state = jax.tree.map(unbox, state, is_leaf=is_box)  # an nnx.Optimizer boxes every array
     if not state.func_evals:
         return {}
     shared: dict[str, Any] = {field: int(getattr(state, field)) for field in _COUNTS}

@@ -251,6 +251,21 @@ def assert_close(found, expected):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), found, expected)
 
 
+def test_the_state_of_an_nnx_optimizer_is_exported():
+    nnx = pytest.importorskip("flax.nnx")
+    model, opt = nnx.Dict(jax.tree.map(nnx.Param, START)), optim.lbfgs(**SHORT)
+    params = nnx.as_pure(nnx.state(model))
+    _, state = jax.jit(step_on_landscape, static_argnums=0)(opt, params, opt.init(params), 0.0)
+    holder = nnx.Optimizer(model, opt, wrt=nnx.Param)
+    nnx.update(holder.opt_state, nnx.state(state))
+    boxed, plain = (
+        interop.export_optimizer_state(given, opt, model, ["x", "y"])["state"][0]
+        for given in (holder.opt_state, state)
+    )
+    assert plain["n_iter"] == 3
+    jax.tree.map(np.testing.assert_array_equal, boxed, plain)
+
+
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_state_follows_its_parameter(plain_step, axis_type):
     mesh = jax.make_mesh((2,), ("x",), (axis_type,), devices=jax.devices("cpu")[:2])
