@@ -31,7 +31,7 @@ from functrain._stages.stage import Call, Stage, check_state_type, vector_order,
 from functrain._stages.tensor_view import View, slot_shapes, views_of
 from functrain._trees.leaves import Leaves, quoted, refuse, unbox
 from functrain._xla.per_leaf import PerLeaf
-from functrain._xla.sharding import in_place_of, varying_axes
+from functrain._xla.sharding import in_place_of, kept_whole, varying_axes
 from functrain._xla.tracing import once_per_shape
 
 
@@ -102,7 +102,10 @@ class Driver(Stage):
                     param = select(own_gates[leaf], param, params[leaf])
                 moved[leaf] = in_place_of(param, params[leaf])
                 for field in sorted(slots):
-                    written[field][leaf] = in_place_of(slots[field], old_slots[field])
+                    slot = slots[field]
+                    if 0 < np.ndim(slot) != np.ndim(param):  # `init` does not split such a slot
+                        slot = kept_whole(slot)
+                    written[field][leaf] = in_place_of(slot, old_slots[field])
         counted = negate(call.skipped) if self.rule.shared_step else stack_flags([*gates.values()])
         return moved, state._replace(
             count=increment(state.count, negate(call.pauses_schedules)),

@@ -56,3 +56,14 @@ def in_place_of(new: _Array, old: object) -> _Array:
     else:
         placed = jax.device_put(new, old.sharding)
     return placed
+
+
+def kept_whole(new: jax.Array) -> jax.Array:
+    """`new` on every device, where `in_place_of` cannot tie it to the array that it replaces."""
+    mesh = jax.typeof(new).sharding.mesh
+    if shard_alike is not None or not isinstance(new, jax.core.Tracer):
+        return new
+    if not mesh.auto_axes or mesh.explicit_axes or mesh.manual_axes:
+        return new
+    whole: jax.Array = jax.lax.with_sharding_constraint(new, jax.NamedSharding(mesh, jax.P()))
+    return whole
