@@ -5,10 +5,12 @@ COMPILER_PACKAGES_tpu := libtpu
 # nvidia-cuda-nvcc brings ptxas and libdevice.
 COMPILER_PACKAGES_cuda := jax-cuda13-plugin jax-cuda13-pjrt nvidia-cuda-nvcc
 
-.PHONY: compile-check $(COMPILERS:%=compile-check-%) $(COMPILERS:%=compiler-%)
+.PHONY: compilers compile-check $(COMPILERS:%=compile-check-%) $(COMPILERS:%=compiler-%)
+
+compilers: $(COMPILERS:%=compiler-%)
 
 # The installs take turns, since both write the egg-info. The checks run side by side.
-compile-check: $(COMPILERS:%=compiler-%)
+compile-check: compilers
 	$(MAKE) --jobs=2 --keep-going --output-sync $(COMPILERS:%=compile-check-%)
 
 # --confcutdir leaves out the parity tests' fixtures, which need packages that are not here.
