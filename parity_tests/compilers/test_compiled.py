@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from benchmarks.contenders import gpt2_shapes
 from benchmarks.small_gpt import gpt_step
-from functrain import optim
+from functrain import optim, precision
 from parity_tests.compilers import targets
 from parity_tests.helpers.compiled_programs import PROGRAMS, transformer, whole_update
 from parity_tests.helpers.kernel_census import census
@@ -126,6 +126,14 @@ def test_muon_s_roundings_to_bfloat16_are_kept():
     opt = optim.muon(ns_steps=1)
     step = targets.compile_for(opt.step, params, jax.eval_shape(opt.init, params), params)
     assert step.as_text().count(" reduce-precision(") >= 6
+
+
+@only_for_cuda
+def test_a_bias_s_gradient_can_overflow_in_float16():
+    loss = precision.autocast(lambda bias, x: jax.nn.logsumexp(x @ x + bias), jnp.float16)
+    bias, x = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(64,), (64, 64)])
+    text = targets.compile_for(jax.grad(loss), bias, x).as_text()
+    assert re.search(r"f16\[64\]\S* convert\(%reduce", text)
 
 
 @only_for_cuda

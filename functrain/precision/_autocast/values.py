@@ -77,7 +77,12 @@ class Value:
             return self.array
         if self.kind is Kind.INPUT:
             # Each use casts for itself, so that a shared weight's gradients add up in float32.
-            return cast(self.array, dtype)
+            half = cast(self.array, dtype)
+            if dtype == np.float16:
+                # Or a GPU's compiler keeps the gradient in float32, where it does not overflow,
+                # and the loss scale no longer follows torch's.
+                return jax.lax.optimization_barrier(half)
+            return half
         if self._rounded is None:  # and an activation is saved once, however many products read it
             self._rounded = cast(self.array, dtype)
         return self._rounded
