@@ -42,6 +42,11 @@ def add_navigation(app, name, source):
         source[0] += navigation()
 
 
+def link_reports_as_files(app, name, source):
+    """They are Markdown, but not pages of the site."""
+    source[0] = source[0].replace("](../reports/", "](path:../reports/")
+
+
 def hide_private_constructor(app, what, name, value, options, signature, returns):
     """A class that is listed without a signature is made by a function."""
     if what == "class" and f"{name.removeprefix('functrain.')}\n" in LISTING:
@@ -58,5 +63,6 @@ def tidy_docstring(app, what, name, value, options, lines):
 
 def setup(app):
     app.connect("source-read", add_navigation)
+    app.connect("source-read", link_reports_as_files)
     app.connect("autodoc-process-signature", hide_private_constructor)
     app.connect("autodoc-process-docstring", tidy_docstring)
