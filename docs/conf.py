@@ -19,6 +19,8 @@ napoleon_use_ivar = True
 autodoc_typehints = "none"
 python_maximum_signature_line_length = 80
 html_theme = "furo"
+html_static_path = ["_static"]
+html_css_files = ["wide.css"]
 html_show_copyright = html_show_sourcelink = html_copy_source = False
 
 
