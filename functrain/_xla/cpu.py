@@ -96,10 +96,10 @@ def dot_in_float32(
     return product
 
 
-def computed_once(value: jax.Array, count: jax.Array) -> jax.Array:
+def computed_once(value: jax.Array) -> jax.Array:
     """`value`, in a form that XLA will not compute again for each result that needs it.
 
     It repeats cheap arithmetic, and must then copy the old state that the arithmetic reads. It does
-    not repeat a division, and cannot know that the sign of `count`, which is positive, is 1.
+    not repeat a division, unless the divisor is a single number, which it turns into a factor.
     """
-    return value / jnp.sign(count).astype(value.dtype)
+    return value / jnp.where(value == 0, 2, 1).astype(value.dtype)

@@ -38,8 +38,18 @@ def test_at_most_half_a_temporary_byte_a_parameter(dtype):
     assert compiled.memory_analysis().temp_size_in_bytes <= 0.5 * COUNT
 
 
-def test_the_wrappers_need_no_temporaries_either():
-    opt, params = optim.skip_nonfinite(optim.clipped(optim.adamw(), 1.0)), abstract(jnp.float32)
+IN_PLACE = {
+    "wrappers": optim.skip_nonfinite(optim.clipped(optim.adamw(), 1.0)),
+    **{
+        name: getattr(optim, name)()
+        for name in ("adagrad", "adamax", "lars", "nadam", "radam", "rmsprop", "rprop", "sgd")
+    },
+}
+
+
+@pytest.mark.parametrize("name", IN_PLACE)
+def test_wrappers_and_other_rules_need_no_temporaries_either(name):
+    opt, params = IN_PLACE[name], abstract(jnp.float32)
     step = jax.jit(lambda p, s, grads: opt.step(grads, s, p), donate_argnums=(0, 1))
     lowered = step.lower(params, jax.eval_shape(opt.init, params), params)
     assert lowered.compile().memory_analysis().temp_size_in_bytes <= 0.5 * COUNT

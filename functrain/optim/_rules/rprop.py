@@ -22,9 +22,9 @@ def _update(
     size = jnp.where(step == 1, options.lr, state["step_size"])
     size = jnp.where(agreement == 0, size, size * jnp.where(turned, shrink, grow))
     size = jnp.clip(size, *options.step_sizes)
-    size = cpu.computed_once(size, step)
+    size = cpu.computed_once(size)
     # A zero that is made from `size` orders the two writes, so XLA need not copy the old state.
-    grad = cpu.computed_once(jnp.where(turned, 0 * size, grad), step)
+    grad = cpu.computed_once(jnp.where(turned, 0 * size, grad))
     return param - _sign(grad) * size, {"prev": grad, "step_size": size}
 
 
