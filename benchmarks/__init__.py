@@ -1,1 +1,8 @@
 """Measurements: one harness, and one module for each question."""
+
+import sys
+import types
+
+# timm and transformers import torchvision, whose usual build fails in this module beside a torch
+# without CUDA. It only serves operators that nothing here uses.
+sys.modules.setdefault("torchvision._meta_registrations", types.ModuleType("_meta_registrations"))

@@ -7,8 +7,6 @@ step, as a share of the farthest that torch's leaf travelled, for the worst leaf
 """
 
 import importlib.util
-import sys
-import types
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -106,8 +104,6 @@ def cases() -> Iterator[Case]:
 
 
 def other_libraries() -> Iterator[Case]:
-    # Both import torchvision, whose usual build fails in this module beside a torch without CUDA.
-    sys.modules.setdefault("torchvision._meta_registrations", types.ModuleType("unused"))
     timm = importlib.import_module("timm.optim")
     yield Case("timm's Lion", timm.Lion, optim.lion(), optax.lion(1e-4, weight_decay=0.0))
     lamb = optax.lamb(1e-3, weight_decay=0.01)
