@@ -15,7 +15,7 @@ from functrain._xla.jaxprs import inner_jaxprs
 from functrain.precision._autocast import operations
 from functrain.precision._autocast.tracing import TracedCall
 
-_WITHOUT_ARITHMETIC = operations.MOVES | {"convert_element_type"}
+_WITHOUT_ARITHMETIC = operations.MOVES | {"convert_element_type", "optimization_barrier"}
 
 
 def describe(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
