@@ -41,21 +41,13 @@ def stored_type(name: str) -> Any:
 def own_named_tuple(name: str, fields: tuple[str, ...]) -> type[Any]:
     """The one class of this name with these fields, whether a rule or a file asks for it first."""
     known = _BY_NAME.get(name)
-    if known is not None and _takes_fields(known, fields):
+    if known is not None and getattr(known, "_fields", None) == fields:
         return known
     cls: Any = collections.namedtuple(name, fields, module=PACKAGE)  # type: ignore[misc]
     cls.__reduce__ = _reduce  # type: ignore[assignment, method-assign]
     _NAMES[cls] = name
     made: type[Any] = cls
     return made
-
-
-def _takes_fields(cls: type, fields: tuple[str, ...]) -> bool:
-    """A file from an earlier release lacks the last fields, which then have defaults."""
-    own = getattr(cls, "_fields", None)
-    if own is None or own[: len(fields)] != fields:
-        return False
-    return set(own[len(fields) :]) <= set(getattr(cls, "_field_defaults", ()))
 
 
 def _reduce(state: Any) -> tuple[Any, ...]:

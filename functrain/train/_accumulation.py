@@ -18,7 +18,7 @@ from functrain._stages.stage import Call, parts, vector_order
 from functrain._trees.leaves import Leaves, flatten, is_array
 from functrain._xla.sharding import in_place_of
 from functrain._xla.tracing import apply_if
-from functrain.train._state import TrainerState, Window
+from functrain.train._state import TrainerState, Window, with_window
 from functrain.train._update import GradientCheck, Metrics, Updater, check_gradients, with_buffers
 
 
@@ -73,7 +73,7 @@ class Accumulator:
         metrics = self.updater.metrics(state, check)
         metrics |= {"updated": due, "skipped": due & ~check.finite}
 
-        state = with_buffers(state._replace(window=window), buffers, check)
+        state = with_buffers(with_window(state, window), buffers, check)
         return self._close_if(due, state, check, extra), metrics, mean
 
     def flush(self, state: TrainerState, trained: Leaves, extra: Mapping[str, Any]) -> TrainerState:
@@ -112,7 +112,7 @@ class Accumulator:
         state = self.updater.step_weights(state, trained, grads, call, check)
         state = self.updater.finish(state, grads, call, check)
         # Fresh zeros: multiplying by 0 would keep a NaN for good.
-        return state._replace(window=jax.tree.map(jnp.zeros_like, window))
+        return with_window(state, jax.tree.map(jnp.zeros_like, window))
 
     def _refuse_hidden_rows(self, state: TrainerState, trained: Leaves, call: Call) -> None:
         if not call.rows:
@@ -129,7 +129,7 @@ def _window_of(state: TrainerState) -> Window:
     if state.window is None:
         raise ValueError(
             "the state has no window, since it comes from a trainer without accumulate. Give it "
-            "an empty one: state._replace(window=trainer.init(...).window)"
+            "an empty one: trainer.init(...)._replace(**state._asdict())"
         )
     return state.window
 

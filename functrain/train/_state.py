@@ -1,5 +1,6 @@
 """Everything that a run carries from step to step."""
 
+import collections
 from typing import Any, NamedTuple
 
 import jax
@@ -39,7 +40,6 @@ class TrainerState(NamedTuple):
         ema_buffers: The average of `buffers`, arranged like `ema`.
         key: The run's key. Each call and microbatch derives its own from it.
         clip: The `PercentileClip`, if `max_grad_norm` is one.
-        window: Under `accumulate=k`, the gradients that wait for the next update.
     """
 
     params: PyTree
@@ -52,9 +52,27 @@ class TrainerState(NamedTuple):
     ema_buffers: PyTree
     key: Any
     clip: Any
-    window: Window | None = None
+
+    @property
+    def window(self) -> Window | None:
+        """Under `accumulate=k`, the gradients that wait for the next update, as one more field."""
+        return None
 
     @property
     def pending_calls(self) -> jax.Array | int:
         """How many calls wait in the window of `accumulate=k`. It is 0 unless a window is open."""
         return 0 if self.window is None else self.window.calls
+
+
+_AllFields: Any = collections.namedtuple("_AllFields", (*TrainerState._fields, "window"))  # type: ignore[misc]
+
+
+@stored_as("AccumulatingState")
+class AccumulatingState(_AllFields, TrainerState):  # type: ignore[misc]
+    """Has `window` as a field. `TrainerState` cannot gain one, since programs may unpack it."""
+
+    __slots__ = ()
+
+
+def with_window(state: TrainerState, window: Window) -> TrainerState:
+    return AccumulatingState(**(state._asdict() | {"window": window}))

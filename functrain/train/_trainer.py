@@ -24,7 +24,7 @@ from functrain.gradients import PercentileClip
 from functrain.precision import LossScale, StaticScale
 from functrain.train._accumulation import Accumulator, Contribution
 from functrain.train._backward import Objective, conformed
-from functrain.train._state import TrainerState
+from functrain.train._state import TrainerState, with_window
 from functrain.train._update import Metrics, Updater
 
 
@@ -94,7 +94,7 @@ class Trainer:
             clip=jax.tree.map(copy, self._clip),
         )
         if self._accumulator is not None:
-            state = state._replace(window=self._accumulator.empty_window(trained, state.opt_state))
+            state = with_window(state, self._accumulator.empty_window(trained, state.opt_state))
         placed: TrainerState = replicate_uncommitted(state, trained.values())
         return placed
 
@@ -200,7 +200,7 @@ class Trainer:
         if state.window is not None and self._accumulator is None:
             raise ValueError(
                 "the state has a window of gradients, but this trainer does not accumulate. Flush "
-                "it with the trainer that made it, and go on with state._replace(window=None)"
+                "it with the trainer that made it, and go on with TrainerState(*state[:-1])"
             )
 
     def _trained(self, params: PyTree) -> Leaves:

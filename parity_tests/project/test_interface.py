@@ -29,6 +29,19 @@ def test_every_released_call_still_works():
     assert broken == []
 
 
+def test_a_released_named_tuple_gains_no_field():
+    """A program may unpack it, so even a field with a default is a break."""
+    released = interface.RELEASED.read_text(encoding="utf-8").splitlines()
+    calls = {line.partition("(")[0]: line for line in released if "(" in line}
+    today = {
+        name: list(value._fields)
+        for name, value in interface.public_objects()
+        if name in calls and hasattr(value, "_fields")
+    }
+    assert "train.TrainerState" in today
+    assert today == {name: interface.parameters(calls[name])[0] for name in today}
+
+
 @pytest.mark.parametrize(
     ("today", "takes"),
     [

@@ -1,5 +1,7 @@
 """`accumulate=k`: k calls, and one update from their mean gradient."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import optax
 import pytest
 
 from functrain import checkpoint, gradients, make_trainer, optim, precision, schedules, tree
+from functrain.train import TrainerState
 
 ZERO = {"w": jnp.zeros(())}
 
@@ -216,6 +219,26 @@ def test_a_state_and_a_trainer_must_agree_on_the_window():
         plain.step(accumulating.init(ZERO), 1.0)
     with pytest.raises(ValueError, match="has no window"):
         accumulating.step(plain.init(ZERO), 1.0)
+
+
+def test_a_run_changes_its_accumulation_as_the_errors_advise():
+    plain = make_trainer(linear, optim.sgd(1.0))
+    accumulating = make_trainer(linear, optim.sgd(1.0), accumulate=2)
+    state, _ = run(plain, [1])
+    state, _ = run(accumulating, [2, 4, 8], accumulating.init(ZERO)._replace(**state._asdict()))
+    state = accumulating.flush(state)
+    state, _ = run(plain, [16], TrainerState(*state[:-1]))
+    assert (state.step, state.params["w"]) == (4, -(1 + 3 + 8 + 16))
+
+
+def test_a_state_with_a_window_keeps_its_class_in_a_file_and_a_pickle(tmp_path):
+    state, _ = run(make_trainer(linear, optim.sgd(1.0), accumulate=2), [1])
+    checkpoint.save(tmp_path / "state.safetensors", state)
+    loaded = checkpoint.load(tmp_path / "state.safetensors")
+    for back in (loaded, pickle.loads(pickle.dumps(state))):
+        assert isinstance(back, TrainerState)
+        assert jax.tree.structure(back) == jax.tree.structure(state)
+        assert_same(back, state)
 
 
 @pytest.mark.parametrize("bad", [0, 1.5, True, 2**31])
