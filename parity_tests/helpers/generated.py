@@ -1,4 +1,8 @@
-"""How hard generated tests search. They are seeded, so every run tries the same examples."""
+"""How hard generated tests search.
+
+They are seeded. Hypothesis also draws on the numbers in the source that a process has imported, so
+a change anywhere may bring other examples.
+"""
 
 import os
 

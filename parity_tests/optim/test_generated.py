@@ -118,12 +118,12 @@ def run_torch(device, stack, start, stream):
     return [*run, device.fetch_torch(params)]
 
 
-def nudged(arrays, seed):
-    """`arrays`, each element changed in its last few bits."""
+def nudged(arrays, seed, units=4):
+    """`arrays`, each element changed by up to `units` times its dtype's epsilon."""
     rng = np.random.default_rng(seed)
 
     def nudge(array):
-        change = np.finfo(array.dtype).eps * rng.integers(-4, 5, array.shape)
+        change = np.finfo(array.dtype).eps * rng.integers(-units, units + 1, array.shape)
         return np.asarray(array * (1 + change), array.dtype)
 
     return jax.tree.map(nudge, arrays)
@@ -166,6 +166,17 @@ def assert_agrees(device, dtype, name, stack, problem, compiled=False, torch_sta
         again = run_torch(device, torch_stack, *nudged((start, stream), seed))
         for leaf, own_error in errors(again, theirs, start).items():
             shares[leaf][np.maximum.accumulate(own_error) > rounding] = 0
+
+    # The sign of a square's rounding error may decide whether torch's root is NaN. Near a power of
+    # two only a wider nudge flips it. That moves every result, so here only divergence counts.
+    for seed in range(16):
+        if all(np.isfinite(share).all() for share in shares.values()):
+            break
+        again = run_torch(device, torch_stack, *nudged((start, stream), seed, units=4096))
+        for leaf in start:
+            pairs = zip(again, theirs, strict=True)
+            flipped = [np.isfinite(a[leaf]) != np.isfinite(b[leaf]) for a, b in pairs]
+            shares[leaf][np.logical_or.accumulate(flipped)] = 0
 
     found = [{leaf: shares[leaf][step] for leaf in start} for step in range(len(theirs))]
     zeros = jax.tree.map(np.zeros_like, found)
@@ -241,3 +252,20 @@ def test_a_slightly_wrong_rate_is_caught(device, dtype, name):
     problem = Problem([(2, 3)] * len(LEAVES), [[1.0]] * len(LEAVES), seed=0)
     with pytest.raises(ParityError):
         assert_agrees(device, dtype, name, ours, problem, torch_stack=theirs)
+
+
+@pytest.mark.parametrize("dtype", ["float64"], indirect=True)
+def test_a_variance_of_0_may_be_nan_in_torch(device, dtype):
+    """The first gradient of `b` is near a power of two, and its square rounds down."""
+    options = {"lr": 1.0, "alpha": 0.0, "eps": 1.0, "weight_decay": 1.0, "centered": True}
+    problem = Problem([(2, 3)] * len(LEAVES), [[1.0, 1.0]] * len(LEAVES), seed=1)
+    assert_agrees(device, dtype, "rmsprop", Rule("rmsprop", options, None, set(), False), problem)
+
+
+@pytest.mark.parametrize("dtype", ["float64"], indirect=True)
+@pytest.mark.parametrize("rates", [(0.1, 1e308), (1e308, 0.1)], ids=["torch", "ours"])
+def test_divergence_on_one_side_is_caught(device, dtype, rates):
+    ours, theirs = (Rule("sgd", {"lr": lr}, None, set(), False) for lr in rates)
+    problem = Problem([(2, 3)] * len(LEAVES), [[1e8]] * len(LEAVES), seed=0)
+    with pytest.raises(ParityError, match="error inf"):
+        assert_agrees(device, dtype, "sgd", ours, problem, torch_stack=theirs)
