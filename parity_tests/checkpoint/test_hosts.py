@@ -1,3 +1,4 @@
+import os
 import socket
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 from functrain import checkpoint
 from parity_tests.helpers.pages import PROCESSES
 from parity_tests.helpers.stored_trees import assert_same
+from parity_tests.processes import WITHOUT_COMPILATION_CACHE
 
 pytest.importorskip("orbax.checkpoint")
 
@@ -19,7 +21,10 @@ def run_two_hosts(folder, script="checkpoint_host.py"):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     command = [sys.executable, PROCESSES / script, folder, address]
-    hosts = [subprocess.Popen([*command, i], stdout=subprocess.PIPE, text=True) for i in "01"]
+    env = os.environ | WITHOUT_COMPILATION_CACHE
+    hosts = [
+        subprocess.Popen([*command, i], env=env, stdout=subprocess.PIPE, text=True) for i in "01"
+    ]
     try:
         return [host.communicate(timeout=90)[0].strip().rpartition("\n")[2] for host in hosts]
     finally:

@@ -15,6 +15,7 @@ pytest.importorskip("orbax.checkpoint")
 from examples import many_devices
 from functrain import checkpoint
 from parity_tests.helpers.pages import ROOT
+from parity_tests.processes import WITHOUT_COMPILATION_CACHE
 from parity_tests.processes import training_rank as ranks
 
 
@@ -25,6 +26,7 @@ def launch(*arguments):
         port = free.getsockname()[1] - 1  # JAX's coordinator takes the one above MASTER_PORT
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
     shared |= {"GLOO_SOCKET_IFNAME": "lo", "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
+    shared |= WITHOUT_COMPILATION_CACHE
     command = [sys.executable, "-m", *map(str, arguments)]
     processes = [
         subprocess.Popen(command, cwd=ROOT, env={**os.environ, **shared, "RANK": rank})
