@@ -1,4 +1,3 @@
-import os
 import socket
 import subprocess
 import sys
@@ -11,8 +10,8 @@ import pytest
 
 from functrain import checkpoint
 from parity_tests.helpers.pages import PROCESSES
+from parity_tests.helpers.ranks import running_ranks
 from parity_tests.helpers.stored_trees import assert_same
-from parity_tests.processes import WITHOUT_COMPILATION_CACHE
 
 pytest.importorskip("orbax.checkpoint")
 
@@ -21,16 +20,9 @@ def run_two_hosts(folder, script="checkpoint_host.py"):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     command = [sys.executable, PROCESSES / script, folder, address]
-    env = os.environ | WITHOUT_COMPILATION_CACHE
-    hosts = [
-        subprocess.Popen([*command, i], env=env, stdout=subprocess.PIPE, text=True) for i in "01"
-    ]
-    try:
+    commands = [[*command, rank] for rank in "01"]
+    with running_ranks(commands, stdout=subprocess.PIPE, text=True) as hosts:
         return [host.communicate(timeout=90)[0].strip().rpartition("\n")[2] for host in hosts]
-    finally:
-        for host in hosts:
-            host.kill()
-            host.wait()
 
 
 def test_a_pytorch_run_is_imported_onto_a_mesh_of_two_processes(tmp_path):

@@ -1,9 +1,7 @@
 """Two real processes on loopback."""
 
-import os
 import signal
 import socket
-import subprocess
 import sys
 
 import jax
@@ -15,7 +13,7 @@ pytest.importorskip("orbax.checkpoint")
 from examples import many_devices
 from functrain import checkpoint
 from parity_tests.helpers.pages import ROOT
-from parity_tests.processes import WITHOUT_COMPILATION_CACHE
+from parity_tests.helpers.ranks import running_ranks
 from parity_tests.processes import training_rank as ranks
 
 
@@ -25,20 +23,12 @@ def launch(*arguments):
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1] - 1  # JAX's coordinator takes the one above MASTER_PORT
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
-    shared |= {"GLOO_SOCKET_IFNAME": "lo", "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
-    shared |= WITHOUT_COMPILATION_CACHE
+    shared |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
     command = [sys.executable, "-m", *map(str, arguments)]
-    processes = [
-        subprocess.Popen(command, cwd=ROOT, env={**os.environ, **shared, "RANK": rank})
-        for rank in "01"
-    ]
-    try:
+    with running_ranks([command, command], shared, cwd=ROOT) as processes:
         if processes[1].wait(300) == 0:
             processes[0].wait(300)
-    finally:
-        for process in processes:
-            process.kill()
-    return [process.wait() for process in processes]
+    return [process.returncode for process in processes]
 
 
 def test_two_processes_match_ddp_and_resume_after_a_kill(tmp_path):

@@ -1,6 +1,5 @@
 """A `torch.distributed.checkpoint` folder that two real processes wrote."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -12,6 +11,7 @@ torch = pytest.importorskip("torch")
 
 from functrain import interop
 from parity_tests.helpers.pages import PROCESSES
+from parity_tests.helpers.ranks import running_ranks
 from parity_tests.interop.test_files import assert_same
 
 
@@ -19,14 +19,8 @@ from parity_tests.interop.test_files import assert_same
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     command = [sys.executable, PROCESSES / "fsdp_rank.py", folder]
-    loopback = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    ranks = [subprocess.Popen([*command, rank], env=loopback) for rank in "01"]
-    try:
+    with running_ranks([[*command, rank] for rank in "01"]) as ranks:
         assert [rank.wait(timeout=180) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-            rank.wait()
     return folder
 
 

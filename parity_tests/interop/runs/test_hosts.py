@@ -1,7 +1,5 @@
 """A run of two real FSDP processes crosses through torch.distributed.checkpoint."""
 
-import os
-import subprocess
 import sys
 
 import pytest
@@ -10,18 +8,14 @@ torch = pytest.importorskip("torch")
 
 from functrain import interop
 from parity_tests.helpers.pages import PROCESSES
+from parity_tests.helpers.ranks import running_ranks
 from parity_tests.helpers.tiny_run import BATCHES, advanced, assert_same_end, like, loss_fn
 
 
 def run_two_ranks(folder, *checkpoint):
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     command = [sys.executable, PROCESSES / "fsdp_run.py", folder]
-    ranks = [subprocess.Popen([*command, rank, *checkpoint], env=environment) for rank in "01"]
-    try:
+    with running_ranks([[*command, rank, *checkpoint] for rank in "01"]) as ranks:
         assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
 
 
 def test_two_ranks_there_and_back(tmp_path):
