@@ -41,8 +41,8 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # One stamp for each extra, so that the demo never waits for torch.
-$(VENV)/.installed-%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[$*]'
+$(VENV)/.installed-%: pyproject.toml make/constraints/default.txt | $(BIN)/python
+	$(BIN)/python -m pip install --constraint make/constraints/default.txt --editable '.[$*]'
 	touch $@
 
 include make/*.mk

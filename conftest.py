@@ -30,64 +30,6 @@ if importlib.util.find_spec("expecttest") is None:
     sys.modules["expecttest"].TestCase = unittest.TestCase
 
 ROOT = Path(__file__).parent
-# The long sweeps, which `make test-slow` runs so that `make test` stays under ten minutes.
-SLOW = {
-    "test_accelerate",
-    "test_autocast_parity",
-    "test_correct_ports",
-    "test_extremes",
-    "test_hosts",
-    "test_lbfgs",
-    "test_lightning",
-    "test_mistakes",
-    "test_models_sweep",
-    "test_notebooks",
-    "test_optim_db",
-    "test_other_libraries",
-    "test_planted_faults",
-    "test_platforms",
-    "test_real_data",
-    "test_rules_in_wrappers",
-    "test_timm",
-    "test_transformers",
-}
-# Sweeps of which `make test` runs the cases with these values, and `make test-slow` the others.
-SOME_OPTIMIZERS = ("name", {"adamw", "muon", "sparse_adam", "every wrapper", "plain optax"})
-SOME_SCHEDULES = ("name", {"warmup_cosine", "multi_step_lr"})
-FLOAT64 = ("dtype", {"float64"})  # its bounds are the tighter ones
-FIRST_PAGES = {ROOT / "README.md", ROOT / "docs" / "getting-started.md"}
-PARTLY_SLOW = {
-    "test_bundles::test_matches_torch": FLOAT64,
-    "test_design_rules::test_scan_and_vmap_over_a_traced_rate": SOME_OPTIMIZERS,
-    "test_design_rules::test_state_follows_its_parameter_and_is_compiled_once": SOME_OPTIMIZERS,
-    "test_design_rules::test_update_makes_the_same_step": SOME_OPTIMIZERS,
-    "test_docs::test_page_runs_and_prints_what_it_shows": ("page", FIRST_PAGES),
-    "test_edges::test_a_loop_without_jit_stops_compiling": SOME_OPTIMIZERS,
-    "test_explorer::test_every_schedule_at_the_ends_of_each_control": SOME_SCHEDULES,
-    "test_generated::test_rule": SOME_OPTIMIZERS,
-    "test_parity::test_options": FLOAT64,
-    "test_wrapper_parity::test_wrappers": FLOAT64,
-}
-# The rules of timm and transformers take only these tests in `make test`.
-QUICK_FOR_EVERY_RULE = {
-    "test_design_rules::test_dtypes_never_change_and_state_is_wide",
-    "test_lowered::test_lowers",
-    "test_parity::test_every_numerical_option_has_torch_s_name_and_default",
-    "test_parity::test_options",
-}
-# These always get XLA's usual machine code, as do the files in SLOW, doctests, and the tests
-# with the `device` fixture.
-OPTIMIZED = {
-    # It reads compiled programs.
-    "test_compiled_update",
-    # Their subject is the last digits, or the digits that the manual shows.
-    "test_cases",
-    "test_docs",
-    "test_generated",
-    "test_released",
-    # They run for longer than they compile.
-    "test_long_runs",
-}
 # Small programs compile in under a third of the time. XLA's passes are the same, but not the last
 # bit of a result.
 UNOPTIMIZED_FLAGS = "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"
@@ -159,30 +101,28 @@ def pytest_collection():
         gc.enable()
 
 
-def is_slow(item):
-    test = f"{item.path.stem}::{item.name.partition('[')[0]}"
+def is_slow_case(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    if str(parameters.get("name")) in OF_OTHER_LIBRARIES and test not in QUICK_FOR_EVERY_RULE:
+    of_another_library = str(parameters.get("name")) in OF_OTHER_LIBRARIES
+    if of_another_library and not item.get_closest_marker("quick_for_every_rule"):
         return True
-    if test in PARTLY_SLOW:
-        parameter, quick_values = PARTLY_SLOW[test]
+    if marker := item.get_closest_marker("slow_unless"):
+        parameter, quick_values = marker.args
         return parameters[parameter] not in quick_values
-    return item.path.stem in SLOW
+    return False
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if is_slow(item):
+        if is_slow_case(item):
             item.add_marker("slow")
         if "device" in getattr(item, "fixturenames", ()):
             item.add_marker("on_platform")
             item.add_marker("optimized")
             item.user_properties.append(("comparisons", []))
-        if item.path.stem in OPTIMIZED | SLOW or isinstance(item, pytest.DoctestItem):
+        if isinstance(item, pytest.DoctestItem):
             item.add_marker("optimized")
-        if item.path.stem in ("test_docs", "test_hosts"):
-            item.add_marker("every_version")
     if config.getoption("markexpr") == "on_platform":
         items[:] = most_telling_first(items)
     if config.getoption("unoptimized"):

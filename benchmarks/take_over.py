@@ -19,7 +19,7 @@ from benchmarks.checkpoints import cache
 from benchmarks.footprint import Footprint, in_fresh_process, measured, spread
 from benchmarks.torch_runs import STACKED, Shapes, flax_like, loss_fn, mesh_of
 from functrain import interop, optim
-from functrain._numerics import placement, transfer
+from functrain._core import placement, transfer
 
 
 def torch_resume(path: Path, shapes: Shapes) -> Footprint:

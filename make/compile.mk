@@ -20,8 +20,8 @@ $(COMPILERS:%=compile-check-%): compile-check-%: compiler-%
 
 $(COMPILERS:%=compiler-%): compiler-%: .venv-%/.compiler
 
-$(COMPILERS:%=.venv-%/.compiler): .venv-%/.compiler: pyproject.toml constraints.txt constraints-compilers.txt
+$(COMPILERS:%=.venv-%/.compiler): .venv-%/.compiler: pyproject.toml make/constraints/default.txt make/constraints/compilers.txt
 	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/python -m pip install --no-compile --constraint constraints.txt \
-		--constraint constraints-compilers.txt --editable . pytest $(COMPILER_PACKAGES_$*)
+	.venv-$*/bin/python -m pip install --no-compile --constraint make/constraints/default.txt \
+		--constraint make/constraints/compilers.txt --editable . pytest $(COMPILER_PACKAGES_$*)
 	touch $@

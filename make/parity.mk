@@ -20,8 +20,8 @@ parity: $(PARITY_VENV)/$(PARITY_STAMP)
 		--report $(REPORTS) $(TESTS); \
 	status=$$?; $(PARITY_VENV)/bin/python -m parity_tests.tools.report && exit $$status
 
-.venv-parity-gpu/.installed .venv-parity-tpu/.installed: .venv-parity-%/.installed: pyproject.toml constraints.txt
+.venv-parity-gpu/.installed .venv-parity-tpu/.installed: .venv-parity-%/.installed: pyproject.toml make/constraints/default.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --constraint constraints.txt \
+	$(@D)/bin/python -m pip install --constraint make/constraints/default.txt \
 		--editable '.[parity]' 'jax[$(JAX_EXTRA_$*)]'
 	touch $@

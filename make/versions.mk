@@ -21,13 +21,13 @@ $(NEWEST)/bin/python:
 	if PYENV_VERSION=3.12 python3.12 -V; then PYENV_VERSION=3.12 python3.12 -m venv $(NEWEST); \
 	else micromamba create --yes --prefix $(CURDIR)/$(NEWEST) -c conda-forge python=3.12 pip; fi
 
-$(NEWEST)/.installed: pyproject.toml constraints-newest.txt | $(NEWEST)/bin/python
-	$(NEWEST)/bin/python -m pip install --no-compile --constraint constraints-newest.txt \
+$(NEWEST)/.installed: pyproject.toml make/constraints/newest.txt | $(NEWEST)/bin/python
+	$(NEWEST)/bin/python -m pip install --no-compile --constraint make/constraints/newest.txt \
 		--editable '.[test]'
 	touch $@
 
-$(LOWEST)/.installed: pyproject.toml constraints-lowest.txt
+$(LOWEST)/.installed: pyproject.toml make/constraints/lowest.txt
 	$(PYTHON) -m venv $(LOWEST)
-	$(LOWEST)/bin/python -m pip install --no-compile --constraint constraints-lowest.txt \
+	$(LOWEST)/bin/python -m pip install --no-compile --constraint make/constraints/lowest.txt \
 		--editable '.[$(LOWEST_EXTRAS)]'
 	touch $@

@@ -9,11 +9,11 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from functrain._base.types import HostArray, Shape
+from functrain._core.mapped import release
+from functrain._core.types import HostArray, Shape
+from functrain._io.deferred import Deferred
+from functrain._io.streaming import to_host
 from functrain._mapping.packing import Packing
-from functrain._storage.deferred import Deferred
-from functrain._storage.mapped import release
-from functrain._storage.streaming import to_host
 
 
 def deferred_leaf(

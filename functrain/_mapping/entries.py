@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from functrain._base import checks
+from functrain._core import checks
 from functrain._mapping.layouts import LAYOUT_NAMES, Layout
 from functrain._mapping.patterns import Patterns, with_stars
 from functrain._mapping.resolved import ResolvedLayout, ResolvedMapping

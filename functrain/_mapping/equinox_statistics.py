@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from functrain._core.leaves import Leaves, is_instance
 from functrain._mapping.layouts import SAME, Layout
-from functrain._trees.leaves import Leaves, is_instance
 
 _LONG_AGO = 2**30  # a count at which equinox's debiasing has faded out
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from functrain._base.types import HostArray, Shape
-from functrain._frameworks.layers import LINEN_CONV_TRANSPOSE
-from functrain._trees.leaves import is_instance
+from functrain._core.layers import LINEN_CONV_TRANSPOSE
+from functrain._core.leaves import is_instance
+from functrain._core.types import HostArray, Shape
 
 
 class Layout(NamedTuple):

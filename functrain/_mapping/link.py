@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from functrain._base.types import Shape
+from functrain._core.leaves import quoted
+from functrain._core.types import Shape
 from functrain._mapping.layouts import Layout, flattened, with_heads
 from functrain._mapping.packing import Packing
-from functrain._trees.leaves import quoted
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._base.types import PyTree, Shape
-from functrain._frameworks import layers
+from functrain._core import layers
+from functrain._core.leaves import Leaves, flatten, is_array, is_instance, quoted
+from functrain._core.types import PyTree, Shape
 from functrain._mapping import layouts
 from functrain._mapping.entries import Fit, MappingEntry, ParsedMapping, joined
 from functrain._mapping.equinox_statistics import find_statistics, is_model_with_state
@@ -20,7 +21,6 @@ from functrain._mapping.layouts import NAMED, SAME, Layout
 from functrain._mapping.link import Link
 from functrain._mapping.packing import Packing, with_length
 from functrain._mapping.resolved import ResolvedLayout
-from functrain._trees.leaves import Leaves, flatten, is_array, is_instance, quoted
 
 _COLLECTIONS = {"params", "batch_stats", "buffers"}
 _WEIGHTS = {"kernel", "embedding", "scale"}

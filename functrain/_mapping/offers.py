@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from functrain._base.types import Shape
+from functrain._core.types import Shape
 from functrain._mapping.layouts import torch_shape
 from functrain._mapping.linking import Linker
 from functrain._mapping.packing import with_length

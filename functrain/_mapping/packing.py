@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._base.types import Shape
+from functrain._core.types import Shape
 from functrain._mapping.layouts import NAMED, Layout, torch_shape
 
 

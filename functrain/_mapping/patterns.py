@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from functrain._trees.leaves import ancestors
+from functrain._core.leaves import ancestors
 
 _Value = TypeVar("_Value")
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._base.types import Shape
+from functrain._core.types import Shape
 from functrain._mapping.layouts import SAME, Layout, our_shape, torch_shape
 from functrain._mapping.packing import Packing, concatenated, cut, with_length
 

@@ -9,15 +9,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from functrain._base.types import DType, HostArray, Shape
+from functrain._core.arithmetic import dtype_of
+from functrain._core.leaves import refuse
+from functrain._core.types import DType, HostArray, Shape
+from functrain._io.deferred import Deferred, unless_deferred
+from functrain._io.streaming import to_host
 from functrain._mapping.deferring import deferred_leaf, deferred_tensors
 from functrain._mapping.link import Link
 from functrain._mapping.slot_packing import slot_from_torch, slot_to_torch
 from functrain._mapping.translation import Translation, check_complete
-from functrain._numerics.arithmetic import dtype_of
-from functrain._storage.deferred import Deferred, unless_deferred
-from functrain._storage.streaming import to_host
-from functrain._trees.leaves import refuse
 
 States: TypeAlias = Mapping[str, Mapping[str, Any]]
 _Slot: TypeAlias = HostArray | Deferred

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from functrain._base.types import Shape
+from functrain._core.types import Shape
 from functrain._mapping.entries import joined
 from functrain._mapping.link import Link
 from functrain._mapping.offers import Offer, our_offers, torch_offers

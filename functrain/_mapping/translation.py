@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from functrain._base.types import HostArray, PyTree, Shape
+from functrain._core.leaves import quoted, refuse
+from functrain._core.ties import check_ties
+from functrain._core.types import HostArray, PyTree, Shape
+from functrain._io.streaming import to_host
 from functrain._mapping.entries import NameMapping, ParsedMapping
 from functrain._mapping.link import Link
 from functrain._mapping.linking import Linker
-from functrain._storage.streaming import to_host
-from functrain._trees.leaves import quoted, refuse
-from functrain._trees.ties import check_ties
 
 
 class Translation:

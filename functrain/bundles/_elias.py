@@ -5,8 +5,8 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from functrain import optim as _optim
-from functrain._base import checks
-from functrain._base.types import Scalar, Selector
+from functrain._core import checks
+from functrain._core.types import Scalar, Selector
 from functrain._mapping.entries import NameMapping
 from functrain.bundles._by_tensors import ByTensors
 from functrain.schedules import linear_warmup_decay

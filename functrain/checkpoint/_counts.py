@@ -11,10 +11,10 @@ import jax
 import numpy as np
 from jax.tree_util import KeyPath
 
-from functrain._base.types import PyTree
-from functrain._storage.safetensors_file import Array
-from functrain._trees.leaves import Leaves, path_name
-from functrain._trees.stored_types import stored_name
+from functrain._core.leaves import Leaves, path_name
+from functrain._core.stored_types import stored_name
+from functrain._core.types import PyTree
+from functrain._io.safetensors_file import Array
 from functrain.checkpoint._leaf import StoredLeaf
 from functrain.checkpoint._match import LeftOut
 from functrain.checkpoint._tree_checks import one_level

@@ -11,13 +11,13 @@ from typing import Any, BinaryIO, NamedTuple, TypedDict
 
 import numpy as np
 
-from functrain._base.threads import submit
-from functrain._numerics.transfer import LARGE_BYTES
-from functrain._storage import safetensors_file, streaming
-from functrain._storage.checksums import crc32
-from functrain._storage.files import atomic_write
-from functrain._storage.safetensors_file import Array, ArrayEntry, Header
-from functrain._trees.leaves import quoted
+from functrain._core.leaves import quoted
+from functrain._core.threads import submit
+from functrain._core.transfer import LARGE_BYTES
+from functrain._io import safetensors_file, streaming
+from functrain._io.checksums import crc32
+from functrain._io.files import atomic_write
+from functrain._io.safetensors_file import Array, ArrayEntry, Header
 from functrain.checkpoint._leaf import StoredLeaf, stored_as
 from functrain.checkpoint._staging import AHEAD_BYTES, Staging
 

@@ -16,9 +16,9 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from functrain._base.extras import require
-from functrain._storage.checksums import crc32
-from functrain._storage.files import make_folders, sync_folder
+from functrain._core.extras import require
+from functrain._io.checksums import crc32
+from functrain._io.files import make_folders, sync_folder
 from functrain.checkpoint import _format
 
 INDEX = "index.safetensors"

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from functrain._storage.files import StrPath, atomic_write
+from functrain._io.files import StrPath, atomic_write
 
 
 def write_json(path: StrPath, value: Any) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from functrain._storage.files import StrPath, local_path, temporary_of
+from functrain._io.files import StrPath, local_path, temporary_of
 from functrain.checkpoint import _hosts
 from functrain.checkpoint._format import NewerVersionError
 from functrain.checkpoint._load import verify

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from functrain._base.types import PyTree
-from functrain._numerics.transfer import sharding_of
-from functrain._storage.files import StrPath, local_path
-from functrain._trees.leaves import Leaves, flatten
+from functrain._core.leaves import Leaves, flatten
+from functrain._core.transfer import sharding_of
+from functrain._core.types import PyTree
+from functrain._io.files import StrPath, local_path
 from functrain.checkpoint import _counts, _hosts, _leaf, _structure
 from functrain.checkpoint._format import Reader
 from functrain.checkpoint._match import LeftOut, compare

@@ -11,10 +11,10 @@ from typing import Literal, Self
 import jax
 import numpy as np
 
-from functrain._base import checks
-from functrain._base.threads import submit
-from functrain._base.types import PyTree, Scalar
-from functrain._storage.files import StrPath, local_path
+from functrain._core import checks
+from functrain._core.threads import submit
+from functrain._core.types import PyTree, Scalar
+from functrain._io.files import StrPath, local_path
 from functrain.checkpoint import _hosts
 from functrain.checkpoint._latest import first_whole
 from functrain.checkpoint._load import load

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from functrain._trees.leaves import quoted
+from functrain._core.leaves import quoted
 from functrain.checkpoint._leaf import StoredLeaf, describe, hides_arrays, narrows
 
 _NUMBERS = {"bool": jnp.bool_, "int": jnp.integer, "float": jnp.floating}

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from functrain._base.types import PyTree
-from functrain._storage.files import StrPath, local_path
-from functrain._storage.streaming import to_host
-from functrain._trees.leaves import flatten
+from functrain._core.leaves import flatten
+from functrain._core.types import PyTree
+from functrain._io.files import StrPath, local_path
+from functrain._io.streaming import to_host
 from functrain.checkpoint import _format, _hosts, _leaf, _structure, _tree_checks
 
 

@@ -7,7 +7,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from functrain._storage.files import make_folders, remove_temporaries, sync_folder, temporary_of
+from functrain._io.files import make_folders, remove_temporaries, sync_folder, temporary_of
 from functrain.checkpoint._load import opened, verify
 from functrain.checkpoint._save import Snapshot
 

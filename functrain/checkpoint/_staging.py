@@ -5,8 +5,8 @@ from collections import deque
 import jax
 import jax.numpy as jnp
 
-from functrain._numerics.transfer import LARGE_BYTES, lies_in, staging_buffer
-from functrain._storage.safetensors_file import Array
+from functrain._core.transfer import LARGE_BYTES, lies_in, staging_buffer
+from functrain._io.safetensors_file import Array
 
 AHEAD_BYTES = 16 << 20
 """How much may be on its way, both from the file and to the devices, beside one array."""

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from functrain._base.types import PyTree
-from functrain._trees import stored_types
-from functrain._trees.leaves import is_box, path_name, unbox
-from functrain._trees.records import Record, rebuilt, settings_of
+from functrain._core import stored_types
+from functrain._core.leaves import is_box, path_name, unbox
+from functrain._core.records import Record, rebuilt, settings_of
+from functrain._core.types import PyTree
 from functrain.checkpoint._leaf import StoredLeaf, describe, is_plain
 from functrain.checkpoint._tree_checks import one_level
 

@@ -12,9 +12,9 @@ import jax
 import numpy as np
 from jax.tree_util import KeyPath, PyTreeDef
 
-from functrain._base.types import PyTree
-from functrain._frameworks.tensors import is_tensor
-from functrain._trees.leaves import path_name
+from functrain._core.leaves import path_name
+from functrain._core.tensors import is_tensor
+from functrain._core.types import PyTree
 
 MAX_DEPTH = 200  # JSON needs three of Python's 1,000 frames for each level.
 

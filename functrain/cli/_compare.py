@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from functrain import parity
-from functrain._storage.files import local_path
+from functrain._io.files import local_path
 from functrain.cli._terminal import printable, progress
 
 FAILURE = 2

@@ -11,14 +11,14 @@ import jax
 import numpy as np
 
 from functrain import checkpoint
-from functrain._storage import safetensors_file
-from functrain._storage.deferred import Deferred
-from functrain._storage.files import local_path, make_folders
-from functrain._torch_files import limits, own_format, saving
-from functrain._torch_files.contents import Contents
-from functrain._torch_files.plain import describe_change, plain_data
+from functrain._io import safetensors_file
+from functrain._io.deferred import Deferred
+from functrain._io.files import local_path, make_folders
 from functrain.cli import _reading
 from functrain.cli._terminal import progress
+from functrain.interop.files import limits, own_format, saving
+from functrain.interop.files.contents import Contents
+from functrain.interop.files.plain import describe_change, plain_data
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _LEAST_HEADER_BYTES = 16  # that a checkpoint's header spends on any entry, its name apart

@@ -3,10 +3,10 @@
 import argparse
 import warnings
 
-from functrain._torch_files import limits, loading
-from functrain._torch_files.contents import Contents
-from functrain._torch_files.plain import plain_data
 from functrain.cli._terminal import progress
+from functrain.interop.files import limits, loading
+from functrain.interop.files.contents import Contents
+from functrain.interop.files.plain import plain_data
 
 
 def add_memory_argument(parser: argparse.ArgumentParser) -> None:

@@ -7,13 +7,13 @@ import inspect
 import numpy as np
 
 from functrain import plot
-from functrain._base import checks
-from functrain._base.extras import require
-from functrain._base.typed_numbers import read_whole, refuse_thousands
-from functrain._base.types import Schedule
-from functrain._storage.files import local_path
-from functrain._torch_classes.expression import Expression
-from functrain._torch_classes.schedulers import STEP_SCHEDULES
+from functrain._core import checks
+from functrain._core.extras import require
+from functrain._core.typed_numbers import read_whole, refuse_thousands
+from functrain._core.types import Schedule
+from functrain._io.files import local_path
+from functrain.interop.classes.expression import Expression
+from functrain.interop.classes.schedulers import STEP_SCHEDULES
 
 _CHUNK = 2**16
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from functrain._base import checks
-from functrain._base.types import HostArray, PyTree
-from functrain._trees.leaves import quoted
+from functrain._core import checks
+from functrain._core.leaves import quoted
+from functrain._core.types import HostArray, PyTree
 from functrain.devices._put import map_arrays, put
 
 

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from functrain._base import checks
+from functrain._core import checks
 from functrain.devices import _launchers
 
 _Arguments = ParamSpec("_Arguments")

@@ -11,11 +11,11 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from functrain._base import checks
-from functrain._base.types import HostArray, PyTree
-from functrain._numerics.placement import copy
-from functrain._trees.leaves import path_name
-from functrain._trees.records import Record
+from functrain._core import checks
+from functrain._core.leaves import path_name
+from functrain._core.placement import copy
+from functrain._core.records import Record
+from functrain._core.types import HostArray, PyTree
 from functrain.devices._put import host_copy
 
 _Shaped: TypeAlias = jax.Array | HostArray | jax.ShapeDtypeStruct

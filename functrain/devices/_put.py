@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._base.types import DType, HostArray, PyTree
-from functrain._frameworks.tensors import is_tensor, to_numpy
-from functrain._trees.leaves import is_instance, path_name, quoted
+from functrain._core.leaves import is_instance, path_name, quoted
+from functrain._core.tensors import is_tensor, to_numpy
+from functrain._core.types import DType, HostArray, PyTree
 
 
 def put(t: PyTree, device: jax.Device | jax.sharding.Sharding | None = None) -> PyTree:

@@ -3,12 +3,12 @@
 import jax
 import jax.numpy as jnp
 
-from functrain._base.types import PyTree, Scalar, ScalarOrSchedule
-from functrain._numerics.arithmetic import dtype_of, lerp, working_dtype
-from functrain._numerics.placement import copy, widened_copy
-from functrain._trees.leaves import flatten, quoted, refuse
-from functrain._xla.sharding import in_place_of, typed_like
-from functrain._xla.tracing import once_per_shape
+from functrain._core.arithmetic import dtype_of, lerp, working_dtype
+from functrain._core.leaves import flatten, quoted, refuse
+from functrain._core.placement import copy, widened_copy
+from functrain._core.sharding import in_place_of, typed_like
+from functrain._core.tracing import once_per_shape
+from functrain._core.types import PyTree, Scalar, ScalarOrSchedule
 from functrain.ema._decay import weight_of
 
 

@@ -6,9 +6,9 @@ from typing import TypeVar
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._base.types import Arrays, PyTree
-from functrain._numerics.arithmetic import dtype_of, lerp, widen, working_dtype
-from functrain._trees.leaves import flatten
+from functrain._core.arithmetic import dtype_of, lerp, widen, working_dtype
+from functrain._core.leaves import flatten
+from functrain._core.types import Arrays, PyTree
 
 _Batch = TypeVar("_Batch")
 

@@ -6,10 +6,8 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from functrain._base import checks
-from functrain._base.types import PyTree, Scalar
-from functrain._numerics import norms
-from functrain._numerics.arithmetic import (
+from functrain._core import checks, norms
+from functrain._core.arithmetic import (
     COUNT_LIMIT,
     dtype_of,
     increment,
@@ -17,10 +15,11 @@ from functrain._numerics.arithmetic import (
     select,
     widest_float,
 )
-from functrain._numerics.placement import counter
-from functrain._trees.leaves import flatten
-from functrain._trees.records import Record
-from functrain._trees.stored_types import stored_as
+from functrain._core.leaves import flatten
+from functrain._core.placement import counter
+from functrain._core.records import Record
+from functrain._core.stored_types import stored_as
+from functrain._core.types import PyTree, Scalar
 
 
 def total_norm(grads: PyTree, norm_type: float = 2.0) -> jax.Array:

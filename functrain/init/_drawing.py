@@ -9,8 +9,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from functrain._base import checks
-from functrain._base.types import Scalar
+from functrain._core import checks
+from functrain._core.types import Scalar
 
 Layout: TypeAlias = Literal["conv", "conv_transpose", "same"]
 Shape: TypeAlias = tuple[int, ...]

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._base import checks
+from functrain._core import checks
 from functrain.init._drawing import (
     Initializer,
     Layout,

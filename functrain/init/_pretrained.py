@@ -2,11 +2,11 @@
 
 import jax.numpy as jnp
 
-from functrain._base.types import PyTree, Selector
-from functrain._numerics.arithmetic import dtype_of
-from functrain._numerics.placement import placed_like
-from functrain._trees.leaves import flatten, quoted, refuse
-from functrain._trees.selectors import near_names
+from functrain._core.arithmetic import dtype_of
+from functrain._core.leaves import flatten, quoted, refuse
+from functrain._core.placement import placed_like
+from functrain._core.selectors import near_names
+from functrain._core.types import PyTree, Selector
 from functrain.tree import drop_tied
 
 

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from functrain._base.types import PyTree
-from functrain._frameworks.layers import Kind, layer_kind
+from functrain._core.layers import Kind, layer_kind
+from functrain._core.types import PyTree
 from functrain._mapping.entries import NameMapping, ParsedMapping
 from functrain._mapping.link import Link
 from functrain._mapping.linking import Linker

@@ -6,7 +6,7 @@ import sys
 import jax
 import numpy as np
 
-from functrain._base import checks
+from functrain._core import checks
 
 
 def seed_everything(seed: int) -> jax.Array:

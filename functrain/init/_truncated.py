@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._base.types import Scalar
+from functrain._core.types import Scalar
 
 
 def truncated_normal(

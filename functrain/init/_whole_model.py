@@ -7,12 +7,12 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from functrain._base import checks
-from functrain._base.types import PyTree, Selector
+from functrain._core import checks
+from functrain._core.arithmetic import dtype_of
+from functrain._core.leaves import flatten
+from functrain._core.placement import placed_like
+from functrain._core.types import PyTree, Selector
 from functrain._mapping.entries import NameMapping
-from functrain._numerics.arithmetic import dtype_of
-from functrain._numerics.placement import placed_like
-from functrain._trees.leaves import flatten
 from functrain.init._drawing import Initializer
 from functrain.init._initializers import constant, default_bias, normal, uniform
 from functrain.init._roles import Role, Roles

@@ -5,19 +5,12 @@ torch. `to_torch` makes tensors of a result.
 """
 
 from functrain._mapping.layouts import Layout
-from functrain._torch_files.loading import load
-from functrain._torch_files.placeholder import Placeholder
-from functrain._torch_files.saving import save
 from functrain.interop._averages import export_ema, import_ema
 from functrain.interop._export_optimizer import export_optimizer_state
 from functrain.interop._export_scheduler import export_scheduler_state
 from functrain.interop._import_optimizer import import_optimizer_state
 from functrain.interop._loss_scale import export_loss_scale, import_loss_scale
 from functrain.interop._plateau import export_plateau, import_plateau
-from functrain.interop._runs.exporting import export_run
-from functrain.interop._runs.importing import ImportedRun, import_run
-from functrain.interop._runs.saved_schedules import SavedSchedule, read_schedules
-from functrain.interop._runs.source import trainer_source
 from functrain.interop._tensors import to_torch
 from functrain.interop._weights import (
     export_flat,
@@ -27,6 +20,13 @@ from functrain.interop._weights import (
     import_weights,
     resolve_mapping,
 )
+from functrain.interop.files.loading import load
+from functrain.interop.files.placeholder import Placeholder
+from functrain.interop.files.saving import save
+from functrain.interop.runs.exporting import export_run
+from functrain.interop.runs.importing import ImportedRun, import_run
+from functrain.interop.runs.saved_schedules import SavedSchedule, read_schedules
+from functrain.interop.runs.source import trainer_source
 
 __all__ = [
     "ImportedRun",

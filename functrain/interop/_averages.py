@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from functrain._base.types import HostArray, PyTree, Shape
+from functrain._core.types import HostArray, PyTree, Shape
 from functrain._mapping.entries import NameMapping
 from functrain._mapping.translation import Translation
 from functrain.interop._matching import check_state_dict

@@ -4,7 +4,7 @@ import math
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from functrain._frameworks.tensors import plain
+from functrain._core.tensors import plain
 from functrain.interop._optimizer_parts import StateDict
 
 

@@ -4,16 +4,16 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from functrain._frameworks.tensors import plain
+from functrain._core.leaves import quoted
+from functrain._core.tensors import plain
 from functrain._mapping.translation import Translation
-from functrain._stages import positions
-from functrain._stages.driver import Driver
-from functrain._stages.stage import Part
-from functrain._torch_classes.groups import unknown_keys
-from functrain._trees.leaves import quoted
 from functrain.interop._clocks import gives_rate, tick_length
 from functrain.interop._optimizer_parts import StateDict
 from functrain.interop._saved_parameters import SavedParameter
+from functrain.interop.classes.groups import unknown_keys
+from functrain.optim.stages import positions
+from functrain.optim.stages.driver import Driver
+from functrain.optim.stages.stage import Part
 
 
 def disagreements(

@@ -8,21 +8,13 @@ import numpy as np
 import optax
 
 from functrain import optim
-from functrain._base import checks
-from functrain._base.types import PyTree
+from functrain._core import checks
+from functrain._core.leaves import unbox
+from functrain._core.types import PyTree
+from functrain._io.deferred import unless_deferred
 from functrain._mapping.entries import NameMapping
 from functrain._mapping.slots import states_to_torch
 from functrain._mapping.translation import Translation
-from functrain._stages import positions
-from functrain._stages.driver import Driver
-from functrain._stages.optax_state import OptaxFields, schedule_count
-from functrain._stages.optimizer import as_stage, trained_leaves
-from functrain._stages.rule_mapping import check_rule_sees_tensors
-from functrain._stages.stage import Part, parts
-from functrain._stages.states import LBFGSState
-from functrain._storage.deferred import unless_deferred
-from functrain._torch_classes.optimizers import FLAG_DEFAULTS, TorchOptimizer, is_lbfgs, row_of_rule
-from functrain._trees.leaves import unbox
 from functrain.interop._lbfgs import joined_lbfgs, lbfgs_by_tensor
 from functrain.interop._optimizer_parts import (
     Order,
@@ -34,6 +26,19 @@ from functrain.interop._optimizer_parts import (
 from functrain.interop._order import HOW_TO_GET_IT, find_order
 from functrain.interop._saved_parameters import is_ignored
 from functrain.interop._tensors import owned
+from functrain.interop.classes.optimizers import (
+    FLAG_DEFAULTS,
+    TorchOptimizer,
+    is_lbfgs,
+    row_of_rule,
+)
+from functrain.optim.stages import positions
+from functrain.optim.stages.driver import Driver
+from functrain.optim.stages.optax_state import OptaxFields, schedule_count
+from functrain.optim.stages.optimizer import as_stage, trained_leaves
+from functrain.optim.stages.rule_mapping import check_rule_sees_tensors
+from functrain.optim.stages.stage import Part, parts
+from functrain.optim.stages.states import LBFGSState
 
 _KEPT = {*FLAG_DEFAULTS, "initial_lr"}
 

@@ -7,20 +7,20 @@ from typing import Any
 
 import optax
 
-from functrain._base.types import PyTree
-from functrain._stages import positions
-from functrain._stages.driver import Driver
-from functrain._stages.optax_state import OptaxFields
-from functrain._stages.optimizer import as_stage, trained_leaves
-from functrain._stages.stage import Part, Stage
-from functrain._stages.states import PlateauState
-from functrain._torch_classes.schedulers import Scheduled, schedule_for
-from functrain._torch_classes.timm_schedulers import is_timm_s
-from functrain._trees.leaves import Leaves
+from functrain._core.leaves import Leaves
+from functrain._core.types import PyTree
 from functrain.interop._clocks import gives_rate, tick_length
 from functrain.interop._export_optimizer import chosen_parts
 from functrain.interop._optimizer_parts import StateDict, check_optimizer_dict, translated
 from functrain.interop._plateau import export_plateau, is_plateau
+from functrain.interop.classes.schedulers import Scheduled, schedule_for
+from functrain.interop.classes.timm_schedulers import is_timm_s
+from functrain.optim.stages import positions
+from functrain.optim.stages.driver import Driver
+from functrain.optim.stages.optax_state import OptaxFields
+from functrain.optim.stages.optimizer import as_stage, trained_leaves
+from functrain.optim.stages.stage import Part, Stage
+from functrain.optim.stages.states import PlateauState
 from functrain.schedules import Plateau
 
 

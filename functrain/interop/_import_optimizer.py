@@ -7,29 +7,29 @@ from typing import Any
 import optax
 
 from functrain import optim
-from functrain._base import checks
-from functrain._base.types import PyTree
+from functrain._core import checks
+from functrain._core.leaves import Leaves, quoted, refuse
+from functrain._core.placement import fills_postponed, replicate_uncommitted, with_fills
+from functrain._core.types import PyTree
 from functrain._mapping.entries import NameMapping
 from functrain._mapping.slots import States, states_from_torch
 from functrain._mapping.translation import Translation
-from functrain._numerics.placement import fills_postponed, replicate_uncommitted, with_fills
-from functrain._stages import positions
-from functrain._stages.driver import Driver
-from functrain._stages.optax_state import OptaxFields
-from functrain._stages.optimizer import as_stage, trained_leaves
-from functrain._stages.rule_mapping import check_rule_sees_tensors
-from functrain._stages.stage import Part, Stage, parts, replace_parts
-from functrain._stages.states import PlateauState
-from functrain._torch_classes.groups import refuse_other_rules
-from functrain._torch_classes.schedulers import position_of
-from functrain._torch_classes.timm_schedulers import is_timm_s
-from functrain._trees.leaves import Leaves, quoted, refuse
 from functrain.interop import _clocks, _plateau
 from functrain.interop._disagreements import disagreements
 from functrain.interop._lbfgs import imported_lbfgs
 from functrain.interop._optimizer_parts import Order, StateDict, check_optax_fields, translated
 from functrain.interop._order import find_order, state_dict_candidates
 from functrain.interop._saved_parameters import SavedParameter, as_list, saved_parameters
+from functrain.interop.classes.groups import refuse_other_rules
+from functrain.interop.classes.schedulers import position_of
+from functrain.interop.classes.timm_schedulers import is_timm_s
+from functrain.optim.stages import positions
+from functrain.optim.stages.driver import Driver
+from functrain.optim.stages.optax_state import OptaxFields
+from functrain.optim.stages.optimizer import as_stage, trained_leaves
+from functrain.optim.stages.rule_mapping import check_rule_sees_tensors
+from functrain.optim.stages.stage import Part, Stage, parts, replace_parts
+from functrain.optim.stages.states import PlateauState
 
 
 def import_optimizer_state(

@@ -7,15 +7,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from functrain._base.types import HostArray
-from functrain._frameworks.tensors import on_host, plain
+from functrain._core.leaves import flatten, is_box, quoted, unbox
+from functrain._core.placement import copied_like
+from functrain._core.tensors import on_host, plain
+from functrain._core.types import HostArray
 from functrain._mapping.translation import Translation
-from functrain._numerics.placement import copied_like
-from functrain._stages.stage import Part
-from functrain._stages.states import LBFGSState
-from functrain._torch_classes.optimizers import is_lbfgs
-from functrain._trees.leaves import flatten, is_box, quoted, unbox
 from functrain.interop._saved_parameters import SavedParameter
+from functrain.interop.classes.optimizers import is_lbfgs
+from functrain.optim.stages.stage import Part
+from functrain.optim.stages.states import LBFGSState
 
 _VECTORS = ("d", "prev_flat_grad")
 _RINGS = ("old_dirs", "old_stps")

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from functrain._base import checks
-from functrain._frameworks.tensors import plain
-from functrain._numerics.placement import copied_like
-from functrain._trees.records import settings_of
+from functrain._core import checks
+from functrain._core.placement import copied_like
+from functrain._core.records import settings_of
+from functrain._core.tensors import plain
 from functrain.precision import DynamicScale, LogScale
 
 _Scale = TypeVar("_Scale", DynamicScale, LogScale)

@@ -7,13 +7,13 @@ from typing import Any, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._base.types import DType, HostArray, Shape
-from functrain._frameworks.tensors import on_host
+from functrain._core.arithmetic import dtype_of, working_dtype
+from functrain._core.mapped import release
+from functrain._core.tensors import on_host
+from functrain._core.types import DType, HostArray, Shape
+from functrain._io.deferred import Deferred, unless_deferred
 from functrain._mapping.link import Link
 from functrain._mapping.translation import Translation
-from functrain._numerics.arithmetic import dtype_of, working_dtype
-from functrain._storage.deferred import Deferred, unless_deferred
-from functrain._storage.mapped import release
 from functrain.interop._tensors import memory_of
 
 Tensor: TypeAlias = HostArray | Deferred

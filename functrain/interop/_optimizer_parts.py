@@ -4,13 +4,13 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from functrain._base.types import PyTree
+from functrain._core.leaves import is_instance, refuse
+from functrain._core.types import PyTree
 from functrain._mapping.entries import NameMapping
 from functrain._mapping.translation import Translation
-from functrain._stages.driver import Driver
-from functrain._stages.optax_state import OptaxFields, unnamed_fields
-from functrain._stages.stage import Part
-from functrain._trees.leaves import is_instance, refuse
+from functrain.optim.stages.driver import Driver
+from functrain.optim.stages.optax_state import OptaxFields, unnamed_fields
+from functrain.optim.stages.stage import Part
 
 Order: TypeAlias = Sequence[str] | Sequence[Sequence[str]]
 StateDict: TypeAlias = Mapping[str, Any]

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._base.types import Shape
+from functrain._core.leaves import refuse
+from functrain._core.types import Shape
+from functrain._io.deferred import Deferred
 from functrain._mapping.slots import shapes_with_all_axes
-from functrain._storage.deferred import Deferred
-from functrain._torch_classes.live import named_parameters
-from functrain._torch_classes.optimizers import is_lbfgs
-from functrain._trees.leaves import refuse
 from functrain.interop._optimizer_parts import StateDict, flat_order
+from functrain.interop.classes.live import named_parameters
+from functrain.interop.classes.optimizers import is_lbfgs
 
 HOW_TO_GET_IT = (
     "Run this line in the PyTorch script, and pass what it prints as order=:\n"

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from functrain import schedules
-from functrain._base import checks
-from functrain._frameworks.tensors import plain
-from functrain._numerics.placement import copied_like
-from functrain._torch_classes.expression import Expression
-from functrain._trees.records import settings_of
+from functrain._core import checks
+from functrain._core.placement import copied_like
+from functrain._core.records import settings_of
+from functrain._core.tensors import plain
 from functrain.interop._optimizer_parts import StateDict
+from functrain.interop.classes.expression import Expression
 from functrain.schedules import Plateau
 
 _COUNTERS = ("best", "num_bad_epochs", "cooldown_counter")

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from functrain._frameworks.tensors import on_host, plain
+from functrain._core.tensors import on_host, plain
+from functrain._io.deferred import unless_deferred
 from functrain._mapping.translation import Translation
-from functrain._storage.deferred import unless_deferred
-from functrain._torch_classes.optimizers import is_lbfgs
 from functrain.interop._matching import Tensor
 from functrain.interop._optimizer_parts import StateDict, check_optimizer_dict
+from functrain.interop.classes.optimizers import is_lbfgs
 
 
 class SavedParameter(NamedTuple):

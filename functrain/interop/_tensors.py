@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._base.extras import require
-from functrain._base.types import HostArray
-from functrain._storage.deferred import Deferred
-from functrain._storage.streaming import AnyArray, row_major, to_host
+from functrain._core.extras import require
+from functrain._core.types import HostArray
+from functrain._io.deferred import Deferred
+from functrain._io.streaming import AnyArray, row_major, to_host
 
 
 def owned(array: AnyArray) -> HostArray:

@@ -7,20 +7,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from functrain._base.types import HostArray, PyTree
-from functrain._frameworks.tensors import on_host
+from functrain._core.arithmetic import dtype_of, working_dtype
+from functrain._core.leaves import refuse
+from functrain._core.placement import copies_like
+from functrain._core.tensors import on_host
+from functrain._core.transfer import sharding_of
+from functrain._core.types import HostArray, PyTree
+from functrain._io.deferred import Deferred
+from functrain._io.streaming import to_host
 from functrain._mapping.deferring import deferred_leaf
 from functrain._mapping.entries import NameMapping
 from functrain._mapping.layouts import Layout
 from functrain._mapping.resolved import ResolvedLayout, ResolvedMapping
 from functrain._mapping.suggestions import suggest_entries
 from functrain._mapping.translation import Translation
-from functrain._numerics.arithmetic import dtype_of, working_dtype
-from functrain._numerics.placement import copies_like
-from functrain._numerics.transfer import sharding_of
-from functrain._storage.deferred import Deferred
-from functrain._storage.streaming import to_host
-from functrain._trees.leaves import refuse
 from functrain.checkpoint import LeftOut
 from functrain.interop._matching import Matching, match, target_dtype, tensor_shapes
 from functrain.interop._tensors import owned

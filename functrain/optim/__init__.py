@@ -1,7 +1,5 @@
 """PyTorch's optimizers as pure functions, and wrappers that compose them."""
 
-from functrain._stages.optimizer import Optimizer
-from functrain._stages.rule import Slot
 from functrain.optim._by_name import read_state, write_state
 from functrain.optim._from_rule import from_rule
 from functrain.optim._lbfgs.factory import lbfgs
@@ -30,6 +28,8 @@ from functrain.optim._wrappers.freeze import freeze
 from functrain.optim._wrappers.groups import groups
 from functrain.optim._wrappers.master_weights import master_weights
 from functrain.optim._wrappers.skip_nonfinite import skip_nonfinite
+from functrain.optim.stages.optimizer import Optimizer
+from functrain.optim.stages.rule import Slot
 
 __all__ = [
     "Optimizer",

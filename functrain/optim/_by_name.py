@@ -8,18 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from functrain._base import checks
-from functrain._base.types import PyTree
-from functrain._numerics.arithmetic import COUNT_LIMIT
-from functrain._numerics.placement import copied_like, copies_like
-from functrain._stages import optax_state
-from functrain._stages.driver import Driver
-from functrain._stages.optax_state import OptaxFields
-from functrain._stages.optimizer import as_stage, trained_leaves
-from functrain._stages.stage import Part, parts, replace_parts, vector_order
-from functrain._trees.leaves import Leaves, quoted, refuse, unbox
-from functrain._trees.selectors import near_names
-from functrain._xla.tracing import is_traced
+from functrain._core import checks
+from functrain._core.arithmetic import COUNT_LIMIT
+from functrain._core.leaves import Leaves, quoted, refuse, unbox
+from functrain._core.placement import copied_like, copies_like
+from functrain._core.selectors import near_names
+from functrain._core.tracing import is_traced
+from functrain._core.types import PyTree
+from functrain.optim.stages import optax_state
+from functrain.optim.stages.driver import Driver
+from functrain.optim.stages.optax_state import OptaxFields
+from functrain.optim.stages.optimizer import as_stage, trained_leaves
+from functrain.optim.stages.stage import Part, parts, replace_parts, vector_order
 
 ByName = Mapping[str, Mapping[str, Any]]
 

@@ -5,15 +5,15 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from functrain._base import checks
-from functrain._base.types import Selector
+from functrain._core import checks
+from functrain._core.selectors import check_selector
+from functrain._core.stored_types import own_named_tuple
+from functrain._core.types import Selector
 from functrain._mapping.entries import NameMapping, ParsedMapping
-from functrain._stages.driver import Driver
-from functrain._stages.optimizer import Optimizer, as_optimizer
-from functrain._stages.plateau import OnPlateau
-from functrain._stages.rule import Precompute, Rule, Slot, Update
-from functrain._trees.selectors import check_selector
-from functrain._trees.stored_types import own_named_tuple
+from functrain.optim.stages.driver import Driver
+from functrain.optim.stages.optimizer import Optimizer, as_optimizer
+from functrain.optim.stages.plateau import OnPlateau
+from functrain.optim.stages.rule import Precompute, Rule, Slot, Update
 from functrain.schedules import Plateau
 
 _COUNTERS = ("count", "step")

@@ -8,13 +8,13 @@ import numpy as np
 import optax
 
 from functrain import optim
-from functrain._base.types import PyTree
-from functrain._stages import positions
-from functrain._stages.driver import Driver
-from functrain._stages.optax_state import OptaxFields
-from functrain._stages.optimizer import as_stage, trained_leaves
-from functrain._stages.stage import Part, parts
-from functrain._torch_classes.optimizers import row_of_rule
+from functrain._core.types import PyTree
+from functrain.interop.classes.optimizers import row_of_rule
+from functrain.optim.stages import positions
+from functrain.optim.stages.driver import Driver
+from functrain.optim.stages.optax_state import OptaxFields
+from functrain.optim.stages.optimizer import as_stage, trained_leaves
+from functrain.optim.stages.stage import Part, parts
 from functrain.parity._trace import Options, Step, updates_so_far
 
 # The fields of optax's states, and the slots of torch's that hold the same thing.

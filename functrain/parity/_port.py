@@ -9,22 +9,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from functrain import interop, optim, schedules
-from functrain._base import checks
-from functrain._base.types import PyTree
+from functrain._core import checks
+from functrain._core.types import PyTree
 from functrain._mapping.entries import NameMapping
 from functrain._mapping.translation import Translation
-from functrain._torch_classes.expression import Expression, Given
-from functrain._torch_classes.groups import grouped_call, refuse_separate_norms, rule_call
-from functrain._torch_classes.live import (
+from functrain.interop.classes.expression import Expression, Given
+from functrain.interop.classes.groups import grouped_call, refuse_separate_norms, rule_call
+from functrain.interop.classes.live import (
     group_names,
     group_options,
     named_parameters,
     scheduler_state,
     unwrapped,
 )
-from functrain._torch_classes.optimizers import OPTIMIZERS, arguments_of, rule_of_class
-from functrain._torch_classes.schedulers import Scheduled, position_of, schedule_for
-from functrain._torch_classes.timm_schedulers import timm_call
+from functrain.interop.classes.optimizers import OPTIMIZERS, arguments_of, rule_of_class
+from functrain.interop.classes.schedulers import Scheduled, position_of, schedule_for
+from functrain.interop.classes.timm_schedulers import timm_call
 
 
 @dataclass(frozen=True, repr=False)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from functrain._base.extras import require
+from functrain._core.extras import require
 
 _LEAST, _MOST = 1e-6, 1e9  # the ends of the picture's axis
 

@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 from numpy.typing import DTypeLike
 
 from functrain import optim
-from functrain._stages.stage import KNOWN_NORM
-from functrain._torch_classes.optimizers import OPTIMIZERS, arguments_of
+from functrain.interop.classes.optimizers import OPTIMIZERS, arguments_of
+from functrain.optim.stages.stage import KNOWN_NORM
 from functrain.parity._measure import beyond_rounding, dot, epsilon, norm, ratio, wide
 from functrain.parity._trace import Array, Options, State
 

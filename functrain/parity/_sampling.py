@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from functrain._base.types import Shape
+from functrain._core.types import Shape
 from functrain._mapping.link import Link
 from functrain._mapping.packing import Packing
-from functrain._torch_classes.optimizers import OPTIMIZERS
+from functrain.interop.classes.optimizers import OPTIMIZERS
 from functrain.parity._trace import Array
 
 _GOLDEN = (math.sqrt(5) - 1) / 2

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from functrain import checkpoint
-from functrain._base.types import Shape
-from functrain._storage.files import StrPath, local_path
+from functrain._core.types import Shape
+from functrain._io.files import StrPath, local_path
 
 VERSION = 2
 HEADER = "trace.json"

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._base.types import HostArray, Schedule
+from functrain._core.types import HostArray, Schedule
 
 EVERY_STEP = 2**25
 """A longer stretch of a schedule is sampled."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from functrain._base.types import HostArray
+from functrain._core.types import HostArray
 
 ROUNDING = 1e-6
 """The share of the peak rate by which a schedule in float32 may differ from one in float64."""

@@ -3,7 +3,7 @@
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from functrain._base.extras import require
+from functrain._core.extras import require
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jax.typing import ArrayLike
 
-from functrain._base import checks
-from functrain._base.types import PyTree
-from functrain._trees.leaves import flatten
+from functrain._core import checks
+from functrain._core.leaves import flatten
+from functrain._core.types import PyTree
 from functrain.plot._drawing import draw_legend, new_axes
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from functrain._base.types import HostArray
+from functrain._core.types import HostArray
 from functrain.plot._curves import thinned
 from functrain.plot._drawing import draw_legend, label_as_text, new_axes
 

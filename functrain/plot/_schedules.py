@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from functrain._base import checks
-from functrain._base.types import HostArray, Schedule
-from functrain._stages.optimizer import as_stage
-from functrain._torch_classes.schedulers import STEP_SCHEDULES
-from functrain._torch_classes.sliders import Run, call_for
+from functrain._core import checks
+from functrain._core.types import HostArray, Schedule
+from functrain.interop.classes.schedulers import STEP_SCHEDULES
+from functrain.interop.classes.sliders import Run, call_for
 from functrain.optim import Optimizer
+from functrain.optim.stages.optimizer import as_stage
 from functrain.plot._curves import points_of, rates_at, thinned
 from functrain.plot._difference import ROUNDING, in_words
 from functrain.plot._drawing import draw_legend, label_as_text, new_axes

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from functrain._base import checks
-from functrain._base.tables import aligned
-from functrain._xla.jaxprs import inner_jaxprs
+from functrain._core import checks
+from functrain._core.jaxprs import inner_jaxprs
+from functrain._core.tables import aligned
 from functrain.precision._autocast import operations
 from functrain.precision._autocast.tracing import TracedCall
 

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._base.types import PyTree
-from functrain._numerics.arithmetic import dtype_of, working_dtype
-from functrain._trees import leaves as named
-from functrain._trees.selectors import near_names
+from functrain._core import leaves as named
+from functrain._core.arithmetic import dtype_of, working_dtype
+from functrain._core.selectors import near_names
+from functrain._core.types import PyTree
 
 
 def flatten(t: PyTree, order: Sequence[str] | None = None) -> jax.Array:

@@ -4,11 +4,11 @@ from typing import Literal
 
 import jax.numpy as jnp
 
-from functrain._base import checks
-from functrain._base.types import PyTree
-from functrain._numerics.arithmetic import dtype_of, working_dtype
-from functrain._numerics.placement import copy, filled_like, widened_copy
-from functrain._trees.leaves import flatten
+from functrain._core import checks
+from functrain._core.arithmetic import dtype_of, working_dtype
+from functrain._core.leaves import flatten
+from functrain._core.placement import copy, filled_like, widened_copy
+from functrain._core.types import PyTree
 
 
 def to_master(params: PyTree) -> PyTree:

@@ -10,15 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from functrain._base import checks
-from functrain._base.types import Flag, PyTree, Scalar
-from functrain._numerics import elementary
-from functrain._numerics.arithmetic import COUNT_LIMIT, increment, select, widest_float
-from functrain._numerics.norms import scaled
-from functrain._numerics.placement import counter
-from functrain._trees.leaves import flatten
-from functrain._trees.records import Record
-from functrain._trees.stored_types import stored_as
+from functrain._core import checks, elementary
+from functrain._core.arithmetic import COUNT_LIMIT, increment, select, widest_float
+from functrain._core.leaves import flatten
+from functrain._core.norms import scaled
+from functrain._core.placement import counter
+from functrain._core.records import Record
+from functrain._core.stored_types import stored_as
+from functrain._core.types import Flag, PyTree, Scalar
 from functrain.precision._product import rounded_product
 
 _FLOAT32 = np.finfo(np.float32)

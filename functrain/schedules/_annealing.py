@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._base import checks
-from functrain._base.types import Scalar, Schedule
+from functrain._core import checks
+from functrain._core.types import Scalar, Schedule
 from functrain.schedules._described import schedule_factory
 from functrain.schedules._periods import Progress, as_period, cosine_wave
 from functrain.schedules._steps import (

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from functrain._base import checks
-from functrain._base.types import Scalar, Schedule
-from functrain._numerics.arithmetic import is_zero
+from functrain._core import checks
+from functrain._core.arithmetic import is_zero
+from functrain._core.types import Scalar, Schedule
 from functrain.schedules._described import Curve, Described, schedule_factory
 from functrain.schedules._factors import check_milestones, constant_lr
 from functrain.schedules._powers import Factor

@@ -6,9 +6,9 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from functrain._base import checks
-from functrain._base.types import Scalar, Schedule
-from functrain._numerics.arithmetic import select
+from functrain._core import checks
+from functrain._core.arithmetic import select
+from functrain._core.types import Scalar, Schedule
 from functrain.schedules._annealing import anneal, check_strategy
 from functrain.schedules._described import Curve, schedule_factory
 from functrain.schedules._functions import as_schedule

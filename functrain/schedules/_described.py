@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from functrain._base.types import Scalar, Schedule
+from functrain._core.types import Scalar, Schedule
 from functrain.schedules._powers import Factor
 from functrain.schedules._steps import as_float, as_step
 

@@ -5,8 +5,8 @@ from fractions import Fraction
 import jax
 import jax.numpy as jnp
 
-from functrain._base import checks
-from functrain._base.types import Schedule
+from functrain._core import checks
+from functrain._core.types import Schedule
 from functrain.schedules._described import Curve, schedule_factory
 from functrain.schedules._periods import as_fraction
 from functrain.schedules._steps import LAST_STEP

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import jax
 import jax.numpy as jnp
 
-from functrain._base import checks
-from functrain._base.types import Scalar, Schedule
-from functrain._numerics.arithmetic import select
+from functrain._core import checks
+from functrain._core.arithmetic import select
+from functrain._core.types import Scalar, Schedule
 from functrain.schedules._described import Curve, schedule_factory
 from functrain.schedules._periods import Progress
 from functrain.schedules._powers import Factor, polynomial_fall, power

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._base.types import Scalar
+from functrain._core.types import Scalar
 from functrain.schedules._steps import as_float, step_bytes, until
 
 Period: TypeAlias = Fraction | jax.Array

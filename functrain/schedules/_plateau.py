@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._base import checks
-from functrain._base.types import PyTree, Scalar
-from functrain._numerics.arithmetic import widest_float
-from functrain._numerics.placement import counter
-from functrain._trees.records import Record
-from functrain._trees.stored_types import stored_as
+from functrain._core import checks
+from functrain._core.arithmetic import widest_float
+from functrain._core.placement import counter
+from functrain._core.records import Record
+from functrain._core.stored_types import stored_as
+from functrain._core.types import PyTree, Scalar
 from functrain.schedules._steps import LAST_STEP, check_fixed_length, check_rate
 
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._base.types import Scalar
-from functrain._numerics import elementary
+from functrain._core import elementary
+from functrain._core.types import Scalar
 from functrain.schedules._steps import as_float, step_bytes
 
 _OUT_OF_RANGE = 4096  # 2 to this power is infinite, and to its negative 0, in every float type

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from functrain._base import checks
-from functrain._base.types import Scalar
-from functrain._numerics.arithmetic import COUNT_LIMIT, widest_float
+from functrain._core import checks
+from functrain._core.arithmetic import COUNT_LIMIT, widest_float
+from functrain._core.types import Scalar
 
 LAST_STEP = COUNT_LIMIT
 NEVER = 1e30

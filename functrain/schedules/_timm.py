@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._base import checks
-from functrain._base.types import Scalar, Schedule
-from functrain._numerics import elementary
+from functrain._core import checks, elementary
+from functrain._core.types import Scalar, Schedule
 from functrain.schedules._described import schedule_factory
 from functrain.schedules._epochs import simple_length, whole_periods
 from functrain.schedules._powers import power as whole_power

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._base import checks
-from functrain._base.types import Scalar, Schedule
-from functrain._numerics.arithmetic import is_zero
+from functrain._core import checks
+from functrain._core.arithmetic import is_zero
+from functrain._core.types import Scalar, Schedule
 from functrain.schedules._described import schedule_factory
 from functrain.schedules._periods import (
     Period,

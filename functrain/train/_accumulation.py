@@ -8,16 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._base.types import Arrays, PyTree, Scalar
-from functrain._numerics.arithmetic import both, replace_if, stack_flags, widest_float
-from functrain._numerics.placement import counter, filled_like
-from functrain._stages.optimizer import open_call, trained_leaves
-from functrain._stages.plain_optax import PlainOptax
-from functrain._stages.rows import touched_rows
-from functrain._stages.stage import Call, parts, vector_order
-from functrain._trees.leaves import Leaves, flatten, is_array
-from functrain._xla.sharding import in_place_of
-from functrain._xla.tracing import apply_if
+from functrain._core.arithmetic import both, replace_if, stack_flags, widest_float
+from functrain._core.leaves import Leaves, flatten, is_array
+from functrain._core.placement import counter, filled_like
+from functrain._core.sharding import in_place_of
+from functrain._core.tracing import apply_if
+from functrain._core.types import Arrays, PyTree, Scalar
+from functrain.optim.stages.optimizer import open_call, trained_leaves
+from functrain.optim.stages.plain_optax import PlainOptax
+from functrain.optim.stages.rows import touched_rows
+from functrain.optim.stages.stage import Call, parts, vector_order
 from functrain.train._state import TrainerState, Window, with_window
 from functrain.train._update import GradientCheck, Metrics, Updater, check_gradients, with_buffers
 

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from functrain import precision
-from functrain._base import checks
-from functrain._base.types import Arrays, Flag, PyTree, Scalar, Selector
-from functrain._numerics.arithmetic import replace_if, select, widen, working_dtype
-from functrain._numerics.placement import filled_like
-from functrain._trees.leaves import Leaves, flatten, is_array
-from functrain._xla.tracing import scan
+from functrain._core import checks
+from functrain._core.arithmetic import replace_if, select, widen, working_dtype
+from functrain._core.leaves import Leaves, flatten, is_array
+from functrain._core.placement import filled_like
+from functrain._core.tracing import scan
+from functrain._core.types import Arrays, Flag, PyTree, Scalar, Selector
 from functrain.train._microbatches import Microbatches, shares_of, weight_of
 from functrain.train._state import TrainerState
 

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._base.types import PyTree
-from functrain._numerics.arithmetic import widest_float
-from functrain._trees.leaves import path_name, quoted, refuse
-from functrain._xla.tracing import scan
+from functrain._core.arithmetic import widest_float
+from functrain._core.leaves import path_name, quoted, refuse
+from functrain._core.tracing import scan
+from functrain._core.types import PyTree
 
 
 class Microbatches:

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from functrain._base.types import PyTree
-from functrain._trees.stored_types import stored_as
+from functrain._core.stored_types import stored_as
+from functrain._core.types import PyTree
 
 
 @stored_as("TrainerWindow")

@@ -11,16 +11,16 @@ import optax
 from jax.typing import DTypeLike
 
 from functrain import optim, precision
-from functrain._base import checks
-from functrain._base.types import Arrays, PyTree, Scalar, ScalarOrSchedule, Selector
-from functrain._numerics.arithmetic import COUNT_LIMIT, both
-from functrain._numerics.norms import check_max_norm
-from functrain._numerics.placement import copy, counter, replicate_uncommitted, widened_copy
-from functrain._stages.optimizer import Optimizer, as_optimizer, as_stage, trained_leaves
-from functrain._stages.stage import EVALUATE, Stage, refuse_with_lbfgs
-from functrain._trees.leaves import Leaves, flatten
-from functrain._trees.selectors import check_selector
+from functrain._core import checks
+from functrain._core.arithmetic import COUNT_LIMIT, both
+from functrain._core.leaves import Leaves, flatten
+from functrain._core.norms import check_max_norm
+from functrain._core.placement import copy, counter, replicate_uncommitted, widened_copy
+from functrain._core.selectors import check_selector
+from functrain._core.types import Arrays, PyTree, Scalar, ScalarOrSchedule, Selector
 from functrain.gradients import PercentileClip
+from functrain.optim.stages.optimizer import Optimizer, as_optimizer, as_stage, trained_leaves
+from functrain.optim.stages.stage import EVALUATE, Stage, refuse_with_lbfgs
 from functrain.precision import LossScale, StaticScale
 from functrain.train._accumulation import Accumulator, Contribution
 from functrain.train._backward import Objective, conformed

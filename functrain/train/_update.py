@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from functrain import ema, gradients
-from functrain._base.types import Arrays, Flag, PyTree, Scalar, ScalarOrSchedule
-from functrain._numerics import norms
-from functrain._numerics.arithmetic import any_of, increment, replace_if
-from functrain._stages.optimizer import next_lr, open_call
-from functrain._stages.skipping import step_if_finite
-from functrain._stages.stage import Call, Stage
-from functrain._trees.leaves import Leaves, flatten
+from functrain._core import norms
+from functrain._core.arithmetic import any_of, increment, replace_if
+from functrain._core.leaves import Leaves, flatten
+from functrain._core.types import Arrays, Flag, PyTree, Scalar, ScalarOrSchedule
+from functrain.optim.stages.optimizer import next_lr, open_call
+from functrain.optim.stages.skipping import step_if_finite
+from functrain.optim.stages.stage import Call, Stage
 from functrain.train._state import TrainerState
 
 Metrics = dict[str, Any]

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from functrain._base import checks
-from functrain._base.types import PyTree, Selector
-from functrain._trees.leaves import flatten, is_array, refuse
-from functrain._trees.selectors import near_names
-from functrain._trees.ties import check_ties, put_back
+from functrain._core import checks
+from functrain._core.leaves import flatten, is_array, refuse
+from functrain._core.selectors import near_names
+from functrain._core.ties import check_ties, put_back
+from functrain._core.types import PyTree, Selector
 
 
 def named_leaves(t: PyTree) -> dict[str, Any]:

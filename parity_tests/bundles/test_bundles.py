@@ -43,6 +43,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow_unless("dtype", {"float64"})
 @pytest.mark.parametrize(("bundle", "options"), CASES.values(), ids=CASES)
 def test_matches_torch(device, dtype, bundle, options):
     settings = SETTINGS[bundle] | options

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from functrain import checkpoint
-from functrain._base import extras
-from functrain._storage import safetensors_file
+from functrain._core import extras
+from functrain._io import safetensors_file
 from functrain.checkpoint import _format
 from parity_tests.helpers.pages import PROCESSES
 from parity_tests.helpers.stored_trees import assert_same, version_1

@@ -13,6 +13,8 @@ from parity_tests.helpers.pages import PROCESSES
 from parity_tests.helpers.ranks import running_ranks
 from parity_tests.helpers.stored_trees import assert_same
 
+pytestmark = [pytest.mark.slow, pytest.mark.optimized, pytest.mark.every_version]
+
 pytest.importorskip("orbax.checkpoint")
 
 

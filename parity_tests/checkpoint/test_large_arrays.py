@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from functrain import checkpoint
-from functrain._numerics.transfer import LARGE_BYTES
-from functrain._storage import checksums, streaming
+from functrain._core.transfer import LARGE_BYTES
+from functrain._io import checksums, streaming
 from functrain.checkpoint import _format, _staging
 from parity_tests.helpers.stored_trees import assert_same, version_1
 

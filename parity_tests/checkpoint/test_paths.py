@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from functrain import checkpoint
-from functrain._storage.files import local_path
+from functrain._io.files import local_path
 
 URLS = ["gs://bucket/x", "s3://bucket/x", "hdfs:///x", Path("gs://bucket/x")]
 

@@ -11,6 +11,8 @@ import safetensors.numpy
 from functrain import checkpoint
 from parity_tests.helpers.released_runs import CHECKED_AT, RUNS, SAVED_AT, advanced, arrays_of
 
+pytestmark = pytest.mark.optimized  # the last digits are their subject
+
 RELEASED = Path(__file__).with_name("released")
 
 

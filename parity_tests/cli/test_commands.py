@@ -15,7 +15,7 @@ import pytest
 
 import functrain
 from functrain import checkpoint, interop, optim
-from functrain._storage import safetensors_file
+from functrain._io import safetensors_file
 from functrain.cli import _terminal, main
 from parity_tests.helpers.pages import ROOT, blocks
 

@@ -27,9 +27,10 @@ def check_lowering(function, *arguments):
     assert not re.search(r"[<x]f64>", module), "float64 in the program"
     for line in module.splitlines():
         if re.search(r"stablehlo\.(exponential|log|tanh)", line):
-            assert "HIGHEST" in line, f"inexact on a TPU, so use _numerics.elementary: {line}"
+            assert "HIGHEST" in line, f"inexact on a TPU, so use _core.elementary: {line}"
 
 
+@pytest.mark.quick_for_every_rule
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_lowers(name):
     check_lowering(*PROGRAMS[name]())

@@ -16,6 +16,8 @@ from parity_tests.helpers.pages import ROOT
 from parity_tests.helpers.ranks import running_ranks
 from parity_tests.processes import training_rank as ranks
 
+pytestmark = [pytest.mark.slow, pytest.mark.optimized, pytest.mark.every_version]
+
 
 def launch(*arguments):
     """Both ranks' exit codes. As a launcher does, it ends rank 0 if rank 1 dies."""

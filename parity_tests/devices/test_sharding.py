@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from functrain import devices, gradients, make_trainer, optim, precision, tree
-from functrain._xla.sharding import shard_alike
+from functrain._core.sharding import shard_alike
 from parity_tests.helpers.harness import random_weights
 
 START = random_weights({"w": (16, 8), "b": (8,), "odd": (3,)}, np.float32)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from functrain import tree
-from functrain._frameworks.tensors import to_numpy
+from functrain._core.tensors import to_numpy
 from parity_tests.helpers.bounds import BOUNDS
 
 

@@ -251,3 +251,6 @@ ROWS = {
 OF_OTHER_LIBRARIES = {
     name for name, row in ROWS.items() if row.original.startswith(("timm.", "transformers."))
 }
+
+# `make test` runs a sweep over all optimizers for these, and `make test-slow` for the others.
+SOME_OPTIMIZERS = {"adamw", "muon", "sparse_adam", "every wrapper", "plain optax"}

@@ -17,6 +17,8 @@ from hypothesis import strategies as st
 from functrain import init
 from parity_tests.helpers.generated import effort
 
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
+
 KEY = jax.random.key(0)
 LAYER = (768, 512)
 SAME = {"layout": "same"}

@@ -12,8 +12,8 @@ import pytest
 pytest.importorskip("hypothesis")
 
 from functrain import interop
-from functrain._torch_files import limits, unpickler
 from functrain.cli import _convert, _inspect, main
+from functrain.interop.files import limits, unpickler
 from parity_tests.interop.test_files_refused import legacy, ops, tensor, zipped
 
 

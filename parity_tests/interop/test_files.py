@@ -26,8 +26,8 @@ torch = pytest.importorskip("torch")
 from safetensors.torch import save_file
 
 from functrain import interop
-from functrain._frameworks.tensors import to_numpy
-from functrain._torch_files.dtypes import DTYPES, STORAGE_CLASSES
+from functrain._core.tensors import to_numpy
+from functrain.interop.files.dtypes import DTYPES, STORAGE_CLASSES
 
 FIELDS = "model_dict optimizer_dict scheduler_dict offset epoch encoder_params"
 CheckpointState = collections.namedtuple("CheckpointState", FIELDS)

@@ -14,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from functrain import interop
-from functrain._torch_files import legacy_format
-from functrain._torch_files.pickler import Pickler
+from functrain.interop.files import legacy_format
+from functrain.interop.files.pickler import Pickler
 
 
 def ops(value):

@@ -14,6 +14,8 @@ from parity_tests.helpers.pages import PROCESSES
 from parity_tests.helpers.ranks import running_ranks
 from parity_tests.interop.test_files import assert_same
 
+pytestmark = [pytest.mark.slow, pytest.mark.optimized, pytest.mark.every_version]
+
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):

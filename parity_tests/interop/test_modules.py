@@ -10,8 +10,8 @@ pytest.importorskip("hypothesis")
 torch = pytest.importorskip("torch")
 
 from functrain import interop
-from functrain._torch_files import loading, saving
 from functrain.cli import main
+from functrain.interop.files import loading, saving
 from parity_tests.interop.test_files import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(placeholders|torch.jit)")

@@ -20,10 +20,9 @@ import pytest
 from benchmarks import large_files, many_leaves, torch_runs
 from benchmarks.torch_runs import STACKED, flax_like, loss_fn
 from functrain import checkpoint, cli, interop, optim
-from functrain._base import progress
-from functrain._numerics import placement, transfer
-from functrain._storage import safetensors_file, streaming
-from functrain._torch_files import spilling
+from functrain._core import placement, progress, transfer
+from functrain._io import safetensors_file, streaming
+from functrain.interop.files import spilling
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

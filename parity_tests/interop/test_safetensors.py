@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from functrain import checkpoint, interop, precision
-from functrain._storage import safetensors_file
+from functrain._io import safetensors_file
 from functrain.cli import main
 
 WEIGHT = np.arange(6, dtype=np.float32).reshape(2, 3)

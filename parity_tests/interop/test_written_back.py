@@ -19,7 +19,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from functrain import interop
-from functrain._torch_files import loading, saving
+from functrain.interop.files import loading, saving
 from parity_tests.helpers.generated import effort
 from parity_tests.interop.test_files import (
     NESTS,

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from functrain._numerics import elementary
+from functrain._core import elementary
 
 EDGES = np.array([0, 2.0**-126, 0.3, 1, 2.0**126, 3e38, np.inf, np.nan], np.float32)
 

@@ -8,6 +8,8 @@ import pytest
 
 from functrain import optim, schedules, tree
 
+pytestmark = pytest.mark.optimized  # the last digits are their subject
+
 NAN, INF = float("nan"), float("inf")
 SGD = optim.sgd(0.1)
 

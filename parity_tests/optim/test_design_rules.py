@@ -19,6 +19,7 @@ from jax.sharding import PartitionSpec as P
 from functrain import optim, tree
 from parity_tests.helpers.harness import gradient_stream, random_weights
 from parity_tests.helpers.optimizers import ENOUGH_FOR_THE_DRIVER, OPTIMIZERS, RULES, WRAPPERS
+from parity_tests.helpers.rule_cases import SOME_OPTIMIZERS
 
 SHAPES = {"w": (8, 4), "b": (8, 2)}
 every_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
@@ -62,6 +63,7 @@ def types(t):
     return jax.tree.map(lambda x: (x.shape, x.dtype, x.weak_type), t)
 
 
+@pytest.mark.slow_unless("name", SOME_OPTIMIZERS)
 @every_optimizer
 def test_scan_and_vmap_over_a_traced_rate(name):
     def train(lr):
@@ -89,6 +91,7 @@ def test_donation_and_one_trace(name):
     assert len(traces) == 1
 
 
+@pytest.mark.quick_for_every_rule
 @every_optimizer
 @pytest.mark.parametrize("leaf_dtype", [jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64])
 @pytest.mark.parametrize("x64", [False, True])
@@ -107,6 +110,7 @@ def test_dtypes_never_change_and_state_is_wide(name, leaf_dtype, x64):
     assert floats == {"float64" if leaf_dtype == jnp.float64 else "float32"}
 
 
+@pytest.mark.slow_unless("name", SOME_OPTIMIZERS)
 @pytest.mark.parametrize("name", ENOUGH_FOR_THE_DRIVER)
 @pytest.mark.parametrize("leaf_dtype", [jnp.bfloat16, jnp.float32])
 def test_update_makes_the_same_step(name, leaf_dtype):
@@ -122,6 +126,7 @@ def test_update_makes_the_same_step(name, leaf_dtype):
     assert_close(run(through_update, *start), run(step, *start))
 
 
+@pytest.mark.slow_unless("name", SOME_OPTIMIZERS)
 @every_optimizer
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_state_follows_its_parameter_and_is_compiled_once(name, axis_type):

@@ -10,6 +10,7 @@ import pytest
 
 from functrain import gradients, make_trainer, optim, precision
 from parity_tests.helpers.optimizers import ENOUGH_FOR_THE_DRIVER, OPTIMIZERS, WRAPPERS
+from parity_tests.helpers.rule_cases import SOME_OPTIMIZERS
 
 PARAMS = {"w": np.ones((2, 2), np.float32), "b": np.ones((2, 2), np.float32)}
 INSIDE_OPTAX = {
@@ -84,6 +85,7 @@ def test_compilations_are_counted():
     assert events
 
 
+@pytest.mark.slow_unless("name", SOME_OPTIMIZERS)
 @pytest.mark.parametrize("name", ENOUGH_FOR_THE_DRIVER)
 def test_a_loop_without_jit_stops_compiling(name):
     trainer = make_trainer(

@@ -19,11 +19,14 @@ from parity_tests.helpers.bounds import BOUNDS
 from parity_tests.helpers.generated import IS_DEEP, effort
 from parity_tests.helpers.harness import ParityError, random_weights
 from parity_tests.helpers.optimizer_arguments import options_of
-from parity_tests.helpers.rule_cases import ROWS
+from parity_tests.helpers.rule_cases import ROWS, SOME_OPTIMIZERS
 from parity_tests.helpers.torch_rules import INSTALLED, TORCH
 from parity_tests.helpers.wrapper_stacks import Rule, rules, stacks
 
-pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
+pytestmark = [
+    pytest.mark.optimized,
+    pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step"),
+]
 
 STEPS = 10
 ROUNDINGS = 100  # how far torch may move after a nudge, in units of the dtype's epsilon
@@ -209,6 +212,7 @@ def rule_problems(name, dtype):
     return problems(name, sizes, SHAPES if dtype == "float64" else SHAPES[:1])
 
 
+@pytest.mark.slow_unless("name", SOME_OPTIMIZERS)
 @pytest.mark.usefixtures("torch_default")
 @pytest.mark.parametrize("dtype", DTYPES, indirect=True)
 @pytest.mark.parametrize("name", TORCH)

@@ -21,7 +21,11 @@ from parity_tests.helpers import packed_model, tiny_run
 from parity_tests.helpers.generated import effort
 from parity_tests.helpers.tiny_run import Net, loss_fn
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:(functrain|parity_tests)")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.optimized,
+    pytest.mark.filterwarnings("error::UserWarning:(functrain|parity_tests)"),
+]
 in_float64 = pytest.mark.parametrize("dtype", ["float64"], indirect=True)
 
 WOLFE = {"line_search_fn": "strong_wolfe"}

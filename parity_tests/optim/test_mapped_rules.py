@@ -10,9 +10,9 @@ torch = pytest.importorskip("torch")
 
 from functrain import interop, optim
 from functrain._mapping.translation import Translation
-from functrain._stages.optimizer import as_stage, trained_leaves
-from functrain._stages.rule_mapping import check_rule_sees_tensors
-from functrain._stages.stage import parts
+from functrain.optim.stages.optimizer import as_stage, trained_leaves
+from functrain.optim.stages.rule_mapping import check_rule_sees_tensors
+from functrain.optim.stages.stage import parts
 from parity_tests.helpers.packed_model import MAPPING, order, set_gradients, template, torch_model
 
 

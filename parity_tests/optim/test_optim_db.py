@@ -13,6 +13,8 @@ from parity_tests.helpers.pages import ROOT
 from parity_tests.helpers.rule_cases import ROWS
 from parity_tests.helpers.torch_rules import TORCH, bound_for, shapes_for
 
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
+
 IMPLEMENTATION = {"foreach", "fused", "capturable", "differentiable"}
 INFOS = {
     info.optim_cls.__name__.lower().replace("sparse", "sparse_"): info

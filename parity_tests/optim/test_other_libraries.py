@@ -20,7 +20,11 @@ from parity_tests.helpers.tiny_run import BATCHES, Net, advanced, assert_same_en
 from parity_tests.helpers.torch_rules import TORCH
 from parity_tests.optim.test_mapped_rules import assert_same_travel, ported
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:(functrain|parity_tests)")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.optimized,
+    pytest.mark.filterwarnings("error::UserWarning:(functrain|parity_tests)"),
+]
 
 
 def test_groups_of_lamb_share_one_norm_and_other_rules_stay_out_of_it(device):

@@ -22,6 +22,8 @@ def case_id(value):
     return ",".join(f"{k}={v}" for k, v in value.items()) if isinstance(value, dict) else None
 
 
+@pytest.mark.quick_for_every_rule
+@pytest.mark.slow_unless("dtype", {"float64"})
 @pytest.mark.parametrize(("name", "options"), CASES, ids=case_id)
 def test_options(device, dtype, name, options):
     def build(params):
@@ -31,6 +33,7 @@ def test_options(device, dtype, name, options):
     assert_parity(device, dtype, opt, build, *given, bound_for(name, dtype))
 
 
+@pytest.mark.quick_for_every_rule
 @pytest.mark.parametrize("name", TORCH)
 def test_every_numerical_option_has_torch_s_name_and_default(name):
     def defaults(function, left_out):

@@ -9,6 +9,8 @@ from functrain import checkpoint, optim
 from parity_tests.helpers.optimizers import RULES
 from parity_tests.optim.test_design_rules import assert_close, plain_run, stream, weights
 
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
+
 
 @pytest.mark.parametrize("name", RULES)
 def test_wrappers_that_change_nothing_change_nothing(name, tmp_path):

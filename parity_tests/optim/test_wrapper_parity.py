@@ -95,6 +95,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow_unless("dtype", {"float64"})
 @pytest.mark.parametrize("case", CASES)
 def test_wrappers(device, dtype, case):
     wrap, build = CASES[case]

@@ -21,7 +21,11 @@ from parity_tests.helpers.small_loops import (
     run_trainer,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.optimized,
+    pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step"),
+]
 DECAY, MOMENTUM = (("weight_decay", 0.1),), (("momentum", 0.9), ("nesterov", True))
 FUSED, FOREACH = (("fused", True),), (("foreach", True),)
 

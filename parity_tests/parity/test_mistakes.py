@@ -11,7 +11,11 @@ pytest.importorskip("torch")
 from functrain import make_trainer, optim, parity, precision
 from parity_tests.helpers.small_loops import RATE, Original, jax_loss, run_optax, run_trainer
 
-pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.optimized,
+    pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step"),
+]
 PLAIN, FIRST = Original(), "fc1.weight"
 SGD = Original("SGD", (("momentum", 0.9),))
 SCALED = Original(scaled=True, spike=1)

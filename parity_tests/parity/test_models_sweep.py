@@ -9,6 +9,8 @@ from functrain import precision
 from functrain.parity import compare_models
 from parity_tests.helpers.ported_models import recurrent, resnet, transformer, vit
 
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
+
 MODELS = {"transformer": transformer, "resnet": resnet, "vit": vit, "recurrent": recurrent}
 PLANTED = [(model, mistake) for model in MODELS for mistake in MODELS[model].MISTAKES]
 SEEDS = 10

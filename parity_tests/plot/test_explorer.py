@@ -265,6 +265,7 @@ def ends_of_each_control(user):
     yield
 
 
+@pytest.mark.slow_unless("name", {"multi_step_lr", "warmup_cosine"})
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_every_schedule_at_the_ends_of_each_control(name):
     pytest.importorskip("torch")

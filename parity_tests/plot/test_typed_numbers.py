@@ -1,6 +1,6 @@
 import pytest
 
-from functrain._base.typed_numbers import read_number, read_whole, read_wholes
+from functrain._core.typed_numbers import read_number, read_whole, read_wholes
 
 
 @pytest.mark.parametrize(

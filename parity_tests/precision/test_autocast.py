@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 from functrain import make_trainer, optim, precision
-from functrain._xla.jaxprs import all_equations
+from functrain._core.jaxprs import all_equations
 from functrain.precision import autocast, no_autocast
 
 HALVES = [jnp.bfloat16, jnp.float16]

@@ -22,6 +22,8 @@ from torch.nn import functional
 from functrain import make_trainer, optim, precision
 from parity_tests.helpers.scanning import scanned, series
 
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
+
 STEPS, BATCH, CLASSES = 24, 16, 10
 nn = torch.nn
 

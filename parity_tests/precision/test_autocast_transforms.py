@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import AxisType
 
 from functrain import make_trainer, optim
-from functrain._xla.jaxprs import all_equations
+from functrain._core.jaxprs import all_equations
 from functrain.precision import autocast
 from parity_tests.optim.test_edges import compilations
 from parity_tests.precision.test_autocast import B, W, X, product_dtypes

@@ -9,6 +9,8 @@ import pytest
 import functrain
 from parity_tests.helpers.pages import PAGES, README, ROOT, blocks
 
+pytestmark = [pytest.mark.optimized, pytest.mark.every_version]
+
 OPTIONAL = {"equinox", "flax", "lightning", "matplotlib", "orbax", "sklearn"}
 OPTIONAL |= {"torch", "tqdm", "transformers"}
 
@@ -19,6 +21,7 @@ def skip_unless_installed(code):
             pytest.skip(f"needs {package}, which is not installed")
 
 
+@pytest.mark.slow_unless("page", {ROOT / "README.md", ROOT / "docs" / "getting-started.md"})
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_page_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch, capsys):
     code = blocks(page)

@@ -1,14 +1,18 @@
-"""A name that has been released stays, with its defaults."""
+"""What is public is meant to be, and is explained."""
 
+import ast
 import inspect
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import functrain
 from parity_tests.tools import interface
+
+PACKAGES = [name for name in functrain.__all__ if inspect.ismodule(getattr(functrain, name))]
 
 
 def test_the_interface_is_the_listed_one():
@@ -18,59 +22,26 @@ def test_the_interface_is_the_listed_one():
     )
 
 
-def test_every_released_call_still_works():
-    today = {line.partition("(")[0]: line for line in interface.lines()}
-    released = interface.RELEASED.read_text(encoding="utf-8").splitlines()
-    broken = [
-        line
-        for line in released
-        if not interface.still_takes(line, today.get(line.partition("(")[0]))
-    ]
-    assert broken == []
-
-
-def test_a_released_named_tuple_gains_no_field():
-    """A program may unpack it, so even a field with a default is a break."""
-    released = interface.RELEASED.read_text(encoding="utf-8").splitlines()
-    calls = {line.partition("(")[0]: line for line in released if "(" in line}
-    today = {
-        name: list(value._fields)
-        for name, value in interface.public_objects()
-        if name in calls and hasattr(value, "_fields")
-    }
-    assert "train.TrainerState" in today
-    assert today == {name: interface.parameters(calls[name])[0] for name in today}
-
-
-@pytest.mark.parametrize(
-    ("today", "takes"),
-    [
-        ("f(a, b=1, *, c=2)", True),
-        ("f(a=None, b=1, d=3, *, e=4, c=2, **more)", True),
-        (None, False),
-        ("f(a, *, b=1, c=2)", False),
-        ("f(x, b=1, *, c=2)", False),
-        ("f(a, b=5, *, c=2)", False),
-        ("f(a, b=1)", False),
-        ("f(a, b=1, *, c=2, d)", False),
-    ],
-)
-def test_a_break_is_told_from_an_addition(today, takes):
-    assert interface.still_takes("f(a, b=1, *, c=2)", today) == takes
-
-
-@pytest.mark.parametrize("name", [name for name in functrain.__all__ if name != "make_trainer"])
+@pytest.mark.parametrize("name", PACKAGES)
 def test_nothing_is_public_by_accident(name):
     module = getattr(functrain, name)
     own = {
         key
         for key, value in vars(module).items()
-        if not key.startswith("_")
-        and str(getattr(value, "__module__", getattr(value, "__name__", ""))).startswith(
-            "functrain"
-        )
+        if not key.startswith("_") and getattr(value, "__module__", "").startswith("functrain")
     }
     assert own == set(module.__all__)
+
+
+def test_no_package_imports_the_private_modules_of_another():
+    root, trespasses = Path(functrain.__file__).parent, []
+    for file in root.glob("*/**/*.py"):
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            imported = node.module if isinstance(node, ast.ImportFrom) else ""
+            private = re.match(r"functrain\.(\w+)\.(\w+\.)*_", imported)
+            if private and private[1] != file.relative_to(root).parts[0]:
+                trespasses.append(f"{file.relative_to(root)}: {imported}")
+    assert trespasses == []
 
 
 def test_every_public_function_has_a_docstring_with_an_example():

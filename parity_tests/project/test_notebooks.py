@@ -12,6 +12,8 @@ import nbformat
 from parity_tests.helpers.pages import ROOT
 from parity_tests.tools.notebooks import WIDGET, execute, outputs
 
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
+
 FOLDER = ROOT / "notebooks"
 NEEDS = {
     "porting": ("matplotlib", "sklearn", "torch"),

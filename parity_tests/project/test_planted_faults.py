@@ -10,13 +10,15 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from functrain import optim, schedules
-from functrain._numerics import elementary
+from functrain._core import elementary
 from parity_tests.helpers.bounds import BOUNDS, NOT_APPLICABLE
 from parity_tests.helpers.harness import ParityError
 from parity_tests.helpers.optimizer_runs import inputs, run_ours, run_torch, stepper
 from parity_tests.helpers.rates import assert_same_rates, our_rates, torch_optimizer, torch_rates
 from parity_tests.helpers.torch_rules import TORCH, bound_for, shapes_for
 from parity_tests.reference import schedulers
+
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
 
 RATE = schedules.linear_warmup(0.01, 10)
 OPTIONS = {"betas": (0.9, 0.99), "eps": 1e-6, "weight_decay": 0.5}

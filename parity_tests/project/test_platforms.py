@@ -17,6 +17,8 @@ from parity_tests.helpers.harness import Device
 from parity_tests.helpers.pages import ROOT
 from parity_tests.tools import accelerator, report
 
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
+
 SAMPLE = """
 import numpy as np
 import pytest

@@ -10,6 +10,8 @@ import pytest
 from functrain import checkpoint, optim
 from functrain import schedules as s
 
+pytestmark = pytest.mark.optimized  # the last digits are their subject
+
 ANSWERS = [
     (s.one_cycle_lr(1.0, 10), [0, 1, 2, 9, 99], [0.04, 0.52, 1, 4e-6, 4e-6]),
     (s.one_cycle_lr(1.0, 3, pct_start=0.2), [0, 1, 2], [0.933013, 0.370593, 4e-6]),

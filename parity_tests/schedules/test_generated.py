@@ -20,7 +20,7 @@ from parity_tests.helpers.generated import effort
 from parity_tests.helpers.rates import torch_optimizer
 from parity_tests.schedules.test_torch_parity import LR, TORCH, ours, python_only, spec, theirs
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.optimized, pytest.mark.filterwarnings("ignore::UserWarning")]
 STEPS, LAST_STEP = 64, 2**31 - 1
 OF_PEAK = BOUNDS["schedule"].cpu
 OF_VALUE = 1e-5

@@ -11,6 +11,8 @@ import pytest
 from functrain import ema, init
 from functrain import schedules as s
 
+pytestmark = pytest.mark.optimized  # they run for longer than they compile
+
 LAST = 2**31 - 1
 FAR = 3 * 10**9
 HALVES = [s.constant_lr(1.0, 0.5, LAST), s.constant_lr(1.0, 0.25)]

@@ -6,6 +6,8 @@ timm_schedulers = pytest.importorskip("timm.scheduler")
 from functrain import schedules
 from parity_tests.helpers.rates import assert_same_rates, our_rates, torch_optimizer
 
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
+
 LR, STEPS = 0.1, 200
 CLASSES = {
     "cosine": "CosineLRScheduler",

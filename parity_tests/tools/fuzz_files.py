@@ -72,7 +72,7 @@ def main():
 
     warnings.simplefilter("ignore")
     for name, module in list(sys.modules.items()):
-        if name.startswith(("functrain._torch_files", "functrain._storage.safetensors", "zipfile")):
+        if name.startswith(("functrain.interop.files", "functrain._io.safetensors", "zipfile")):
             classes = [c for c in vars(module).values() if isinstance(c, type)]
             for owner in [module, *(c for c in classes if c.__module__ == name)]:
                 for function in list(vars(owner).values()):

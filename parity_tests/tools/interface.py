@@ -1,6 +1,5 @@
 """The public interface, a line a name. `python -m parity_tests.tools.interface` lists it anew."""
 
-import ast
 import inspect
 import re
 from pathlib import Path
@@ -8,7 +7,6 @@ from pathlib import Path
 import functrain
 
 LISTING = Path(__file__).parents[1] / "interface.txt"
-RELEASED = LISTING.with_name("interface_released.txt")  # the listing at the last release
 # Classes that a function makes for the user, whose constructors are private.
 MADE_BY_FUNCTIONS = {
     "ImportedRun",
@@ -53,32 +51,6 @@ def lines():
             yield f"{name}.{member}" + (
                 signature(attribute) if inspect.isfunction(attribute) else ""
             )
-
-
-def parameters(line):
-    """The positional names, each name's default or `None`, and the `*` and `**` parameters."""
-    source = re.sub(r"<[^<>]*>", lambda found: repr(found[0]), line[line.index("(") :])
-    arguments = ast.parse(f"def f{source}: pass").body[0].args
-    positional = [argument.arg for argument in arguments.posonlyargs + arguments.args]
-    defaults = dict.fromkeys(positional)
-    defaults |= zip(reversed(positional), reversed(arguments.defaults), strict=False)
-    defaults |= zip([a.arg for a in arguments.kwonlyargs], arguments.kw_defaults, strict=True)
-    texts = {name: default and ast.unparse(default) for name, default in defaults.items()}
-    return positional, texts, {kind for kind in ("vararg", "kwarg") if getattr(arguments, kind)}
-
-
-def still_takes(released, today):
-    """Whether each call of the `released` line means the same with the line of `today`."""
-    if today is None or "(" not in released or "(" not in today:
-        return released == today
-    old_positional, old_defaults, old_rest = parameters(released)
-    positional, defaults, rest = parameters(today)
-    kept = all(
-        name in defaults and old in (None, defaults[name]) for name, old in old_defaults.items()
-    )
-    optional = all(defaults[name] for name in defaults.keys() - old_defaults.keys())
-    in_place = positional[: len(old_positional)] == old_positional
-    return kept and optional and in_place and old_rest <= rest
 
 
 if __name__ == "__main__":

@@ -10,6 +10,8 @@ import pytest
 
 from functrain import devices, gradients, make_trainer, optim, precision, tree
 
+pytestmark = pytest.mark.optimized  # it reads compiled programs
+
 # The first has a number of rows that nothing divides, as GPT-2's vocabulary does.
 SHAPES = {
     "wte": (5003, 256),

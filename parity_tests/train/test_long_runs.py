@@ -11,6 +11,8 @@ from functrain import checkpoint, gradients, make_trainer, optim, precision
 from functrain.precision import DynamicScale, LogScale, StaticScale
 from parity_tests.helpers.optimizers import ENOUGH_FOR_THE_DRIVER, OPTIMIZERS
 
+pytestmark = pytest.mark.optimized  # they run for longer than they compile
+
 LIMIT = 2**31 - 1
 SCALES = {
     "none": lambda: None,

@@ -10,10 +10,12 @@ pytest.importorskip("sklearn")
 from sklearn.datasets import load_digits
 
 from functrain import make_trainer, optim, schedules
-from functrain._numerics import elementary
+from functrain._core import elementary
 from parity_tests.helpers.harness import random_weights
 from parity_tests.helpers.scanning import scanned, series
 from parity_tests.reference import schedulers
+
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
 
 STEPS, BATCH = 100, 128
 SHAPES = {"0.weight": (32, 64), "0.bias": (32,), "2.weight": (10, 32), "2.bias": (10,)}

@@ -5,8 +5,8 @@ import fnmatch
 import jax.numpy as jnp
 import pytest
 
-from functrain._trees.leaves import flatten
-from functrain._trees.selectors import NameIndex
+from functrain._core.leaves import flatten
+from functrain._core.selectors import NameIndex
 
 NAMES = ["a", "a.b", "a.b1", "a.b[1]", "a0", "ab.c", "b.a", "", "é.a"]
 W = jnp.ones(1)

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._base import checks
-from functrain._base.types import Arrays, DType
-from functrain._numerics.arithmetic import (
+from functrain._core import checks
+from functrain._core.arithmetic import (
     COUNT_LIMIT,
     dtype_of,
     increment,
@@ -18,15 +17,16 @@ from functrain._numerics.arithmetic import (
     widen,
     working_dtype,
 )
-from functrain._numerics.placement import counter, filled_like
-from functrain._stages.driver import Driver
-from functrain._stages.rule import Options
-from functrain._stages.stage import EVALUATE, Call, Evaluate
-from functrain._stages.states import LBFGSState
-from functrain._trees.leaves import Leaves, quoted
-from functrain._xla.sharding import in_place_of, typed_like, varying_axes
+from functrain._core.leaves import Leaves, quoted
+from functrain._core.placement import counter, filled_like
+from functrain._core.sharding import in_place_of, typed_like, varying_axes
+from functrain._core.types import Arrays, DType
 from functrain.optim._lbfgs.history import History
 from functrain.optim._lbfgs.iterations import Position, Run, iterated
+from functrain.optim.stages.driver import Driver
+from functrain.optim.stages.rule import Options
+from functrain.optim.stages.stage import EVALUATE, Call, Evaluate
+from functrain.optim.stages.states import LBFGSState
 
 
 class LBFGSDriver(Driver):

@@ -2,13 +2,13 @@
 
 from typing import Literal
 
-from functrain._base import checks
-from functrain._base.types import Scalar, ScalarOrSchedule
-from functrain._stages.optimizer import Optimizer
-from functrain._stages.rule import Rule, Slot
-from functrain._stages.states import LBFGSState
+from functrain._core import checks
+from functrain._core.types import Scalar, ScalarOrSchedule
 from functrain.optim._from_rule import checked_options, with_plateau
 from functrain.optim._lbfgs.driver import LBFGSDriver
+from functrain.optim.stages.optimizer import Optimizer
+from functrain.optim.stages.rule import Rule, Slot
+from functrain.optim.stages.states import LBFGSState
 
 
 def lbfgs(

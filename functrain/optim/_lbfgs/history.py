@@ -5,9 +5,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from functrain._base.types import Arrays
-from functrain._numerics.arithmetic import select
-from functrain._xla.tracing import while_loop
+from functrain._core.arithmetic import select
+from functrain._core.tracing import while_loop
+from functrain._core.types import Arrays
 from functrain.optim._lbfgs.vectors import dot, plus, times
 
 _LEAST_CURVATURE = 1e-10

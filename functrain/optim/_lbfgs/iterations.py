@@ -5,15 +5,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from functrain._base.types import Arrays
-from functrain._numerics.arithmetic import increment
-from functrain._numerics.norms import global_norm
-from functrain._stages.rule import Options
-from functrain._stages.stage import Evaluate
-from functrain._xla.tracing import apply_if, while_loop
+from functrain._core.arithmetic import increment
+from functrain._core.norms import global_norm
+from functrain._core.tracing import apply_if, while_loop
+from functrain._core.types import Arrays
 from functrain.optim._lbfgs.history import History, direction_for, with_pair
 from functrain.optim._lbfgs.line_search import Trial, strong_wolfe
 from functrain.optim._lbfgs.vectors import dot, largest, plus, times
+from functrain.optim.stages.rule import Options
+from functrain.optim.stages.stage import Evaluate
 
 
 class Position(NamedTuple):

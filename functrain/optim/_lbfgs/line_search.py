@@ -10,9 +10,9 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
-from functrain._base.types import Arrays
-from functrain._numerics.arithmetic import replace_if
-from functrain._xla.tracing import while_loop
+from functrain._core.arithmetic import replace_if
+from functrain._core.tracing import while_loop
+from functrain._core.types import Arrays
 
 _DECREASE = 1e-4  # the share of the first slope that the loss must really fall by
 _FLATNESS = 0.9  # the share of the first slope that may be left

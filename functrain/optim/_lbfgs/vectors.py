@@ -5,9 +5,9 @@ import math
 import jax
 import jax.numpy as jnp
 
-from functrain._base.types import Arrays, Scalar
-from functrain._numerics.norms import global_norm
-from functrain._xla import cpu
+from functrain._core import cpu
+from functrain._core.norms import global_norm
+from functrain._core.types import Arrays, Scalar
 
 
 def dot(a: Arrays, b: Arrays) -> jax.Array:

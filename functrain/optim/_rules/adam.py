@@ -3,10 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from functrain._base.types import Arrays, Scalar, ScalarOrSchedule, Selector
-from functrain._numerics.arithmetic import one_minus_power
-from functrain._stages.optimizer import Optimizer
-from functrain._stages.rule import Options, Slot, Updated
+from functrain._core.arithmetic import one_minus_power
+from functrain._core.types import Arrays, Scalar, ScalarOrSchedule, Selector
 from functrain.optim._from_rule import from_rule
 from functrain.optim._rules.common import (
     ADAM_SLOTS,
@@ -15,6 +13,8 @@ from functrain.optim._rules.common import (
     check_eps,
     with_decay,
 )
+from functrain.optim.stages.optimizer import Optimizer
+from functrain.optim.stages.rule import Options, Slot, Updated
 
 
 def _slots(amsgrad: bool) -> dict[str, Slot | None]:

@@ -3,12 +3,12 @@
 import jax
 import jax.numpy as jnp
 
-from functrain._base.types import Arrays, Scalar, ScalarOrSchedule, Selector
-from functrain._numerics.arithmetic import lerp, one_minus_power
-from functrain._stages.optimizer import Optimizer
-from functrain._stages.rule import Options, Updated
+from functrain._core.arithmetic import lerp, one_minus_power
+from functrain._core.types import Arrays, Scalar, ScalarOrSchedule, Selector
 from functrain.optim._from_rule import from_rule
 from functrain.optim._rules.common import check_betas, check_eps, with_decay
+from functrain.optim.stages.optimizer import Optimizer
+from functrain.optim.stages.rule import Options, Updated
 
 
 def _precompute(options: Options, steps: jax.Array) -> dict[str, Scalar]:

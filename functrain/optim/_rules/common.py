@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from functrain._base import checks
-from functrain._base.types import Arrays, Scalar, ScalarOrSchedule
-from functrain._numerics.arithmetic import is_zero, lerp, one_minus_power
-from functrain._stages.rule import Options, Slot
+from functrain._core import checks
+from functrain._core.arithmetic import is_zero, lerp, one_minus_power
+from functrain._core.types import Arrays, Scalar, ScalarOrSchedule
+from functrain.optim.stages.rule import Options, Slot
 
 ADAM_SLOTS = {"exp_avg": Slot(), "exp_avg_sq": Slot(), "max_exp_avg_sq": None}
 

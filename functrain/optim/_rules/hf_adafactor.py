@@ -5,17 +5,16 @@ import math
 import jax
 import jax.numpy as jnp
 
-from functrain._base import checks
-from functrain._base.types import Arrays, Scalar, ScalarOrSchedule, Selector, Shape
+from functrain._core import checks, elementary
+from functrain._core.arithmetic import is_zero
+from functrain._core.norms import tensor_norm
+from functrain._core.types import Arrays, Scalar, ScalarOrSchedule, Selector, Shape
 from functrain._mapping.entries import NameMapping
-from functrain._numerics import elementary
-from functrain._numerics.arithmetic import is_zero
-from functrain._numerics.norms import tensor_norm
-from functrain._stages.optimizer import Optimizer
-from functrain._stages.rule import Options, Slot, Updated
 from functrain.optim._from_rule import from_rule
 from functrain.optim._rules.adafactor import is_factored, unfactored_shape
 from functrain.optim._rules.common import check_pair
+from functrain.optim.stages.optimizer import Optimizer
+from functrain.optim.stages.rule import Options, Slot, Updated
 
 
 def _rows(name: str, shape: Shape) -> Shape | None:

@@ -3,15 +3,15 @@
 import jax
 import jax.numpy as jnp
 
-from functrain._base.types import Arrays, Scalar, ScalarOrSchedule, Selector
+from functrain._core.arithmetic import either, is_zero, one_minus_power, select
+from functrain._core.norms import check_max_norm, tensor_norm
+from functrain._core.types import Arrays, Scalar, ScalarOrSchedule, Selector
 from functrain._mapping.entries import NameMapping
-from functrain._numerics.arithmetic import either, is_zero, one_minus_power, select
-from functrain._numerics.norms import check_max_norm, tensor_norm
-from functrain._stages.optimizer import Optimizer
-from functrain._stages.rule import Options, Updated
 from functrain.optim._from_rule import from_rule
 from functrain.optim._rules.common import adam_moments, check_betas, check_eps
 from functrain.optim._rules.timm_options import cautious, correction_options, decay_share
+from functrain.optim.stages.optimizer import Optimizer
+from functrain.optim.stages.rule import Options, Updated
 
 
 def _precompute(options: Options, steps: jax.Array) -> dict[str, Scalar]:

@@ -3,16 +3,16 @@
 import jax
 import jax.numpy as jnp
 
-from functrain._base import checks
-from functrain._base.types import Arrays, Scalar, ScalarOrSchedule, Selector
+from functrain._core import checks
+from functrain._core.arithmetic import either, select
+from functrain._core.norms import tensor_norm
+from functrain._core.types import Arrays, Scalar, ScalarOrSchedule, Selector
 from functrain._mapping.entries import NameMapping
-from functrain._numerics.arithmetic import either, select
-from functrain._numerics.norms import tensor_norm
-from functrain._stages.optimizer import Optimizer
-from functrain._stages.rule import Options, Slot, Updated
 from functrain.optim._from_rule import from_rule
 from functrain.optim._rules.common import check_momentum, has_momentum
 from functrain.optim._rules.sgd import check_dampening, dampened_gain, momentum_step
+from functrain.optim.stages.optimizer import Optimizer
+from functrain.optim.stages.rule import Options, Slot, Updated
 
 
 def _update(

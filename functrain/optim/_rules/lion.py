@@ -3,14 +3,14 @@
 import jax
 import jax.numpy as jnp
 
-from functrain._base.types import Arrays, Scalar, ScalarOrSchedule, Selector
+from functrain._core.arithmetic import lerp
+from functrain._core.types import Arrays, Scalar, ScalarOrSchedule, Selector
 from functrain._mapping.entries import NameMapping
-from functrain._numerics.arithmetic import lerp
-from functrain._stages.optimizer import Optimizer
-from functrain._stages.rule import Options, Updated
 from functrain.optim._from_rule import from_rule
 from functrain.optim._rules.common import check_betas, descent
 from functrain.optim._rules.timm_options import cautious, correction_options, decay_share
+from functrain.optim.stages.optimizer import Optimizer
+from functrain.optim.stages.rule import Options, Updated
 
 
 def _update(

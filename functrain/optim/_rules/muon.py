@@ -7,19 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._base import checks
-from functrain._base.types import Arrays, Scalar, ScalarOrSchedule, Selector, Shape
+from functrain._core import checks, cpu
+from functrain._core.arithmetic import lerp
+from functrain._core.leaves import quoted
+from functrain._core.types import Arrays, Scalar, ScalarOrSchedule, Selector, Shape
 from functrain._mapping.entries import NameMapping
-from functrain._numerics.arithmetic import lerp
-from functrain._stages.optimizer import Optimizer
-from functrain._stages.rule import Options, Slot, Updated
-from functrain._trees.leaves import quoted
-from functrain._xla import cpu
 from functrain.optim._from_rule import from_rule
 from functrain.optim._rules.common import (
     check_momentum,
     shrunk,
 )
+from functrain.optim.stages.optimizer import Optimizer
+from functrain.optim.stages.rule import Options, Slot, Updated
 
 
 def _matrix(name: str, shape: Shape) -> Shape:

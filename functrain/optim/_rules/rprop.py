@@ -3,13 +3,12 @@
 import jax
 import jax.numpy as jnp
 
-from functrain._base import checks
-from functrain._base.types import Arrays, Scalar, ScalarOrSchedule
-from functrain._stages.optimizer import Optimizer
-from functrain._stages.rule import Options, Updated
-from functrain._xla import cpu
+from functrain._core import checks, cpu
+from functrain._core.types import Arrays, Scalar, ScalarOrSchedule
 from functrain.optim._from_rule import from_rule
 from functrain.optim._rules.common import check_pair, descent
+from functrain.optim.stages.optimizer import Optimizer
+from functrain.optim.stages.rule import Options, Updated
 
 
 def _update(

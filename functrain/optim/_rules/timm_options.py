@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from functrain._base import checks
-from functrain._base.types import Scalar, ScalarOrSchedule
-from functrain._stages.rule import Options
+from functrain._core import checks
+from functrain._core.types import Scalar, ScalarOrSchedule
+from functrain.optim.stages.rule import Options
 from functrain.schedules import Plateau
 
 _LEAST_SHARE = 1e-3

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from functrain._base import checks
-from functrain._base.types import Arrays
-from functrain._numerics.arithmetic import (
+from functrain._core import checks
+from functrain._core.arithmetic import (
     COUNT_LIMIT,
     both,
     dtype_of,
@@ -19,15 +18,23 @@ from functrain._numerics.arithmetic import (
     replace_if,
     stack_flags,
 )
-from functrain._numerics.placement import counter, filled_like
-from functrain._stages.optimizer import Optimizer, as_optimizer, as_stage
-from functrain._stages.plain_optax import PlainOptax
-from functrain._stages.rows import touched_rows
-from functrain._stages.stage import Call, Stage, Wrapper, parts, refuse_with_lbfgs, vector_order
-from functrain._stages.states import AccumulateState
-from functrain._trees.leaves import Leaves, flatten
-from functrain._xla.sharding import in_place_of
-from functrain._xla.tracing import apply_if
+from functrain._core.leaves import Leaves, flatten
+from functrain._core.placement import counter, filled_like
+from functrain._core.sharding import in_place_of
+from functrain._core.tracing import apply_if
+from functrain._core.types import Arrays
+from functrain.optim.stages.optimizer import Optimizer, as_optimizer, as_stage
+from functrain.optim.stages.plain_optax import PlainOptax
+from functrain.optim.stages.rows import touched_rows
+from functrain.optim.stages.stage import (
+    Call,
+    Stage,
+    Wrapper,
+    parts,
+    refuse_with_lbfgs,
+    vector_order,
+)
+from functrain.optim.stages.states import AccumulateState
 
 
 class _Accumulate(Wrapper):

@@ -2,11 +2,11 @@
 
 import optax
 
-from functrain._base.types import Arrays, Scalar
-from functrain._numerics import norms
-from functrain._stages.optimizer import Optimizer, as_optimizer, as_stage
-from functrain._stages.stage import Call, Stage, Wrapper, refuse_with_lbfgs
-from functrain._trees.leaves import Leaves
+from functrain._core import norms
+from functrain._core.leaves import Leaves
+from functrain._core.types import Arrays, Scalar
+from functrain.optim.stages.optimizer import Optimizer, as_optimizer, as_stage
+from functrain.optim.stages.stage import Call, Stage, Wrapper, refuse_with_lbfgs
 
 
 class _Clipped(Wrapper):

@@ -2,15 +2,15 @@
 
 import optax
 
-from functrain._base import checks
-from functrain._base.types import Arrays, Flag, Selector
-from functrain._numerics.arithmetic import COUNT_LIMIT, both, increment
-from functrain._numerics.placement import counter
-from functrain._stages.optimizer import Optimizer, as_optimizer, as_stage
-from functrain._stages.stage import Call, Stage, Wrapper
-from functrain._stages.states import FreezeState
-from functrain._trees.leaves import Leaves
-from functrain._trees.selectors import check_selector
+from functrain._core import checks
+from functrain._core.arithmetic import COUNT_LIMIT, both, increment
+from functrain._core.leaves import Leaves
+from functrain._core.placement import counter
+from functrain._core.selectors import check_selector
+from functrain._core.types import Arrays, Flag, Selector
+from functrain.optim.stages.optimizer import Optimizer, as_optimizer, as_stage
+from functrain.optim.stages.stage import Call, Stage, Wrapper
+from functrain.optim.stages.states import FreezeState
 
 
 class _FrozenForGood(Wrapper):

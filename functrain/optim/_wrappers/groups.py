@@ -6,9 +6,11 @@ from typing import TypeAlias
 import jax
 import optax
 
-from functrain._base.types import Arrays, Schedule, Selector
-from functrain._stages.optimizer import Optimizer, as_optimizer, as_stage
-from functrain._stages.stage import (
+from functrain._core.leaves import Leaves, quoted, refuse
+from functrain._core.selectors import check_selector
+from functrain._core.types import Arrays, Schedule, Selector
+from functrain.optim.stages.optimizer import Optimizer, as_optimizer, as_stage
+from functrain.optim.stages.stage import (
     Call,
     Child,
     Stage,
@@ -17,8 +19,6 @@ from functrain._stages.stage import (
     refuse_with_lbfgs,
     with_grad_norms,
 )
-from functrain._trees.leaves import Leaves, quoted, refuse
-from functrain._trees.selectors import check_selector
 
 _DEFAULT = "default"
 _States: TypeAlias = dict[str, optax.OptState]

@@ -6,14 +6,14 @@ from typing import Any
 import jax
 import optax
 
-from functrain._base.types import Arrays
-from functrain._numerics.arithmetic import dtype_of, working_dtype
-from functrain._numerics.placement import copy
-from functrain._stages.optimizer import Optimizer, as_optimizer, as_stage
-from functrain._stages.stage import Call, Child, Wrapper
-from functrain._stages.states import MasterState
-from functrain._trees.leaves import Leaves, flatten
-from functrain._xla.sharding import in_place_of
+from functrain._core.arithmetic import dtype_of, working_dtype
+from functrain._core.leaves import Leaves, flatten
+from functrain._core.placement import copy
+from functrain._core.sharding import in_place_of
+from functrain._core.types import Arrays
+from functrain.optim.stages.optimizer import Optimizer, as_optimizer, as_stage
+from functrain.optim.stages.stage import Call, Child, Wrapper
+from functrain.optim.stages.states import MasterState
 
 
 class _MasterWeights(Wrapper):

@@ -3,15 +3,15 @@
 import jax.numpy as jnp
 import optax
 
-from functrain._base.types import Arrays
-from functrain._numerics.arithmetic import increment
-from functrain._numerics.norms import norm_and_finite
-from functrain._numerics.placement import counter
-from functrain._stages.optimizer import Optimizer, as_optimizer, as_stage
-from functrain._stages.skipping import step_if_finite
-from functrain._stages.stage import Call, Stage, Wrapper
-from functrain._stages.states import SkipState
-from functrain._trees.leaves import Leaves
+from functrain._core.arithmetic import increment
+from functrain._core.leaves import Leaves
+from functrain._core.norms import norm_and_finite
+from functrain._core.placement import counter
+from functrain._core.types import Arrays
+from functrain.optim.stages.optimizer import Optimizer, as_optimizer, as_stage
+from functrain.optim.stages.skipping import step_if_finite
+from functrain.optim.stages.stage import Call, Stage, Wrapper
+from functrain.optim.stages.states import SkipState
 
 
 class _SkipNonfinite(Wrapper):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from functrain._base.types import Shape
+from functrain._core.types import Shape
 from functrain.parity._measure import Explanation, best_factor, epsilon, norm, relative_errors, wide
 from functrain.parity._trace import Array, Step
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from functrain._io.files import StrPath
 from functrain._mapping.entries import NameMapping
-from functrain._storage.files import StrPath
 from functrain.parity._explaining.gradients import softmax_rounding
 from functrain.parity._judging import scope
 from functrain.parity._judging.average import judge_average

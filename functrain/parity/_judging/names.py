@@ -8,7 +8,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from functrain._base.types import PyTree, Shape
+from functrain._core.leaves import refuse
+from functrain._core.types import PyTree, Shape
 from functrain._mapping.entries import NameMapping
 from functrain._mapping.layouts import SAME
 from functrain._mapping.link import Link
@@ -16,7 +17,6 @@ from functrain._mapping.packing import Packing
 from functrain._mapping.slot_packing import slot_from_torch
 from functrain._mapping.slots import states_to_torch
 from functrain._mapping.translation import Translation
-from functrain._trees.leaves import refuse
 from functrain.parity._measure import norm
 from functrain.parity._sampling import elements_of_leaves, leaf_shapes, locate
 from functrain.parity._trace import Array, State, Step

@@ -10,17 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from functrain._base.types import PyTree
+from functrain._core.arithmetic import dtype_of, widen
+from functrain._core.leaves import Leaves, flatten
+from functrain._core.types import PyTree
+from functrain._io.files import StrPath
 from functrain._mapping.entries import NameMapping
-from functrain._numerics.arithmetic import dtype_of, widen
-from functrain._stages import positions
-from functrain._stages.driver import Driver
-from functrain._stages.optimizer import as_optimizer, as_stage, trained_leaves
-from functrain._stages.stage import KNOWN_NORM, Part, Stage, parts, refuse_with_lbfgs, replace_parts
-from functrain._stages.states import MasterState
-from functrain._storage.files import StrPath
-from functrain._trees.leaves import Leaves, flatten
 from functrain.gradients import all_finite
+from functrain.optim.stages import positions
+from functrain.optim.stages.driver import Driver
+from functrain.optim.stages.optimizer import as_optimizer, as_stage, trained_leaves
+from functrain.optim.stages.stage import (
+    KNOWN_NORM,
+    Part,
+    Stage,
+    parts,
+    refuse_with_lbfgs,
+    replace_parts,
+)
+from functrain.optim.stages.states import MasterState
 from functrain.parity._judging import scope
 from functrain.parity._judging.findings import Findings
 from functrain.parity._judging.names import Names, parameter_names, unchanged_names

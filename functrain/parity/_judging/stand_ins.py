@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from functrain._base.types import Selector, Shape
-from functrain._stages.stage import Stage, Wrapper
-from functrain._trees.leaves import Leaves
-from functrain._trees.selectors import select_names
+from functrain._core.leaves import Leaves
+from functrain._core.selectors import select_names
+from functrain._core.types import Selector, Shape
+from functrain.optim.stages.stage import Stage, Wrapper
 from functrain.parity._measure import norm
 from functrain.parity._trace import Array, State, Step
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from functrain._base.extras import require
+from functrain._core.extras import require
 from functrain.parity._models.torch_recording import Call
 from functrain.parity._models.torch_runs import Function, Tensor
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from functrain._base.types import HostArray
+from functrain._core.types import HostArray
 from functrain.parity._models.alterations import alterations
 from functrain.parity._models.jax_program import REARRANGING, Node, ancestors, descendants
 from functrain.parity._models.layouts import Layout, evident_layouts

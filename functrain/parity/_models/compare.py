@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from functrain._base.extras import require
-from functrain._base.types import HostArray
-from functrain._frameworks.tensors import on_host
+from functrain._core.extras import require
+from functrain._core.tensors import on_host
+from functrain._core.types import HostArray
 from functrain.parity._models import jax_tracing, torch_recording
 from functrain.parity._models.gradient_placing import gradient_fault
 from functrain.parity._models.gradients import NoGradients, compare_gradients, leaf_parts

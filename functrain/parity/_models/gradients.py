@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from functrain._base.types import HostArray
+from functrain._core.types import HostArray
 from functrain.parity._models import jax_backward
 from functrain.parity._models.inputs import equal_inputs
 from functrain.parity._models.jax_program import Node

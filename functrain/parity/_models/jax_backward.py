@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from functrain._base.types import HostArray
+from functrain._core.types import HostArray
 from functrain.parity._models.jax_program import Live, Node, Program, Step
 
 _Pullback = Callable[[list[Any]], Sequence[Any]]

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._base.types import DType, HostArray, Shape
+from functrain._core.types import DType, HostArray, Shape
 from functrain.parity._models.source_lines import Line
 
 # These move or copy elements and compute nothing.

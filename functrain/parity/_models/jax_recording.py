@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from functrain._base.types import HostArray
-from functrain._xla.jaxprs import bind, inner_jaxprs, walk
+from functrain._core.jaxprs import bind, inner_jaxprs, walk
+from functrain._core.types import HostArray
 from functrain.parity._models.jax_program import Node, Program, Step, stack, unstack
 from functrain.parity._models.jax_tracing import Traced
 from functrain.parity._models.source_lines import Line, user_line

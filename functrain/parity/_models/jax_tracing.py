@@ -10,9 +10,9 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from functrain._base.types import PyTree
-from functrain._frameworks.tensors import is_tensor
-from functrain._trees.leaves import is_instance, path_name
+from functrain._core.leaves import is_instance, path_name
+from functrain._core.tensors import is_tensor
+from functrain._core.types import PyTree
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

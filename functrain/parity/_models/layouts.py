@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from functrain._base.types import HostArray, Shape
+from functrain._core.types import HostArray, Shape
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from functrain._base.types import HostArray
+from functrain._core.types import HostArray
 from functrain.parity._models import jax_recording, rounding
 from functrain.parity._models.jax_program import Node
 from functrain.parity._models.jax_tracing import Traced

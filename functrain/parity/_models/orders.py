@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from functrain._base.types import HostArray
+from functrain._core.types import HostArray
 from functrain.parity._models.jax_program import REARRANGING, Node, descendants
 from functrain.parity._models.layouts import squeezed
 from functrain.parity._models.matching import Matching

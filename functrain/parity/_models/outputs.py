@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from functrain._base.types import HostArray
+from functrain._core.types import HostArray
 from functrain.parity._models.jax_program import Node
 from functrain.parity._models.layouts import Layout, evident_layouts
 from functrain.parity._models.matching import Match, Matching

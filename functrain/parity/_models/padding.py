@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from functrain._base.types import HostArray, Shape
+from functrain._core.types import HostArray, Shape
 from functrain.parity._models.torch_recording import Value
 
 # The names that transformers and torch.nn use, and whether a true element means padding.

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from functrain._base.types import HostArray
+from functrain._core.types import HostArray
 
 # Models fill masked scores with -1e4, -1e9, the lowest float or -inf. All mean the same.
 _MASKED_BELOW = -9e3

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from functrain._base.extras import require
-from functrain._base.types import HostArray
-from functrain._frameworks.tensors import to_numpy
+from functrain._core.extras import require
+from functrain._core.tensors import to_numpy
+from functrain._core.types import HostArray
 from functrain.parity._models import torch_runs
 from functrain.parity._models.alterations import Alteration
 from functrain.parity._models.jax_tracing import Arguments

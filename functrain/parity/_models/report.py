@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from functrain._base.extras import require
-from functrain._base.tables import aligned
+from functrain._core.extras import require
+from functrain._core.tables import aligned
 from functrain.parity._models.picture import draw
 from functrain.parity._models.source_lines import Line
 from functrain.parity._report import Report

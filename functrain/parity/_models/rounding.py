@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 
-from functrain._base.types import DType
+from functrain._core.types import DType
 
 _FLOAT32_EPS = float(jnp.finfo(jnp.float32).eps)
 _LOOSEST = 0.5

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from functrain._base.types import HostArray, Shape
+from functrain._core.types import HostArray, Shape
 from functrain.parity._models.jax_program import Node
 from functrain.parity._models.layouts import Layout, inverse, squeezed
 from functrain.parity._models.reference import Reference

@@ -5,7 +5,7 @@ Given JAX's own input, torch's module shows its fault free of the errors of all 
 
 from collections import defaultdict
 
-from functrain._base.types import HostArray
+from functrain._core.types import HostArray
 from functrain.parity._models.alterations import subtle_alterations
 from functrain.parity._models.findings import Finding
 from functrain.parity._models.matching import Matching

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from functrain._base.types import HostArray
-from functrain._frameworks.tensors import to_numpy
+from functrain._core.tensors import to_numpy
+from functrain._core.types import HostArray
 from functrain.parity._models.reference import as_numbers
 from functrain.parity._models.torch_noise import Nudging
 from functrain.parity._models.torch_recording import Recording, Value

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from functrain._base.extras import require
-from functrain._frameworks.tensors import to_numpy
+from functrain._core.extras import require
+from functrain._core.tensors import to_numpy
 from functrain.parity._models.reference import Reference, as_numbers
 from functrain.parity._models.rounding import FLOAT32
 from functrain.parity._models.torch_recording import Recording, Value

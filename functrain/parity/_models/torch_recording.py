@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from functrain._base.extras import require
-from functrain._base.types import DType, HostArray
-from functrain._frameworks.tensors import is_tensor, to_numpy
+from functrain._core.extras import require
+from functrain._core.tensors import is_tensor, to_numpy
+from functrain._core.types import DType, HostArray
 from functrain.parity._models import torch_runs
 from functrain.parity._models.jax_tracing import Arguments
 from functrain.parity._models.torch_runs import Function, Module, Place, Tensor, Watcher

@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from functrain._base.extras import require
-from functrain._frameworks.tensors import is_tensor
+from functrain._core.extras import require
+from functrain._core.tensors import is_tensor
 from functrain.parity._models.jax_tracing import Arguments
 
 Tensor: TypeAlias = Any

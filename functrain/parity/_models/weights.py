@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from functrain._base.types import HostArray, Shape
+from functrain._core.types import HostArray, Shape
 from functrain.parity._models.jax_program import REARRANGING, Node, descendants
 from functrain.parity._models.layouts import Layout
 from functrain.parity._models.matching import Matching

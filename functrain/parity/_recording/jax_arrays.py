@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._base.types import Arrays, PyTree, Selector, Shape
-from functrain._frameworks.layers import modules
+from functrain._core.arithmetic import dtype_of, widen
+from functrain._core.layers import modules
+from functrain._core.leaves import Leaves, flatten
+from functrain._core.types import Arrays, PyTree, Selector, Shape
 from functrain._mapping.entries import NameMapping
 from functrain._mapping.equinox_statistics import find_statistics, is_model_with_state
 from functrain._mapping.translation import Translation
-from functrain._numerics.arithmetic import dtype_of, widen
-from functrain._stages.driver import Driver
-from functrain._stages.stage import Part
-from functrain._trees.leaves import Leaves, flatten
+from functrain.optim.stages.driver import Driver
+from functrain.optim.stages.stage import Part
 from functrain.parity._optimizer_state import looks_at_whole_leaves
 from functrain.parity._sampling import (
     a_few_to_keep_whole,

@@ -11,15 +11,15 @@ import optax
 from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.typing import ArrayLike, DTypeLike
 
-from functrain._base import checks
-from functrain._base.types import Arrays, PyTree, Selector
+from functrain._core import checks
+from functrain._core.arithmetic import dtype_of, widen
+from functrain._core.leaves import Leaves, flatten
+from functrain._core.types import Arrays, PyTree, Selector
+from functrain._io.files import StrPath
 from functrain._mapping.entries import NameMapping
-from functrain._numerics.arithmetic import dtype_of, widen
-from functrain._stages.optimizer import as_stage, trained_leaves
-from functrain._stages.positions import position_of
-from functrain._stages.stage import Part, parts
-from functrain._storage.files import StrPath
-from functrain._trees.leaves import Leaves, flatten
+from functrain.optim.stages.optimizer import as_stage, trained_leaves
+from functrain.optim.stages.positions import position_of
+from functrain.optim.stages.stage import Part, parts
 from functrain.parity._optimizer_state import adam_fields, options_of, slots_of
 from functrain.parity._recording.jax_arrays import (
     ArrayReader,

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from functrain._base.types import Shape
-from functrain._frameworks.tensors import is_tensor, to_numpy
-from functrain._torch_classes.live import named_parameters
+from functrain._core.tensors import is_tensor, to_numpy
+from functrain._core.types import Shape
+from functrain.interop.classes.live import named_parameters
 from functrain.parity._sampling import is_worth_keeping
 from functrain.parity._trace import Array, State
 

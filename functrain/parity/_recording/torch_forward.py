@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from functrain._base.extras import require
+from functrain._core.extras import require
 from functrain.parity._recording.torch_arrays import Tensor, whole_copy
 from functrain.parity._sampling import buffers_to_keep
 from functrain.parity._trace import Array, Step

@@ -8,20 +8,20 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple
 from unittest import mock
 
-from functrain._base.extras import require
-from functrain._base.types import Selector
-from functrain._frameworks.tensors import is_tensor
-from functrain._storage.files import StrPath
-from functrain._torch_classes.live import (
+from functrain._core.extras import require
+from functrain._core.selectors import select_names
+from functrain._core.tensors import is_tensor
+from functrain._core.types import Selector
+from functrain._io.files import StrPath
+from functrain.interop.classes.live import (
     group_names,
     group_options,
     named_parameters,
     unwrapped,
 )
-from functrain._torch_classes.optimizers import is_lbfgs, rerunnable_rule
-from functrain._torch_classes.schedulers import position_of
-from functrain._torch_classes.timm_schedulers import is_timm_s
-from functrain._trees.selectors import select_names
+from functrain.interop.classes.optimizers import is_lbfgs, rerunnable_rule
+from functrain.interop.classes.schedulers import position_of
+from functrain.interop.classes.timm_schedulers import is_timm_s
 from functrain.parity._recording.torch_arrays import (
     Tensor,
     TensorReader,

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import jax
 
-from functrain._base.types import Arrays
-from functrain._numerics.arithmetic import widen
-from functrain._stages.stage import Stage
-from functrain._stages.states import AccumulateState
-from functrain._trees.leaves import Leaves, flatten, unbox
+from functrain._core.arithmetic import widen
+from functrain._core.leaves import Leaves, flatten, unbox
+from functrain._core.types import Arrays
+from functrain.optim.stages.stage import Stage
+from functrain.optim.stages.states import AccumulateState
 
 
 class Window(NamedTuple):

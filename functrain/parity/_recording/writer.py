@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from functrain import checkpoint
-from functrain._base import checks
-from functrain._base.types import Shape
-from functrain._storage.files import StrPath, local_path
+from functrain._core import checks
+from functrain._core.types import Shape
+from functrain._io.files import StrPath, local_path
 from functrain.parity._trace import (
     ELEMENTS,
     HEADER,

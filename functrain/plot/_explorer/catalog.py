@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from functrain import schedules
-from functrain._torch_classes.expression import Expression
-from functrain._torch_classes.schedulers import STEP_SCHEDULES
-from functrain._torch_classes.sliders import (
+from functrain.interop.classes.expression import Expression
+from functrain.interop.classes.schedulers import STEP_SCHEDULES
+from functrain.interop.classes.sliders import (
     LENGTH,
     LR,
     Argument,

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from functrain._base.extras import require
-from functrain._base.types import HostArray, Schedule
+from functrain._core.extras import require
+from functrain._core.types import HostArray, Schedule
 from functrain.plot._curves import Points, points_of, thinned
 from functrain.plot._explorer.controls import Timeline
 

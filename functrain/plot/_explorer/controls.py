@@ -5,11 +5,19 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from functrain._base import checks
-from functrain._base.extras import require
-from functrain._base.typed_numbers import read_number, read_whole, read_wholes
-from functrain._numerics.arithmetic import COUNT_LIMIT
-from functrain._torch_classes.sliders import Argument, Choice, Count, Milestones, Run, Slider, Steps
+from functrain._core import checks
+from functrain._core.arithmetic import COUNT_LIMIT
+from functrain._core.extras import require
+from functrain._core.typed_numbers import read_number, read_whole, read_wholes
+from functrain.interop.classes.sliders import (
+    Argument,
+    Choice,
+    Count,
+    Milestones,
+    Run,
+    Slider,
+    Steps,
+)
 
 Widget: TypeAlias = Any
 OnChange: TypeAlias = Callable[[], None]

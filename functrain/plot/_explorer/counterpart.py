@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from functrain import schedules
-from functrain._base.types import HostArray, Schedule
-from functrain._torch_classes.expression import Expression
-from functrain._torch_classes.schedulers import STEP_SCHEDULES
+from functrain._core.types import HostArray, Schedule
+from functrain.interop.classes.expression import Expression
+from functrain.interop.classes.schedulers import STEP_SCHEDULES
 from functrain.plot._curves import EVERY_STEP, rates_at
 from functrain.plot._difference import in_words
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from functrain import schedules
-from functrain._base import checks
-from functrain._base.typed_numbers import read_whole
-from functrain._base.types import Schedule
-from functrain._torch_classes.expression import Expression
-from functrain._torch_classes.sliders import Run, arguments_in, call_for
+from functrain._core import checks
+from functrain._core.typed_numbers import read_whole
+from functrain._core.types import Schedule
+from functrain.interop.classes.expression import Expression
+from functrain.interop.classes.sliders import Run, arguments_in, call_for
 from functrain.plot._curves import rates_at
 from functrain.plot._explorer import counterpart
 from functrain.plot._explorer.catalog import EXAMPLES

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from functrain import interop
-from functrain._base.types import Schedule
-from functrain._storage.files import StrPath
+from functrain._core.types import Schedule
+from functrain._io.files import StrPath
 from functrain.plot._curves import points_of
 from functrain.plot._explorer.chart import Position
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
-from functrain._xla.jaxprs import bind, scan_counts
+from functrain._core.jaxprs import bind, scan_counts
 from functrain.precision._autocast.evaluator import Evaluator, Handler
 from functrain.precision._autocast.values import HALF, PLAIN, Role, Value
 

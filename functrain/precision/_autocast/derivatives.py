@@ -15,7 +15,7 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 from jax.interpreters.ad import zeros_like_aval
 
-from functrain._xla.jaxprs import bind
+from functrain._core.jaxprs import bind
 from functrain.precision._autocast.evaluator import Evaluator, Handler
 from functrain.precision._autocast.values import FLOAT32, Role, Value, type_of
 

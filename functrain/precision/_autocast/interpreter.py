@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
-from functrain._xla.jaxprs import all_equations, as_closed, inner_jaxprs, walk
+from functrain._core.jaxprs import all_equations, as_closed, inner_jaxprs, walk
 from functrain.precision._autocast import control_flow, derivatives, operations
 from functrain.precision._autocast.evaluator import Evaluator, Rewritten
 from functrain.precision._autocast.rules import Rules, as_written

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from functrain._xla.jaxprs import bind
+from functrain._core.jaxprs import bind
 from functrain.precision._autocast import operations
 from functrain.precision._autocast.values import (
     FLOAT32,

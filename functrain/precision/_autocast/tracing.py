@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._base.types import PyTree
-from functrain._trees.leaves import is_instance
+from functrain._core.leaves import is_instance
+from functrain._core.types import PyTree
 from functrain.precision._autocast.operations import NO_AUTOCAST
 
 

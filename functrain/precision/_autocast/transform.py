@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from functrain._base import checks
+from functrain._core import checks
 from functrain.precision._autocast.interpreter import Interpreter
 from functrain.precision._autocast.operations import NO_AUTOCAST
 from functrain.precision._autocast.tracing import TracedCall

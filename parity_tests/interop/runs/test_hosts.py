@@ -11,6 +11,8 @@ from parity_tests.helpers.pages import PROCESSES
 from parity_tests.helpers.ranks import running_ranks
 from parity_tests.helpers.tiny_run import BATCHES, advanced, assert_same_end, like, loss_fn
 
+pytestmark = [pytest.mark.slow, pytest.mark.optimized, pytest.mark.every_version]
+
 
 def run_two_ranks(folder, *checkpoint):
     command = [sys.executable, PROCESSES / "fsdp_run.py", folder]

@@ -16,7 +16,11 @@ from parity_tests.helpers.tiny_run import (
     loss_fn,
 )
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:(functrain|parity_tests)")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.optimized,
+    pytest.mark.filterwarnings("error::UserWarning:(functrain|parity_tests)"),
+]
 schedulers = torch.optim.lr_scheduler
 PER_EPOCH = 6
 

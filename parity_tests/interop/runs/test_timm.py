@@ -10,7 +10,11 @@ from examples import take_over_timm as example
 from examples.resnet import ResNet
 from parity_tests.helpers.tiny_run import assert_at_step
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:(functrain|parity_tests|examples)")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.optimized,
+    pytest.mark.filterwarnings("error::UserWarning:(functrain|parity_tests|examples)"),
+]
 
 
 def test_there_and_back(tmp_path, monkeypatch):

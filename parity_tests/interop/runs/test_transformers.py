@@ -18,7 +18,11 @@ from examples import take_over_trainer as example
 from functrain import cli, interop, optim
 from parity_tests.helpers.tiny_run import advanced, assert_at_step, assert_same_end
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:(functrain|parity_tests|examples)")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.optimized,
+    pytest.mark.filterwarnings("error::UserWarning:(functrain|parity_tests|examples)"),
+]
 
 CONFIG = transformers.LlamaConfig(
     vocab_size=32,
@@ -126,7 +130,7 @@ def test_an_export_is_whole_or_absent_and_loses_no_file(unbroken, tmp_path, monk
     (again / "notes.txt").write_text("keep")
     later = state._replace(step=state.step + 1)
     with monkeypatch.context() as patch:
-        patch.setattr("functrain._torch_files.zip_format.write", lambda *_: 1 / 0)
+        patch.setattr("functrain.interop.files.zip_format.write", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             interop.export_run(again, trainer, later, unbroken[0])
     assert sorted(path.name for path in tmp_path.iterdir()) == ["again", "mine"]

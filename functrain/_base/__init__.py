@@ -1,1 +1,0 @@
-"""Argument checks, type aliases, text tables and optional packages."""

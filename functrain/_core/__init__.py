@@ -1,0 +1,1 @@
+"""What every package builds on: checks, leaves by name, float32 arithmetic and XLA's ways."""

@@ -1,1 +1,0 @@
-"""Arithmetic that stays right in float32, and new state that lies where its weights lie."""

@@ -1,1 +1,0 @@
-"""Pytrees as leaves by name, and the classes that our own state is made of."""

@@ -1,1 +1,0 @@
-"""XLA's particulars: tracing, sharding, and the forms that its CPU backend runs faster."""

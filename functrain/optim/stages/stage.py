@@ -1,0 +1,242 @@
+"""The private contract between the driver, the wrappers and the trainer.
+
+Trees are flattened once, at the outside. Stages pass leaves by name, and return new parameters,
+never updates. A leaf without a gradient is absent from `grads`.
+"""
+
+import abc
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+
+from functrain._core.arithmetic import both, either
+from functrain._core.leaves import Leaves
+from functrain._core.norms import global_norm
+from functrain._core.types import Arrays, Flag, PyTree, Schedule
+
+KNOWN_NORM = "functrain_grad_norm"
+"""The keyword by which a replay that has only some of the gradients tells the norm of all."""
+EVALUATE = "functrain_evaluate"
+"""The keyword by which the trainer gives an `Evaluate` to a stage that needs the loss."""
+
+Evaluate: TypeAlias = Callable[[Arrays], tuple[jax.Array, Arrays]]
+"""From values for the trained leaves to the loss and its gradients."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """What holds for one call, besides its gradients."""
+
+    active: Mapping[str, Flag]
+    """For each gradient, whether it counts."""
+    skipped: Flag = False
+    """The call was found not finite: no leaf moves, and its window is dropped."""
+    pauses_schedules: Flag = False
+    """The call was skipped, and schedules must not advance."""
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """The caller's other keywords."""
+    rows: Arrays = field(default_factory=dict)
+    """For sparse rules, a bool for each row of the leaves whose touched rows the caller gave."""
+    grad_norms: Arrays = field(default_factory=dict)
+    """For the leaves of a rule that needs the gradients' norm, that norm, if it is known."""
+
+    def skipping(self, flag: Flag, advance_schedule: bool) -> "Call":
+        pauses = either(self.pauses_schedules, both(flag, not advance_schedule))
+        return replace(self, skipped=either(self.skipped, flag), pauses_schedules=pauses)
+
+
+class Child(NamedTuple):
+    group: str
+    """Empty unless the parent is `groups`."""
+    stage: "Stage"
+    state: PyTree
+    params: Leaves
+
+
+class Stage(abc.ABC):
+    """An update rule, a plain optax transformation, or a wrapper around other stages."""
+
+    window = 1
+    """How many calls make one call of the children."""
+
+    first_window = 1
+    """How many make the first one."""
+
+    takes_rows = False
+    """Whether this stage reads `Call.rows`."""
+
+    needs_loss = False
+    """Whether this stage, or one inside it, evaluates the loss at weights of its own choice."""
+
+    @abc.abstractmethod
+    def init(self, params: Leaves) -> PyTree: ...
+
+    @abc.abstractmethod
+    def step(
+        self, grads: Arrays, state: PyTree, params: Leaves, call: Call
+    ) -> tuple[Arrays, PyTree]:
+        """The parameters that may have moved, and the next state."""
+
+    @abc.abstractmethod
+    def rates(self, state: PyTree) -> dict[str, jax.Array]:
+        """Each group's next rate. Without groups, the one key is the empty name."""
+
+    def schedules(self) -> dict[str, Schedule]:
+        """Each group's rate as a function of its count, with the keys of `rates`."""
+        return {}
+
+    def trained(self, params: Leaves) -> Leaves:
+        """The leaves that can ever move. Every other method is given these alone."""
+        return params
+
+    def leaves_by_norm(self, params: Leaves) -> dict[str, list[str]]:
+        """For each rule that needs the norm of the gradients as they are given here, its leaves."""
+        return {}
+
+    def children(self, state: PyTree, params: Leaves) -> list[Child]:
+        return []
+
+    def with_children(self, state: PyTree, states: list[PyTree]) -> PyTree:
+        return state
+
+    def unfrozen(self, state: PyTree, params: Leaves) -> dict[str, Flag]:
+        """For leaves that are frozen for a time, whether the next call may move them.
+
+        It is asked at the outside, so a frozen leaf is out of every wrapper's norm and finite
+        check, whichever way round the wrappers are.
+        """
+        flags: dict[str, Flag] = {}
+        for child in self.children(state, params):
+            flags |= child.stage.unfrozen(child.state, child.params)
+        return flags
+
+    def flush(
+        self, state: PyTree, params: Leaves, extra: Mapping[str, Any]
+    ) -> tuple[Arrays, PyTree]:
+        """Close every open window."""
+        moved: Arrays = {}
+        states = []
+        for child in self.children(state, params):
+            child_moved, child_state = child.stage.flush(child.state, child.params, extra)
+            moved |= child_moved
+            states.append(child_state)
+        return moved, self.with_children(state, states)
+
+
+class Wrapper(Stage):
+    """A stage around one other. Its state is a NamedTuple with an `inner` field, or, if it keeps
+    nothing of its own, the inner state itself."""
+
+    state_type: type | None = None
+
+    def __init__(self, inner: Stage) -> None:
+        self.inner = inner
+        self.needs_loss = inner.needs_loss
+
+    def init(self, params: Leaves) -> PyTree:
+        return self.inner.init(params)
+
+    def step(
+        self, grads: Arrays, state: PyTree, params: Leaves, call: Call
+    ) -> tuple[Arrays, PyTree]:
+        return self.inner.step(grads, state, params, call)
+
+    def rates(self, state: PyTree) -> dict[str, jax.Array]:
+        return self.inner.rates(self._inner_state(state))
+
+    def schedules(self) -> dict[str, Schedule]:
+        return self.inner.schedules()
+
+    def trained(self, params: Leaves) -> Leaves:
+        return self.inner.trained(params)
+
+    def leaves_by_norm(self, params: Leaves) -> dict[str, list[str]]:
+        return self.inner.leaves_by_norm(params)
+
+    def children(self, state: PyTree, params: Leaves) -> list[Child]:
+        return [Child("", self.inner, self._inner_state(state), params)]
+
+    def with_children(self, state: PyTree, states: list[PyTree]) -> PyTree:
+        (inner,) = states
+        if self.state_type is None:
+            return inner
+        return state._replace(inner=inner)
+
+    def _inner_state(self, state: PyTree) -> PyTree:
+        if self.state_type is None:
+            return state
+        check_state_type(state, self.state_type)
+        return state.inner
+
+
+class Part(NamedTuple):
+    """An innermost stage, with what the wrappers around it add up to."""
+
+    group: str
+    window: int
+    stage: Stage
+    state: PyTree
+    params: Leaves
+
+
+def with_grad_norms(stage: Stage, grads: Arrays, params: Leaves, call: Call) -> Call:
+    """`call`, with the norms that the rules under `stage` need and that it lacks."""
+    norms = dict(call.grad_norms)
+    for names in stage.leaves_by_norm(params).values():
+        if KNOWN_NORM in call.extra:
+            norms |= dict.fromkeys(names, call.extra[KNOWN_NORM])
+        elif not norms.keys() >= set(names):
+            own = {name: grads[name] for name in names if name in grads}
+            norms |= dict.fromkeys(names, global_norm(own, active=call.active))
+    return replace(call, grad_norms=norms)
+
+
+def parts(stage: Stage, state: PyTree, params: Leaves) -> Iterator[Part]:
+    """The innermost stages under `stage`, in the order of its groups."""
+    children = stage.children(state, params)
+    if not children:
+        yield Part("", 1, stage, state, params)
+    for child in children:
+        for part in parts(child.stage, child.state, child.params):
+            group = join_groups(child.group, part.group)
+            yield part._replace(group=group, window=stage.window * part.window)
+
+
+def replace_parts(
+    stage: Stage, state: PyTree, params: Leaves, new: Callable[[Part], PyTree]
+) -> PyTree:
+    """`state` with `new(part)` as the state of each innermost stage."""
+    states = iter([new(part) for part in parts(stage, state, params)])
+
+    def rebuild(stage: Stage, state: PyTree, params: Leaves) -> PyTree:
+        children = stage.children(state, params)
+        if not children:
+            return next(states)
+        rebuilt = [rebuild(child.stage, child.state, child.params) for child in children]
+        return stage.with_children(state, rebuilt)
+
+    return rebuild(stage, state, params)
+
+
+def refuse_with_lbfgs(stage: Stage, what: str, reason: str) -> None:
+    if stage.needs_loss:
+        raise ValueError(f"lbfgs does not work with {what}: {reason}")
+
+
+def vector_order(params: Leaves) -> list[str]:
+    """The order of the leaves in a state's vector that has one element for each."""
+    return sorted(params)
+
+
+def join_groups(outer: str, inner: str) -> str:
+    return ".".join(name for name in (outer, inner) if name)
+
+
+def check_state_type(state: object, expected: type) -> None:
+    if not isinstance(state, expected):
+        raise TypeError(
+            f"state must come from this optimizer's init: expected {expected.__name__}, found "
+            f"{type(state).__name__}. The order of the arguments is (grads, state, params)."
+        )
