@@ -2,8 +2,9 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
+from jax.core import ShapedArray
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
@@ -45,7 +46,7 @@ def walk(
         return values[atom]
 
     for equation, dead in zip(program.eqns, _dead_after(program), strict=True):
-        with _where_written(equation):
+        with where_written(equation):
             outputs = handle(equation, [read(atom) for atom in equation.invars])
         values.update(zip(equation.outvars, outputs, strict=True))
         for variable in dead:
@@ -96,6 +97,11 @@ def as_closed(jaxpr: ClosedJaxpr | Jaxpr) -> ClosedJaxpr:
     return ClosedJaxpr(jaxpr, ())
 
 
+def type_of(atom: Var | Literal) -> ShapedArray:
+    """The shape and dtype of an equation's input or output that is an array."""
+    return cast(ShapedArray, atom.aval)
+
+
 def _dead_after(jaxpr: Jaxpr) -> list[set[Var]]:
     """For each equation, the variables that nothing after it reads."""
     needed = {atom for atom in jaxpr.outvars if isinstance(atom, Var)}
@@ -108,7 +114,7 @@ def _dead_after(jaxpr: Jaxpr) -> list[set[Var]]:
 
 
 @contextlib.contextmanager
-def _where_written(equation: JaxprEqn) -> Iterator[None]:
+def where_written(equation: JaxprEqn) -> Iterator[None]:
     """So that errors and profiles name the user's line and scope, not this walk."""
     source = equation.source_info
     name_stack = source_info_util.current_name_stack() + source.name_stack

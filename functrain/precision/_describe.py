@@ -12,10 +12,14 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from functrain._core import checks
 from functrain._core.jaxprs import inner_jaxprs
 from functrain._core.tables import aligned
-from functrain.precision._autocast import operations
 from functrain.precision._autocast.tracing import TracedCall
 
-_WITHOUT_ARITHMETIC = operations.MOVES | {"convert_element_type", "optimization_barrier"}
+_MOVES = (
+    "all_gather all_to_all broadcast_in_dim copy device_put dynamic_slice mesh_cast name ppermute "
+    "pvary reshape reshard rev sharding_constraint slice split squeeze stop_gradient tile "
+    "transpose unstack"
+)
+_WITHOUT_ARITHMETIC = {*_MOVES.split(), "convert_element_type", "optimization_barrier"}
 
 
 def describe(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
@@ -35,7 +39,7 @@ def describe(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     >>> print(describe(autocast(loss, jnp.bfloat16), jnp.ones((2, 4)), jnp.ones((4, 4))))
     operation    dtype     count  where
     dot_general  bfloat16      1  ... (loss)
-    tanh         bfloat16      1  ... (loss)
+    tanh         float32       1  ... (loss)
     reduce_sum   float32       1  ... (loss)
     """
     checks.function("fn", fn)

@@ -16,12 +16,6 @@ X, W, B = (RNG.normal(size=shape).astype(np.float32) for shape in [(4, 8), (8, 8
 MASK = X > 0
 
 
-def dtype_of(function, dtype=jnp.float16):
-    """Of `function(h, x, b)`, where `h` is a half activation and the others are float32."""
-    result = jax.eval_shape(autocast(lambda x, w, b: function(-(x @ w), x, b), dtype), X, W, B)
-    return jax.tree.leaves(result)[0].dtype
-
-
 def product_dtypes(function, *arguments):
     found = set()
     for equation in all_equations(jax.make_jaxpr(function)(*arguments)):
@@ -34,7 +28,8 @@ def pool(h):
     return lax.reduce_window(h, -jnp.inf, lax.max, (2, 2), (2, 2), "VALID")
 
 
-STAYS_HALF = {
+# Functions of a product's result `h`, and of two float32 inputs.
+LAYERS = {
     "relu": lambda h, x, b: jax.nn.relu(h),
     "leaky relu": lambda h, x, b: jax.nn.leaky_relu(h),
     "gelu": lambda h, x, b: jax.nn.gelu(h),
@@ -56,9 +51,6 @@ STAYS_HALF = {
     "bias of two products": lambda h, x, b: h @ W + x @ W + b,
     "bias of one example": lambda h, x, b: W @ h[0] + b,
     "convolution": lambda h, x, b: lax.conv(x[None], W[..., None][:, :4], [1], "SAME") + b[:, None],
-}
-
-BECOMES_FLOAT32 = {
     "sum": lambda h, x, b: h.sum(0),
     "mean": lambda h, x, b: h.mean(),
     "cumsum": lambda h, x, b: h.cumsum(0),
@@ -76,8 +68,6 @@ BECOMES_FLOAT32 = {
     "power": lambda h, x, b: h**1.5,
     "square": lambda h, x, b: jnp.square(h),
     "x * x": lambda h, x, b: h * h,
-    "sum of squares": lambda h, x, b: jnp.einsum("ij,ij->i", h, h),
-    "outer product": lambda h, x, b: jnp.einsum("i,j->ij", jnp.arange(4.0), b),
     "residual": lambda h, x, b: x + h @ W,
     "residual of one example": lambda h, x, b: b + W @ jnp.tanh(b),
     "positions": lambda h, x, b: h @ W + X,
@@ -86,26 +76,53 @@ BECOMES_FLOAT32 = {
     "running sum": lambda h, x, b: jnp.zeros(h.shape) + h,
     "huge fill": lambda h, x, b: jnp.where(MASK, h, jnp.finfo(jnp.float32).min),
     "tiny floor": lambda h, x, b: jnp.maximum(h, 1e-12),
-    "added mask": lambda h, x, b: jnp.einsum("ij,ij->ij", h, -h) + b,
     "unknown operation": lambda h, x, b: lax.lgamma(h),
-    "solve": lambda h, x, b: jnp.linalg.solve(h.T @ h, b),
-    "region": lambda h, x, b: no_autocast(lambda h: jax.nn.relu(h @ W))(h),
-    "named algorithm": lambda h, x, b: jnp.dot(h, W, precision="F32_F32_F32"),
+}
+
+# JAX writes these with products, and torch does not, or the user has asked for float32.
+FLOAT32_PRODUCTS = {
+    "sum of squares": lambda x: jnp.einsum("ij,ij->i", x, x),
+    "vecdot": lambda x: jnp.vecdot(x, -x),
+    "outer product": lambda x: jnp.einsum("i,j->ij", x[0], x[1]),
+    "rotary angles": lambda x: x[:, :1] @ x[:1],
+    "lookup": lambda x: jax.nn.one_hot(x.argmax(1), 8) @ W,
+    "masked sum": lambda x: (x > 0) @ W,
+    "Fourier transform": lambda x: x @ jnp.cos(jnp.outer(jnp.arange(8), jnp.arange(8))),
+    "patches": lambda x: lax.conv_general_dilated_patches(x[None], (2,), (1,), "VALID"),
+    "pseudo-inverse": jnp.linalg.pinv,
+    "region": no_autocast(lambda x: jax.nn.relu(x @ W)),
+    "named algorithm": lambda x: jnp.dot(x, W, precision="F32_F32_F32"),
+    "highest precision": lambda x: jnp.dot(x, W, precision="highest"),
+}
+
+HALF_PRODUCTS = {
+    "one example": lambda x: W @ x[0],
+    "one output": lambda x: x[:1] @ W[:, :1],
+    "first state": lambda x: jnp.zeros_like(x) @ W,
+    "pixels": lambda x: (x.astype(jnp.uint8) / 255) @ W,
+    "dropout": lambda x: jnp.where(x > 0, x, 0) @ W,
+    "cast operands": lambda x: x.astype(jnp.float32) @ W.astype(jnp.float32),
+    "attention": lambda x: jax.nn.dot_product_attention(*[x.reshape(1, 4, 2, 4)] * 3),
 }
 
 
-@pytest.mark.parametrize("name", STAYS_HALF)
-def test_stays_half(name):
-    assert dtype_of(STAYS_HALF[name]) == jnp.float16
+@pytest.mark.parametrize("name", FLOAT32_PRODUCTS | HALF_PRODUCTS)
+def test_which_products_are_half(name):
+    mixed = autocast((FLOAT32_PRODUCTS | HALF_PRODUCTS)[name], jnp.float16)
+    assert product_dtypes(mixed, X) == {"float16" if name in HALF_PRODUCTS else "float32"}
 
 
-@pytest.mark.parametrize("name", BECOMES_FLOAT32)
-def test_becomes_float32(name):
-    assert dtype_of(BECOMES_FLOAT32[name]) == jnp.float32
+def test_a_default_precision_does_not_turn_autocast_off():
+    def model(x):
+        return jax.jit(jnp.matmul)(x, W), jax.image.resize(x, (3, 8), "bilinear")
+
+    with jax.default_matmul_precision("highest"):
+        table = precision.describe(autocast(model, jnp.float16), X)
+    products = [row.split()[1] for row in table.splitlines() if row.startswith("dot_general")]
+    assert products == ["float16", "float32"]
 
 
-def test_every_listed_case_keeps_its_values_and_gradients():
-    cases = STAYS_HALF | BECOMES_FLOAT32
+def test_every_layer_keeps_its_values_and_gradients():
     # Numbers that float16 holds exactly, and that keep `h` positive and away from ties.
     x, w = np.arange(1, 33, dtype=np.float32).reshape(4, 8) / 32, -np.eye(8, dtype=np.float32)
 
@@ -117,7 +134,7 @@ def test_every_listed_case_keeps_its_values_and_gradients():
             value, pullback = jax.vjp(transform(whole), x, B)
             return value.astype(jnp.float32), *pullback(jnp.ones_like(value))
 
-        return jax.jit(lambda: {name: of_case(cases[name]) for name in cases.keys() - {"solve"}})()
+        return jax.jit(lambda: {name: of_case(case) for name, case in LAYERS.items()})()
 
     expected, found = results(lambda f: f), results(lambda f: autocast(f, jnp.float16))
     for name in expected:
@@ -151,6 +168,33 @@ def test_saved_activations_are_half(activation):
     assert {leaf.dtype.name for leaf in saved if leaf.shape == X.shape} - {"bool"} == {"bfloat16"}
 
 
+def test_a_llama_block_saves_half_activations_and_its_residual_stream():
+    def block(x, w):
+        normed = rms_norm(x) * B
+        query, key, value = (normed @ w for _ in range(3))
+        x = x + jax.nn.softmax(rms_norm(query) @ key.T) @ value
+        normed = rms_norm(x) * B
+        return x + (jax.nn.silu(normed @ w) * (normed @ w)) @ w, None
+
+    def pullback(weights, x):
+        model = autocast(lambda weights, x: lax.scan(block, x, weights)[0], jnp.bfloat16)
+        return jax.vjp(model, weights, x)[1]
+
+    saved = jax.tree.leaves(jax.eval_shape(pullback, np.stack([W] * 3), X))
+    dtypes = [leaf.dtype.name for leaf in saved if leaf.shape == (3, *X.shape)]
+    # Two norms' outputs, `query` before and after its norm, `key`, `value`, and three in the MLP.
+    assert dtypes.count("float32") == 2
+    assert dtypes.count("bfloat16") <= 9
+
+
+def test_the_gradients_of_an_operand_s_many_uses_add_up_in_float32():
+    def loss(x):
+        return (x @ W).sum() * 1024 + (x @ W).sum() - (x @ W).sum() * 1024
+
+    gradient = jax.jit(jax.grad(autocast(loss, jnp.bfloat16)))(X)
+    np.testing.assert_allclose(gradient[0], W.sum(1), atol=0.03)
+
+
 def rms_norm(x):
     wide = x.astype(jnp.float32)
     return wide * lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + 1e-6)
@@ -166,7 +210,7 @@ def test_norms_in_float16_at_activations_of_400(norm):
     x = np.array([[400, -400, 300, -500, 400, 350, -450, 400]], np.float32)
 
     def loss(x):
-        return (norm(x @ jnp.eye(8)) * B).sum()
+        return (norm(x @ np.eye(8)) * B).sum()
 
     value, gradient = jax.jit(jax.value_and_grad(autocast(loss, jnp.float16)))(x)
     exact_value, exact_gradient = jax.jit(jax.value_and_grad(loss))(x)
@@ -189,9 +233,15 @@ def test_a_bias_gradient_is_summed_in_float32():
     assert gradient.tolist() == [4096] * 8
 
 
+@pytest.mark.parametrize(("scale", "expected"), [(1023, 64 * 1023), (1024, np.nan)])
+def test_a_bias_gradient_overflows_where_float16_ends(scale, expected):
+    loss = autocast(lambda b: (np.ones((64, 8)) @ jnp.asarray(W) + b).sum() * scale, jnp.float16)
+    np.testing.assert_array_equal(jax.jit(jax.grad(loss))(B), expected)
+
+
 def test_the_gradient_of_a_division_does_not_underflow():
     def ratio(x):
-        h = x @ jnp.eye(2)
+        h = x @ np.eye(2)
         return h[0] / h[1]
 
     gradient = jax.jit(jax.grad(autocast(ratio, jnp.float16)))(jnp.array([8000.0, 8000.0]))
@@ -215,7 +265,7 @@ def test_float64_is_left_alone():
     with jax.enable_x64(True):
         mixed = autocast(lambda x, w: jax.nn.gelu(x @ w * 0.1), jnp.bfloat16)
         assert jax.eval_shape(mixed, X.astype(np.float64), W).dtype == jnp.float64
-        assert jax.eval_shape(mixed, X, W).dtype == jnp.bfloat16
+        assert product_dtypes(mixed, X, W) == {"bfloat16"}
 
 
 def test_arguments_and_results_need_not_be_arrays():
@@ -223,7 +273,7 @@ def test_arguments_and_results_need_not_be_arrays():
         return {"y": activation(x[:rows] @ W) if train else x, "name": "ok", "one": jnp.ones(())}
 
     result = autocast(function, jnp.bfloat16)(X, 2, activation=jnp.tanh, train=True)
-    assert (result["y"].shape, result["y"].dtype, result["name"]) == ((2, 8), jnp.bfloat16, "ok")
+    assert (result["y"].shape, result["y"].dtype, result["name"]) == ((2, 8), jnp.float32, "ok")
     assert isinstance(result["one"], jax.Array)
 
 
@@ -232,8 +282,9 @@ def test_regions_nest():
         inner = no_autocast(lambda x: autocast(jnp.matmul, jnp.bfloat16)(x, W))
         return inner(x), no_autocast(jax.jit(jnp.matmul))(x, W), jax.jit(jnp.matmul)(x, W)
 
-    found = jax.eval_shape(autocast(autocast(model, jnp.float16), jnp.bfloat16), X)
-    assert [leaf.dtype for leaf in found] == [jnp.bfloat16, jnp.float32, jnp.float16]
+    nested = jax.make_jaxpr(autocast(autocast(model, jnp.float16), jnp.bfloat16))(X)
+    products = [e for e in all_equations(nested) if e.primitive.name == "dot_general"]
+    assert [e.outvars[0].aval.dtype for e in products] == [jnp.bfloat16, jnp.float32, jnp.float16]
     assert product_dtypes(
         autocast(jax.grad(no_autocast(lambda x: (x @ W).sum())), "float16"), X
     ) == {"float32"}
@@ -247,7 +298,7 @@ def test_describe_lists_each_operation_with_its_dtype_and_line():
     rows = [line.split() for line in table.splitlines()[1:]]
     assert [row[:2] for row in rows] == [
         ["dot_general", "float16"],
-        ["max", "float16"],
+        ["max", "float32"],
         ["dot_general", "float16"],
         ["exp", "float32"],
         ["reduce_sum", "float32"],

@@ -7,18 +7,7 @@ from hypothesis import strategies as st
 
 from functrain.precision import autocast
 from parity_tests.helpers.generated import effort
-from parity_tests.precision.test_autocast import (
-    BECOMES_FLOAT32,
-    STAYS_HALF,
-    B,
-    W,
-    X,
-    product_dtypes,
-)
-
-# These are meant to have float32 products.
-WIDE = {"added mask", "named algorithm", "outer product", "region", "solve", "sum of squares"}
-LAYERS = {name: case for name, case in (STAYS_HALF | BECOMES_FLOAT32).items() if name not in WIDE}
+from parity_tests.precision.test_autocast import LAYERS, B, W, X, product_dtypes
 
 
 def with_own_jvp(function):
@@ -74,10 +63,8 @@ def model_of(chain):
 
 @effort(6, 80)
 @given(CHAINS)
-def test_no_transformation_changes_a_dtype(chain):
-    wrapped, bare = model_of(chain), model_of([(name, []) for name, _ in chain])
-    assert jax.eval_shape(wrapped, X, W, B).dtype == jax.eval_shape(bare, X, W, B).dtype
-    gradient = jax.grad(lambda *inputs: wrapped(*inputs).astype(jnp.float32).sum(), (0, 1, 2))
+def test_no_transformation_hides_a_product(chain):
+    gradient = jax.grad(lambda *inputs: model_of(chain)(*inputs).sum(), (0, 1, 2))
     # A `jax.jvp` of a custom_vjp leaves an operation that hides the backward rule from autocast.
     is_hidden = any(wrappers == ["custom_vjp", "custom_jvp"] for _, wrappers in chain)
     assert product_dtypes(gradient, X, W, B) == {"bfloat16"} or is_hidden

@@ -2,11 +2,8 @@
 
 torch has one set of lists for CUDA and another for the CPU. The training runs check the lists of
 the platform that torch runs on. On the CPU, products, convolutions and losses are as on CUDA, but
-softmax, sums and norms follow their inputs. `test_dtypes_are_those_of_cuda` checks CUDA's lists
-on any machine, with tensors that have a device and no data.
+softmax, sums and norms follow their inputs.
 """
-
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +13,6 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional
 
 from functrain import make_trainer, optim, precision
@@ -184,62 +180,3 @@ def test_as_near_to_float32_as_torch_and_the_same_steps_skipped(device, name, dt
     assert our_skips == their_skips
     assert dtype == "bfloat16" or 2 < sum(our_skips) < STEPS / 2
     assert 0.05 * distance(theirs) < distance(ours) <= 2 * distance(theirs)
-
-
-def both(name):
-    return getattr(torch, name), getattr(jnp, name)
-
-
-def with_inputs(pair):
-    return [lambda h, x, b, function=function: function(h) for function in pair]
-
-
-UNARY = (
-    "abs acos asin atan cos cosh exp expm1 log log1p log2 reciprocal sin sinh sqrt square tan tanh"
-)
-OPERATIONS = {
-    **{name: with_inputs(both(name)) for name in [*UNARY.split(), "sum", "prod", "amax"]},
-    **{
-        name: with_inputs((getattr(functional, name), getattr(jax.nn, name)))
-        for name in ("relu", "leaky_relu", "gelu", "silu", "mish", "sigmoid", "softplus")
-    },
-    "rsqrt": with_inputs((torch.rsqrt, jax.lax.rsqrt)),
-    "erf": with_inputs((torch.erf, jax.lax.erf)),
-    "erfinv": with_inputs((torch.erfinv, jax.lax.erf_inv)),
-    "cumsum": [lambda h, x, b: h.cumsum(0)] * 2,
-    "power": [lambda h, x, b: h**3] * 2,
-    "number": [lambda h, x, b: 0.1 * h - 0.3] * 2,
-    "residual": [lambda h, x, b: x + h] * 2,
-    "gain": [lambda h, x, b: h * b] * 2,
-    "mask": [lambda h, x, b: h * (x > 0)] * 2,
-    "linear": (lambda h, x, b: functional.linear(h, x, b), lambda h, x, b: h @ x.T + b),
-    "softmax": with_inputs((lambda h: h.softmax(-1), jax.nn.softmax)),
-    "log_softmax": with_inputs((lambda h: h.log_softmax(-1), jax.nn.log_softmax)),
-    "logsumexp": with_inputs((lambda h: h.logsumexp(0), jax.nn.logsumexp)),
-    "norm": with_inputs((torch.linalg.vector_norm, jnp.linalg.norm)),
-    "layer_norm": with_inputs((lambda h: functional.layer_norm(h, [4]), jax.nn.standardize)),
-    "mse_loss": with_inputs((lambda h: functional.mse_loss(h, -h), lambda h: optax.l2_loss(h, -h))),
-}
-
-
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_dtypes_are_those_of_cuda(dtype):
-    def dtypes(side, x, b):
-        return {name: pair[side](-(x @ x), x, b) for name, pair in OPERATIONS.items()}
-
-    mixed = precision.autocast(functools.partial(dtypes, 1), dtype)
-    ours = jax.eval_shape(mixed, jnp.ones((4, 4)), jnp.ones(4))
-    # Under a fake mode, torch lets autocast be turned on for a GPU that is not there.
-    with FakeTensorMode():
-        arguments = torch.ones(4, 4, device="cuda"), torch.ones(4, device="cuda")
-        before = torch.get_autocast_dtype("cuda")
-        torch.set_autocast_dtype("cuda", getattr(torch, dtype))
-        torch.set_autocast_enabled("cuda", True)
-        try:
-            theirs = dtypes(0, *arguments)
-        finally:
-            torch.set_autocast_enabled("cuda", False)
-            torch.set_autocast_dtype("cuda", before)
-    expected = {name: str(result.dtype).removeprefix("torch.") for name, result in theirs.items()}
-    assert {name: result.dtype.name for name, result in ours.items()} == expected
-    assert (expected["softmax"], expected["relu"]) == ("float32", dtype), "these are CUDA's lists"

@@ -1,87 +1,93 @@
-"""Evaluating a jaxpr under autocast, and making a new jaxpr of that."""
+"""Evaluating a jaxpr under autocast, down into its calls, loops and conditionals."""
 
+import dataclasses
+import functools
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
-from functrain._core.jaxprs import all_equations, as_closed, inner_jaxprs, walk
-from functrain.precision._autocast import control_flow, derivatives, operations
-from functrain.precision._autocast.evaluator import Evaluator, Rewritten
-from functrain.precision._autocast.rules import Rules, as_written
-from functrain.precision._autocast.values import Role, Value, given
+from functrain._core.jaxprs import as_closed, bind, walk
+from functrain.precision._autocast import derivatives, products, recompute
 
-_HANDLERS = control_flow.HANDLERS | derivatives.HANDLERS
+_PROGRAMS = {
+    "cond": ["branches"],
+    "jit": ["jaxpr"],
+    "remat2": ["jaxpr"],
+    "scan": ["jaxpr"],
+    "while": ["cond_jaxpr", "body_jaxpr"],
+}
+"""The parameters in which an operation holds its programs."""
 
 # JAX knows a program again by the identity of its jaxpr. So a jitted block is rewritten,
 # differentiated and compiled once, however often it is called.
-_REWRITTEN: weakref.WeakKeyDictionary[ClosedJaxpr | Jaxpr, dict[Any, Rewritten]] = (
+_REWRITTEN: weakref.WeakKeyDictionary[ClosedJaxpr | Jaxpr, dict[Any, ClosedJaxpr]] = (
     weakref.WeakKeyDictionary()
 )
 
 
-@dataclass(frozen=True)
-class Interpreter(Evaluator):
+@dataclasses.dataclass(frozen=True)
+class Interpreter:
+    """Every input and output keeps its dtype, so a rewritten program fits where the old one was."""
+
     dtype: np.dtype[Any]
+    in_checkpoint: bool = False
+    in_custom_rule: bool = False
 
-    def run(self, jaxpr: ClosedJaxpr | Jaxpr, inputs: Sequence[Value]) -> list[Value]:
+    def run(self, jaxpr: ClosedJaxpr | Jaxpr, inputs: Sequence[Any]) -> list[Any]:
         closed = as_closed(jaxpr)
-        rules = Rules(closed.jaxpr, self.dtype)
+        if self.in_checkpoint or self.in_custom_rule:  # the user says what the backward pass keeps
+            return self._with_half_products(closed, *inputs)
+        mixed = jax.make_jaxpr(functools.partial(self._with_half_products, closed))(*inputs)
+        return recompute.evaluate(mixed, inputs)
 
-        def handle(equation: JaxprEqn, inputs: list[Value]) -> list[Value]:
-            if operations.NO_AUTOCAST in str(equation.source_info.name_stack):
-                return [Value(result.array) for result in as_written(equation, inputs)]
-            handler = _HANDLERS.get(equation.primitive.name)
-            if handler is None:
-                return rules.apply(equation, inputs)
-            if any(value.is_half for value in inputs) or _holds_a_product(equation):
-                return handler(self, equation, inputs)
-            return as_written(equation, inputs)
+    def _with_half_products(self, jaxpr: ClosedJaxpr, *inputs: Any) -> list[Any]:
+        half_products = products.HalfProducts(jaxpr.jaxpr, self.dtype, self.in_custom_rule)
 
-        return walk(closed, inputs, handle, lambda constant: given(constant, self.dtype))
+        def handle(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
+            if products.holds_a_product(equation) and not products.is_exempt(equation):
+                return self._reach_inside(equation, inputs)
+            return half_products.evaluate(equation, inputs)
 
-    def rewrite(
-        self,
-        jaxpr: ClosedJaxpr | Jaxpr,
-        inputs: Sequence[Role],
-        outputs: Sequence[Role] | None = None,
-    ) -> Rewritten:
-        known = _REWRITTEN.setdefault(jaxpr, {})
-        key = (self.dtype, tuple(inputs), None if outputs is None else tuple(outputs))
+        return walk(jaxpr, inputs, handle)
+
+    def _reach_inside(self, equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
+        name = equation.primitive.name
+        of_rule = dataclasses.replace(self, in_custom_rule=True)
+        if name == "custom_jvp_call":
+            return derivatives.custom_jvp(of_rule.run, equation, inputs)
+        if name == "custom_vjp_call":
+            return derivatives.custom_vjp(of_rule.run, equation, inputs)
+        if name == "shard_map":
+            return self._shard_map(equation.params, inputs)
+        inner = dataclasses.replace(self, in_checkpoint=True) if name == "remat2" else self
+        changes = {key: inner._rewritten(equation.params[key]) for key in _PROGRAMS.get(name, [])}
+        return bind(equation, inputs, **changes)
+
+    def _rewritten(self, program: ClosedJaxpr | Jaxpr | tuple[ClosedJaxpr, ...]) -> object:
+        if isinstance(program, tuple):
+            return tuple(map(self._rewritten, program))
+        known = _REWRITTEN.setdefault(program, {})
+        key = (self, products.highest_is_default())
         if key not in known:
-            known[key] = self._traced(as_closed(jaxpr), inputs, outputs)
-        return known[key]
+            trace = jax.make_jaxpr(lambda *inputs: self.run(program, inputs))
+            known[key] = trace(*as_closed(program).in_avals)
+        return known[key] if isinstance(program, ClosedJaxpr) else known[key].jaxpr
 
-    def _traced(
-        self, jaxpr: ClosedJaxpr, inputs: Sequence[Role], outputs: Sequence[Role] | None
-    ) -> Rewritten:
-        if outputs is not None:
-            natural = self.rewrite(jaxpr, inputs)
-            if [role.is_half for role in natural.roles] == [role.is_half for role in outputs]:
-                return Rewritten(natural.jaxpr, list(outputs))
-        roles: list[Role] = []
+    def _shard_map(self, params: dict[str, Any], inputs: list[Any]) -> list[Any]:
+        def on_each_device(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+            return tuple(self.run(params["jaxpr"], arrays))
 
-        def evaluate(*arrays: jax.Array) -> list[jax.Array]:
-            results = self.run(jaxpr, list(map(Value, arrays, inputs)))
-            roles.extend(outputs or [result.role for result in results])
-            pairs = zip(results, roles, strict=True)
-            return [result.in_role(role, self.dtype) for result, role in pairs]
-
-        types = []
-        for written, role in zip(jaxpr.in_avals, inputs, strict=True):
-            types.append(
-                written.update(dtype=self.dtype, weak_type=False) if role.is_half else written
-            )
-        return Rewritten(jax.make_jaxpr(evaluate)(*types), roles)
-
-
-def _holds_a_product(equation: JaxprEqn) -> bool:
-    """Without one, nothing inside can become half."""
-    for jaxpr in inner_jaxprs(equation):
-        if any(inner.primitive.name in operations.PRODUCTS for inner in all_equations(jaxpr)):
-            return True
-    return False
+        axes = "manual_axes" if "manual_axes" in params else "newly_manual_axes"  # by jax version
+        mapped = jax.shard_map(
+            on_each_device,
+            mesh=params["mesh"],
+            in_specs=tuple(params["in_specs"]),
+            out_specs=tuple(params["out_specs"]),
+            axis_names=params[axes],
+            check_vma=params["check_vma"],
+        )
+        return list(mapped(*inputs))

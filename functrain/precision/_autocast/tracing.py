@@ -9,7 +9,6 @@ import numpy as np
 
 from functrain._core.leaves import is_instance
 from functrain._core.types import PyTree
-from functrain.precision._autocast.operations import NO_AUTOCAST
 
 
 class TracedCall:
@@ -80,8 +79,7 @@ def _changed_variables(objects: dict[int, Any], copies: dict[int, Any]) -> PyTre
     changed = {}
     for path, variable in nnx.to_flat_state(nnx.state(copies)):
         if _identities(variable) != _identities(before.get(path)):
-            with jax.named_scope(NO_AUTOCAST):  # so that the state keeps its dtypes
-                changed[path] = jax.tree.map(jnp.copy, variable)
+            changed[path] = variable
     return nnx.from_flat_state(changed)
 
 

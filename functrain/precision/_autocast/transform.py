@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from functrain._core import checks
 from functrain.precision._autocast.interpreter import Interpreter
-from functrain.precision._autocast.operations import NO_AUTOCAST
+from functrain.precision._autocast.products import NO_AUTOCAST
 from functrain.precision._autocast.tracing import TracedCall
 
 _Arguments = ParamSpec("_Arguments")
@@ -20,9 +20,9 @@ _Result = TypeVar("_Result")
 def autocast(fn: Callable[_Arguments, _Result], dtype: DTypeLike) -> Callable[_Arguments, _Result]:
     """`fn` in mixed precision, like `torch.autocast("cuda", dtype)`. Its weights stay float32.
 
-    Products and convolutions run in `dtype`, forward and backward. Sums, powers, `exp` and `log`
-    run in float32, and so do the norms, softmaxes and losses that are made of them. Other
-    operations follow their inputs. As in torch, a result has the dtype of its last operation.
+    Matrix products and convolutions run in `dtype`, forward and backward, and the backward pass
+    keeps their operands and results in it. All else runs as it was written, so whatever you cast
+    to float32 is computed in float32, and the results have the dtypes that they have without it.
 
     Take the gradient of the returned function: `jax.grad(autocast(loss_fn, dtype))`.
 
@@ -33,8 +33,8 @@ def autocast(fn: Callable[_Arguments, _Result], dtype: DTypeLike) -> Callable[_A
         dtype: `jnp.bfloat16` or `jnp.float16`. `jnp.float32` turns autocast off.
 
     >>> x, w = jnp.full((2, 4), 10.0), jnp.full((4, 4), 10.0)
-    >>> autocast(lambda x, w: jax.nn.relu(x @ w), jnp.float16)(x, w).dtype
-    dtype('float16')
+    >>> autocast(jnp.matmul, jnp.bfloat16)(x + 0.01, w)[0, 0]
+    Array(400., dtype=float32)
     >>> autocast(lambda x, w: jnp.mean((x @ w) ** 2), jnp.float16)(x, w)
     Array(160000., dtype=float32)
     """
@@ -49,8 +49,7 @@ def autocast(fn: Callable[_Arguments, _Result], dtype: DTypeLike) -> Callable[_A
     @functools.wraps(fn, updated=())
     def in_mixed_precision(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         call = TracedCall(fn, args, kwargs)
-        outputs = interpreter.run(call.jaxpr, [])
-        result: _Result = call.finish([value.array for value in outputs])
+        result: _Result = call.finish(interpreter.run(call.jaxpr, []))
         return result
 
     return in_mixed_precision
@@ -63,11 +62,11 @@ def no_autocast(fn: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resu
     changes nothing.
 
     Args:
-        fn: The part of a model that needs float32, such as a router or rotary angles.
+        fn: The part of a model that needs float32, such as the product of a router.
 
-    >>> angles = no_autocast(lambda positions, frequencies: positions @ frequencies)
-    >>> autocast(angles, jnp.bfloat16)(jnp.array([[4001.0]]), jnp.array([[0.5]]))
-    Array([[2000.5]], dtype=float32)
+    >>> scores = no_autocast(lambda hidden, kernel: hidden @ kernel)
+    >>> autocast(scores, jnp.bfloat16)(jnp.array([[4001.0, 1.0]]), jnp.full((2, 1), 0.5))
+    Array([[2001.]], dtype=float32)
     """
     checks.function("fn", fn)
 
