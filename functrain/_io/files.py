@@ -56,8 +56,11 @@ def foreign_format(head: bytes) -> str | None:
 
 
 @contextlib.contextmanager
-def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
-    """A binary file that takes the place and the mode of `path` once it is whole on the disk."""
+def atomic_write(path: StrPath, *, replace: bool = True) -> Iterator[BinaryIO]:
+    """A binary file that takes the place and the mode of `path` once it is whole on the disk.
+
+    Without `replace`, it is a `FileExistsError` if `path` is taken by then.
+    """
     target = Path(os.path.realpath(local_path(path)))  # Write through a link, as `open` does.
     if target.is_dir():
         raise IsADirectoryError(errno.EISDIR, "cannot write a file over a folder", str(path))
@@ -71,7 +74,10 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            os.replace(temporary, target)
+            if replace:
+                os.replace(temporary, target)
+            else:
+                _rename_if_free(temporary, target)
     except BaseException as error:
         with contextlib.suppress(OSError):
             temporary.unlink()
@@ -124,6 +130,17 @@ def sync_folder(folder: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def _rename_if_free(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)  # Unlike a rename, this fails if the name is taken.
+    except OSError:
+        if target.exists():
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(target)) from None
+        os.replace(source, target)  # Some mounts have no hard links.
+    else:
+        source.unlink()
 
 
 def _copy_mode(old: Path, new: Path) -> None:

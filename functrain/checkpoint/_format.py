@@ -1,4 +1,4 @@
-"""Version 1 of the file: what the metadata holds, and the checksums around the bytes."""
+"""Version 1 of the file: what the metadata holds, and the checked way to and from the bytes."""
 
 import json
 import os
@@ -9,19 +9,24 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypedDict
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from functrain._core.leaves import quoted
 from functrain._core.threads import submit
-from functrain._core.transfer import LARGE_BYTES
+from functrain._core.transfer import LARGE_BYTES, lies_in, staging_buffer
 from functrain._io import safetensors_file, streaming
 from functrain._io.checksums import crc32
 from functrain._io.files import atomic_write
 from functrain._io.safetensors_file import Array, ArrayEntry, Header
+from functrain.checkpoint._history import Origin, Settings
 from functrain.checkpoint._leaf import StoredLeaf, stored_as
-from functrain.checkpoint._staging import AHEAD_BYTES, Staging
 
 VERSION = 1
+
+AHEAD_BYTES = 16 << 20
+"""How much may be on its way, both from the file and to the devices, beside one array."""
 
 _FLUSH_BYTES = 8 << 20
 
@@ -45,9 +50,10 @@ class Index(NamedTuple):
     leaves: dict[str, StoredLeaf]
     metric: float | None = None
     shards: Shards | None = None
+    origin: Origin | None = None
 
 
-def write(path: Path, index: Index, arrays: Mapping[str, Any]) -> None:
+def write(path: Path, index: Index, arrays: Mapping[str, Any], *, replace: bool = True) -> None:
     """Arrays come to the host one at a time, and are checksummed while they are written."""
     entries = safetensors_file.lay_out({name: stored_as(a) for name, a in arrays.items()})
     text = _encode_index(index)
@@ -59,10 +65,12 @@ def write(path: Path, index: Index, arrays: Mapping[str, Any]) -> None:
             "functrain.index": text,
             "functrain.checksums": _json(sums),
         }
+        if index.origin:  # Apart from the index, so that releases which lack it read the file.
+            metadata["functrain.origin"] = _encode_origin(index.origin)
         metadata["functrain.header_checksum"] = _header_crc(entries, metadata)
         return safetensors_file.encode_header(entries, metadata)
 
-    with atomic_write(path) as file, ThreadPoolExecutor(1) as pool:
+    with atomic_write(path, replace=replace) as file, ThreadPoolExecutor(1) as pool:
         file.seek(len(header()))  # Checksums have a fixed width, so the header can come last.
         flushed = 0
         for name in entries:
@@ -84,7 +92,14 @@ def _encode_index(index: Index) -> str:
     for name, leaf in index.leaves.items():
         fields = leaf._asdict().items()
         leaves[name] = {field: value for field, value in fields if value != defaults.get(field)}
-    return _json({**index._asdict(), "leaves": leaves})
+    return _json(
+        {
+            "structure": index.structure,
+            "leaves": leaves,
+            "metric": index.metric,
+            "shards": index.shards,
+        }
+    )
 
 
 def _decode_index(text: str) -> Index:
@@ -95,6 +110,16 @@ def _decode_index(text: str) -> Index:
     return Index(**{**fields, "leaves": leaves})
 
 
+def _encode_origin(origin: Origin) -> str:
+    return _json({**origin._asdict(), "settings": [each._asdict() for each in origin.settings]})
+
+
+def _decode_origin(text: str) -> Origin:
+    fields = json.loads(text)
+    settings = tuple(Settings(each["keep_last"], each["keep_best"]) for each in fields["settings"])
+    return Origin(fields["prefix"], fields["branch"], fields["lineage"], settings)
+
+
 def _start_flush(file: BinaryIO, flushed: int) -> int:
     """Set the disk to work on what is written so far, so that fsync has little left to do."""
     end = file.tell()
@@ -102,6 +127,38 @@ def _start_flush(file: BinaryIO, flushed: int) -> int:
         return flushed
     os.posix_fadvise(file.fileno(), flushed, end - flushed, os.POSIX_FADV_DONTNEED)
     return end
+
+
+class Staging:
+    """The buffers through which arrays pass from a file to their devices.
+
+    Fresh memory costs more than reading into it, so a buffer is used again once it is free.
+    """
+
+    def __init__(self) -> None:
+        self._lent: dict[str, Array] = {}
+        self._copying: deque[tuple[Array, jax.Array]] = deque()
+        self._free: list[Array] = []
+
+    def buffer_for(self, name: str, size: int) -> Array:
+        if size < LARGE_BYTES:
+            return staging_buffer(size)
+        while sum(buffer.size for buffer, _ in self._copying) > AHEAD_BYTES:
+            buffer, copy = self._copying.popleft()
+            copy.block_until_ready()
+            if not lies_in(copy, buffer):
+                self._free.append(buffer)
+        self._free = [buffer for buffer in self._free if size <= buffer.size <= 2 * size]
+        self._lent[name] = self._free.pop() if self._free else staging_buffer(size)
+        return self._lent[name][:size]
+
+    def became(self, name: str, leaf: object) -> None:
+        """Say what was made of the buffer. One that stays a numpy array is never used again."""
+        buffer = self._lent.pop(name, None)
+        if buffer is None or not isinstance(leaf, jax.Array) or isinstance(leaf, jax.core.Tracer):
+            return
+        if not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            self._copying.append((buffer, leaf))
 
 
 class Reader:
@@ -114,6 +171,9 @@ class Reader:
         metadata = _checked_metadata(self._header, path)
         try:
             self.index = _decode_index(metadata["functrain.index"])
+            if "functrain.origin" in metadata:
+                origin = _decode_origin(metadata["functrain.origin"])
+                self.index = self.index._replace(origin=origin)
             sums = json.loads(metadata["functrain.checksums"])
             self._sums = {name: sums[name] for name in self._header.entries}
         except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:

@@ -17,6 +17,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from functrain._core.extras import require
+from functrain._core.types import PyTree
 from functrain._io.checksums import crc32
 from functrain._io.files import make_folders, sync_folder
 from functrain.checkpoint import _format
@@ -27,6 +28,13 @@ SHARDS = "shards-" + "[0-9a-f]" * 8
 
 def spans_hosts(array: Any) -> bool:
     return isinstance(array, jax.Array) and not array.is_fully_addressable
+
+
+def agreed(decision: bool, t: PyTree) -> bool:
+    """The first process's `decision` if `t` spans hosts, as all of them must save or none."""
+    if jax.process_count() == 1 or not any(map(spans_hosts, jax.tree.leaves(t))):
+        return decision
+    return bool(multihost_utils.broadcast_one_to_all(np.int32(decision)))
 
 
 def write(path: Path, index: _format.Index, arrays: Mapping[str, Any]) -> None:

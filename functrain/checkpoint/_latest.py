@@ -1,4 +1,4 @@
-"""Finding the checkpoint to resume from."""
+"""Checkpoints' names, and finding the one to resume from."""
 
 import re
 import warnings
@@ -6,29 +6,43 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from functrain._io.files import StrPath, local_path, temporary_of
+from functrain._io.files import StrPath, local_path
 from functrain.checkpoint import _hosts
 from functrain.checkpoint._format import NewerVersionError
 from functrain.checkpoint._load import verify
 
 
-class _Numbered(NamedTuple):
+class Name(NamedTuple):
+    """What follows the prefix in a file's name."""
+
     numbers: list[int]
-    path: Path
-    word: str  # What stands between the prefix and the first number, without separators.
+    word: str  # What stands before the first number, without separators.
+    is_one_number: bool  # With nothing else but a suffix.
+
+
+def parse_name(file_name: str, prefix: str) -> Name | None:
+    """`None` for a name without the prefix or a number, and for that of an unfinished file."""
+    if not file_name.startswith(prefix) or file_name.endswith(".tmp"):
+        return None
+    rest = file_name.removeprefix(prefix)
+    numbers = [int(digits) for digits in re.findall("[0-9]+", rest)]
+    if not numbers:
+        return None
+    word = re.split("[0-9]", rest)[0].strip("_-.= ")
+    return Name(numbers, word, re.fullmatch(r"[0-9]+(\.[A-Za-z]+)?", rest) is not None)
 
 
 def latest(directory: StrPath, prefix: str = "") -> Path | None:
     """The whole checkpoint with the highest number in its name, or `None` if there is none.
 
     Several numbers, as in `epoch2_step300`, are compared in turn. A damaged checkpoint is passed
-    over with a warning. So that another run is not resumed unnoticed, there is also a warning if
-    the names that count are of more than one form.
+    over with a warning. If the names that count are of several forms, as `model_10` and `ema_20`
+    are, a `ValueError` asks for a prefix.
 
     Args:
         directory: The folder to look in. It need not exist.
-        prefix: Only names that start with this count. Where some have their number right after
-            it, only those do, so `model_` passes over `model_ema_20` for `model_10`.
+        prefix: Only the names count that have their number right after this, so `model_` passes
+            over `model_ema_20`. It is a `ValueError` if that leaves only such others.
 
     >>> from functrain import checkpoint
     >>> folder = getfixture("tmp_path")
@@ -37,28 +51,28 @@ def latest(directory: StrPath, prefix: str = "") -> Path | None:
     >>> checkpoint.latest(folder).name
     'step_10.safetensors'
     """
-    candidates = _numbered(local_path(directory), prefix)
-    exact = [each for each in candidates if not each.word]
-    if prefix and exact:
-        candidates = exact
-    path = first_whole(each.path for each in sorted(candidates, reverse=True))
-    if path is None:
-        return None
+    names = {}
+    for path in paths_in(local_path(directory)):
+        name = parse_name(path.name, prefix)
+        if name and _looks_like_checkpoint(path):
+            names[path] = name
+    paths = sorted(names, key=lambda path: (names[path].numbers, path), reverse=True)
 
-    forms = {(each.word, len(each.numbers)): each.path.name for each in sorted(candidates)}
+    if prefix and paths:
+        exact = [path for path in paths if not names[path].word]
+        if not exact:
+            raise ValueError(
+                f"no checkpoint in {directory} has its number right after {prefix!r}. If you "
+                f"mean {paths[0].name}, pass its whole prefix."
+            )
+        paths = exact
+    forms = {(names[path].word, len(names[path].numbers)): path.name for path in reversed(paths)}
     if len(forms) > 1:
-        warnings.warn(
+        raise ValueError(
             f"{directory} has checkpoints with names of several forms "
-            f"({', '.join(forms.values())}). Taking {path.name}; pass a prefix to choose.",
-            stacklevel=2,
+            f"({', '.join(forms.values())}). Pass a prefix to choose, or load one by its name."
         )
-    elif prefix and not exact:
-        warnings.warn(
-            f"no checkpoint in {directory} has its number right after {prefix!r}. Taking "
-            f"{path.name}; if that is the one you mean, pass its whole prefix.",
-            stacklevel=2,
-        )
-    return path
+    return first_whole(paths)
 
 
 def first_whole(paths: Iterable[Path]) -> Path | None:
@@ -75,19 +89,8 @@ def first_whole(paths: Iterable[Path]) -> Path | None:
     return None
 
 
-def _numbered(directory: Path, prefix: str) -> list[_Numbered]:
-    if not directory.exists():
-        return []
-    found = []
-    for path in directory.iterdir():
-        if not path.name.startswith(prefix) or temporary_of(path) or path.suffix == ".tmp":
-            continue
-        rest = path.name.removeprefix(prefix)
-        numbers = [int(digits) for digits in re.findall("[0-9]+", rest)]
-        if numbers and _looks_like_checkpoint(path):
-            word = re.split("[0-9]", rest)[0].strip("_-.= ")
-            found.append(_Numbered(numbers, path, word))
-    return found
+def paths_in(directory: Path) -> list[Path]:
+    return list(directory.iterdir()) if directory.exists() else []
 
 
 def _looks_like_checkpoint(path: Path) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,14 @@ from functrain._core.leaves import Leaves, flatten
 from functrain._core.transfer import sharding_of
 from functrain._core.types import PyTree
 from functrain._io.files import StrPath, local_path
-from functrain.checkpoint import _counts, _hosts, _leaf, _structure
-from functrain.checkpoint._format import Reader
-from functrain.checkpoint._match import LeftOut, compare
-from functrain.checkpoint._staging import Staging
+from functrain.checkpoint import _hosts, _leaf, _structure
+from functrain.checkpoint._format import Reader, Staging
+from functrain.checkpoint._match import LeftOut, compare, merge_vector, pair_vectors
 from functrain.checkpoint._tree_checks import check_depth
+
+# The names that this process has loaded, by folder and in order, until a manager takes them. A
+# program may resume before it makes its manager, which must still learn where the run comes from.
+_loads: dict[Path, dict[str, None]] = {}
 
 
 def load(path: StrPath, like: PyTree = None, *, mmap: bool = False) -> PyTree:
@@ -39,12 +42,19 @@ def load(path: StrPath, like: PyTree = None, *, mmap: bool = False) -> PyTree:
     {'w': Array([1., 1.], dtype=float32)}
     """
     path = local_path(path)
-    if mmap and like is not None:
+    if not mmap:
+        t = read_tree(path, like)
+        _note_load(path)
+        return t
+    if like is not None:
         raise ValueError("mmap=True leaves the arrays in the file, so it takes no like")
+    with opened(path) as reader:
+        return _structure.decode(reader.index.structure, _mapped(path, reader))
+
+
+def read_tree(path: Path, like: PyTree) -> PyTree:
     check_depth(like)
     with opened(path) as reader:
-        if mmap:
-            return _structure.decode(reader.index.structure, _mapped(path, reader))
         if like is None:
             values = _read(path, reader, dict.fromkeys(reader.index.leaves))
             return _structure.decode(reader.index.structure, values)
@@ -83,12 +93,13 @@ def load_partial(path: StrPath, like: PyTree) -> tuple[PyTree, LeftOut]:
     with opened(path) as reader:
         stored = reader.index.leaves
         left_out = compare(stored, template)
-        vectors, left_out = _counts.pair_vectors(like, template, stored, left_out)
+        vectors, left_out = pair_vectors(like, template, stored, left_out)
         fitting = template.without([*left_out.missing, *left_out.mismatched, *vectors])
         values = _read_stored(path, reader, fitting)
         for name, vector in _read(path, reader, dict.fromkeys(vectors)).items():
-            merged = _counts.merge_vector(template[name], np.asarray(vector), vectors[name])
+            merged = merge_vector(template[name], np.asarray(vector), vectors[name])
             values[name] = _leaf.restore(merged, stored[name], template[name])
+    _note_load(path)
     return template.merge(values), left_out
 
 
@@ -125,6 +136,26 @@ def opened(path: StrPath) -> Iterator[Reader]:
         path /= _hosts.INDEX
     with open(path, "rb") as file:
         yield Reader(file, path)
+
+
+def take_loads(directory: Path, step_of: Callable[[str], int | None]) -> list[int]:
+    """The steps that were loaded from `directory`, a resolved path. They are then forgotten."""
+    names = _loads.get(directory, {})
+    steps = []
+    for name in list(names):
+        step = step_of(name)
+        if step is not None:
+            names.pop(name, None)
+            steps.append(step)
+    return steps
+
+
+def _note_load(path: Path) -> None:
+    if path.is_symlink() and path.resolve().parent == path.parent.resolve():
+        path = path.resolve()  # Such as `last.safetensors`, which stands for a step.
+    names = _loads.setdefault(path.parent.resolve(), {})
+    names.pop(path.name, None)
+    names[path.name] = None
 
 
 def _mapped(path: Path, reader: Reader) -> dict[str, Any]:

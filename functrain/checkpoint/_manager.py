@@ -3,8 +3,10 @@
 import contextlib
 import logging
 import math
+import secrets
 import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Self
 
@@ -15,25 +17,43 @@ from functrain._core import checks
 from functrain._core.threads import submit
 from functrain._core.types import PyTree, Scalar
 from functrain._io.files import StrPath, local_path
-from functrain.checkpoint import _hosts
+from functrain.checkpoint import _history, _hosts
+from functrain.checkpoint._folder import Folder
+from functrain.checkpoint._history import Lineage, Origin, Saved, Settings
 from functrain.checkpoint._latest import first_whole
-from functrain.checkpoint._load import load
+from functrain.checkpoint._load import read_tree
 from functrain.checkpoint._save import Snapshot, take_snapshot
-from functrain.checkpoint._series import Series
+
+
+@dataclass
+class _Branch:
+    """Where the run stands since it last started, resumed or rolled back."""
+
+    lineage: Lineage
+    branched_after: int | None  # `None` once the files above that step are set aside.
+    step: int  # The last that was passed to `save`.
+    stride: int = 1  # The longest way from one such step to the next.
+    cost_to_beat: float = math.inf  # That of a file on the disk. A better one may have come since.
+    name: str = field(default_factory=lambda: secrets.token_hex(8))
+
+    @property
+    def last_saved(self) -> int | None:
+        return self.lineage.get(self.name)
 
 
 class Manager:
     """Keeps a run's checkpoints in `directory`, as `{prefix}{step}.safetensors`.
 
-    A save below the folder's highest step means that the run was rolled back or begun anew. The
-    files of the abandoned run then go to `set_aside/` in the folder, with a warning, and no longer
-    count as latest or best. A background save that failed raises from the next call of any method.
+    A run goes on from the checkpoint that the program loaded from the folder, or else is a new
+    one. Only its own earlier states are ever deleted, and only they count as latest or best. Other
+    files that are in its way go to `set_aside/` in the folder, with a warning. A background save
+    that failed raises from the next call of any method.
 
     Args:
         directory: A local folder, made at the first save.
         every: Save at the steps that are multiples of this.
         keep_last: How many of the newest checkpoints to keep. `None` keeps all.
-        keep_best: "min" or "max" also keeps the checkpoint with the best `metric`.
+        keep_best: "min" or "max" also saves and keeps the state with the best `metric`.
         prefix: The start of the names. Files with other names are never touched.
         background: Copy the state to the host, and write it while training goes on.
 
@@ -56,80 +76,69 @@ class Manager:
         background: bool = True,
     ) -> None:
         checks.one_of("keep_best", keep_best, ("min", "max", None))
-        _check_prefix(prefix)
+        if not isinstance(prefix, str) or Path(f"{prefix}0").name != f"{prefix}0":
+            raise ValueError(f"prefix must be the start of a file name, got {prefix!r}")
         if keep_last is not None:
             keep_last = checks.integer("keep_last", keep_last, at_least=1)
-        self._series = Series(local_path(directory).absolute(), prefix)
+        self._settings = Settings(keep_last, keep_best)
+        self._folder = Folder(local_path(directory).absolute(), prefix, self._settings)
         self._every = checks.integer("every", every, at_least=1)
-        self._keep_last = keep_last
-        self._keep_best = keep_best
         self._background = background
         self._pending: Future[None] | None = None
-
-        self._last_saved: int | None = None
-        # Since that save: the step last loaded, and the one that the run has gone on from.
-        self._loaded: int | None = None
-        self._went_on_from: int | None = None
-        # The steps that were there when this run began to save, and those that it has saved.
-        self._own_steps: set[int] | None = None
-        self._has_warned_of_writer = False
-        self._has_dropped_metric = False
-        self._should_warn_of_metrics = keep_best is not None
+        self._branch: _Branch | None = None  # Until the first call of `save`.
+        self._loaded_steps: list[int] = []  # Since the last one.
 
     def save(
         self, step: int | jax.Array, t: PyTree, *, metric: Scalar | None = None, force: bool = False
     ) -> bool:
-        """Save `t` if `step` is due or `force` is set, and say whether it was.
+        """Save `t` if `step` is due, `metric` is the best or `force` is set. Says if it did.
 
         Args:
             step: The number in the file's name.
             t: The tree to save. It may be donated or changed as soon as this returns.
-            metric: What `keep_best` ranks this checkpoint by. It is dropped if nothing is saved.
+            metric: What `keep_best` ranks this state by. The call waits for its value.
             force: Save even if `step` is not due. Forcing the newest step again, without a
                 metric, keeps the one that it has.
         """
         step = checks.integer("step", step)
-        if not force and step % self._every != 0:
-            self._pass_over(step, t, metric)
+        if self._pending and self._pending.done():
+            self.wait()
+        branch = self._follow(step, t, force)
+        if not force and step % self._every != 0 and not self._is_best(branch, t, metric):
             return False
 
         self.wait()
-        snapshot = take_snapshot(t, _finite_metric(metric))
-        if metric is not None:
-            self._should_warn_of_metrics = False
-        self._warn_of_dropped_metrics()
-        with _on_all_hosts(snapshot, f"make room in {self._series.directory}"):
+        snapshot, replace = take_snapshot(t), False
+        with _on_all_hosts(snapshot, f"make room in {self._folder.directory}"):
             if _tends_folder(snapshot):
-                snapshot = self._make_room(step, snapshot, metric is not None, force)
-                self._note_own_step(step)
-        self._last_saved, self._loaded, self._went_on_from = step, None, None
+                snapshot, replace = self._make_room(branch, step, snapshot, metric, force)
 
         # Hosts agree through collectives, which must not race with those of the next step.
         if self._background and not snapshot.spans_hosts:
             pool = ThreadPoolExecutor(1, "functrain-checkpoint")
-            self._pending = submit(pool, self._write, step, snapshot.detached())
+            self._pending = submit(pool, self._write, branch, step, snapshot.detached(), replace)
             self._pending.add_done_callback(_log_failure)
             pool.shutdown(wait=False)  # Python still waits for the write before it exits.
         else:
-            self._write(step, snapshot)
+            self._write(branch, step, snapshot, replace)
         return True
 
     def latest(self) -> Path | None:
-        """The newest whole checkpoint, or `None`. Waits for a save in progress."""
-        self.wait()
-        return first_whole(self._series.newest_first())
+        """The run's newest whole checkpoint, or `None`. Waits for a save in progress.
+
+        Before the first call of `save`, the run is the one with the highest step in the folder.
+        """
+        return first_whole(self._newest_first())
 
     def best(self) -> Path | None:
-        """The whole checkpoint with the best metric, or `None`. Waits for a save in progress."""
-        if self._keep_best is None:
+        """The run's whole checkpoint with the best metric, or `None`. It waits as `latest` does."""
+        if self._settings.keep_best is None:
             raise ValueError("best() needs keep_best='min' or keep_best='max'")
-        self.wait()
-        self._warn_of_dropped_metrics()
-        steps = self._series.steps()
-        metrics = self._series.metrics(steps)
+        checkpoints = self._of_this_run()
         # A file without a readable header may have been the best, so it gets its warning too.
-        unreadable = [step for step in steps if step not in metrics]
-        return first_whole(map(self._series.path, unreadable + self._best_first(metrics)))
+        unreadable = [saved for saved in checkpoints if saved.origin is None]
+        ranked = _history.best_first(checkpoints, self._settings.keep_best)
+        return first_whole(self._folder.path(saved.step) for saved in unreadable + ranked)
 
     def load(self, like: PyTree = None, *, step: int | None = None) -> PyTree:
         """Load one of the run's checkpoints. Waits for a save in progress.
@@ -140,16 +149,17 @@ class Manager:
         """
         self.wait()
         if step is None:
-            path = first_whole(self._series.newest_first())
+            path = first_whole(self._newest_first())
         else:
-            step = checks.integer("step", step)
-            path = self._series.path(step)
+            path = self._folder.path(checks.integer("step", step))
         if path is None:
-            raise FileNotFoundError(
-                f"{self._series.directory} has no whole {self._series.prefix}* checkpoint"
-            )
-        t = load(path, like)
-        self._loaded, self._went_on_from = step, None
+            files = self._folder.directory / f"{self._folder.prefix}*"
+            raise FileNotFoundError(f"this run has no whole checkpoint among {files}")
+        t = read_tree(path, like)
+        self._loaded_steps += self._folder.take_loaded_steps()
+        loaded_step = self._folder.step_of(path.name)
+        if loaded_step is not None:
+            self._loaded_steps.append(loaded_step)
         return t
 
     def wait(self) -> None:
@@ -163,7 +173,6 @@ class Manager:
     def close(self) -> None:
         """Wait for the last save. Between saves a manager holds nothing open."""
         self.wait()
-        self._warn_of_dropped_metrics()
 
     def __enter__(self) -> Self:
         return self
@@ -171,141 +180,159 @@ class Manager:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _pass_over(self, step: int, t: PyTree, metric: Scalar | None) -> None:
-        if self._pending and self._pending.done():
-            self.wait()
-        if metric is not None:
-            self._has_dropped_metric = True
-        if self._went_on_from is None or not 0 < step - self._went_on_from <= self._every:
-            # Some loops offer the state that they resumed from before they take a step.
-            self._went_on_from = step if self._is_saved(step, t) else step - 1
+    def _of_this_run(self) -> list[Saved]:
+        """The run's checkpoints, and those whose header cannot say whose they are."""
+        self.wait()
+        checkpoints = self._folder.checkpoints()
+        lineage: Lineage = {}
+        if self._branch:
+            lineage = self._branch.lineage
+        else:
+            for saved in checkpoints:
+                if saved.origin:
+                    lineage = saved.origin.lineage
+        return [saved for saved in checkpoints if saved.origin is None or saved.leads_to(lineage)]
 
-    def _is_saved(self, step: int, t: PyTree) -> bool:
-        if step == self._last_saved:
+    def _newest_first(self) -> list[Path]:
+        paths = [self._folder.path(saved.step) for saved in reversed(self._of_this_run())]
+        return paths or self._folder.named_by_hand()
+
+    def _follow(self, step: int, t: PyTree, force: bool) -> _Branch:
+        """The branch that has the state `t` at `step`."""
+        self._loaded_steps += self._folder.take_loaded_steps()
+        branch = self._branch
+        if branch and self._goes_on(branch, step, t, force):
+            branch.stride = max(branch.stride, step - branch.step)
+            branch.step = step
+        else:
             self.wait()
-        if not self._series.path(step).exists():
+            branch = self._new_branch(step, t)
+        self._branch, self._loaded_steps = branch, []
+        return branch
+
+    def _goes_on(self, branch: _Branch, step: int, t: PyTree, force: bool) -> bool:
+        """Whether `t` follows from the state that was last passed to `save`."""
+        if step < branch.step:
             return False
+        if step > branch.step and not self._loaded_steps:
+            return True
+        self.wait()
+        has_loaded_other = bool(self._loaded_steps) and self._loaded_steps[-1] != branch.last_saved
+        if step != branch.last_saved:
+            # A load may have been for an evaluation. Then the steps go on as they did before it.
+            return not has_loaded_other or step <= branch.step + branch.stride
+        if force and not has_loaded_other:
+            return True
         snapshot = take_snapshot(t)
-        return snapshot.spans_hosts or self._series.holds(step, snapshot)
+        return snapshot.spans_hosts or self._folder.holds(step, snapshot)
 
-    def _warn_of_dropped_metrics(self) -> None:
-        if self._has_dropped_metric and self._should_warn_of_metrics:
-            self._should_warn_of_metrics = False
-            warnings.warn(
-                f"metrics have come only between the saves of every={self._every}, so keep_best "
-                "has seen none of them. Pass force=True with a metric to save that step.",
-                stacklevel=3,
-            )
+    def _new_branch(self, step: int, t: PyTree) -> _Branch:
+        parents = [each for each in reversed(self._loaded_steps) if each <= step]
+        if step - 1 in parents:  # Whatever was loaded after it was only looked at.
+            parents.insert(0, step - 1)
+        if self._folder.read(step) and self._folder.holds(step, take_snapshot(t)):
+            parents.insert(0, step)
+        for parent_step in parents:
+            parent = self._folder.read(parent_step)
+            if parent and parent.origin:
+                return _Branch(parent.origin.lineage, parent_step, step, max(1, step - parent_step))
 
-    def _branch_point(self, step: int, steps: list[int]) -> int:
-        """The step after which the folder's files cannot belong to the run that saves `step`."""
-        point = step
-        if self._went_on_from is not None and 0 < step - self._went_on_from <= self._every:
-            point = self._went_on_from
-        # A load alone proves no roll-back: it may have been for an evaluation.
-        if self._loaded is not None and steps and steps[-1] > step:
-            point = min(point, self._loaded)
-        return point
+        # A new run or, if this manager has one already, a return to a state that it kept in memory.
+        lineage = self._branch.lineage if self._branch else {}
+        earlier = {name: min(last, step - 1) for name, last in lineage.items()}
+        return _Branch(earlier, step - 1, step)
 
-    def _make_room(self, step: int, snapshot: Snapshot, has_metric: bool, force: bool) -> Snapshot:
-        """Set aside what this save abandons or replaces. Returns `snapshot` with its metric."""
-        steps = self._series.steps()
-        branch_point = self._branch_point(step, steps)
-        later = [each for each in steps if each > branch_point and each != step]
-        if step not in steps:
-            self._set_aside(later, step)
-            return snapshot
+    def _is_best(self, branch: _Branch, t: PyTree, metric: Scalar | None) -> bool:
+        mode = self._settings.keep_best
+        if mode is None:
+            return False
+        value = _finite_metric(metric)
+        cost = math.inf if value is None else _history.cost(value, mode)
+        if cost < branch.cost_to_beat:
+            branch.cost_to_beat = _history.cost_to_beat(self._of_this_run(), mode)
+        return _hosts.agreed(cost < branch.cost_to_beat, t)
 
-        old_metric = self._series.metrics([step]).get(step)
-        has_loaded_earlier = self._loaded is not None and self._loaded < step
-        went_back = bool(later) or branch_point < step or has_loaded_earlier
-        is_unchanged = self._series.holds(step, snapshot)
-        keeps_metric = not has_metric and (is_unchanged or (force and not went_back))
-        if keeps_metric:
-            snapshot = snapshot.with_metric(old_metric)
-        loses_metric = old_metric not in (None, snapshot.contents.metric)
-        if step == self._last_saved and not went_back:
-            # Another state at the step just saved is a correction if it is forced, and else comes
-            # from a roll-back. States that span hosts cannot be compared, and count as forced.
-            is_correction = (force or snapshot.spans_hosts) and not loses_metric
-            may_replace = is_unchanged or is_correction
-        else:
-            may_replace = is_unchanged and not loses_metric
-        if may_replace:
-            self._set_aside(later, step)
-        else:
-            # The newest file is copied, so that a kill during the save leaves one to resume from.
-            self._set_aside(sorted([step, *later]), step, copy=not later)
-        return snapshot
+    def _make_room(
+        self, branch: _Branch, step: int, snapshot: Snapshot, metric: Scalar | None, force: bool
+    ) -> tuple[Snapshot, bool]:
+        """Set aside what is in the way. Returns what to write, and whether it replaces a file."""
+        value = _finite_metric(metric)
+        lineage = {**branch.lineage, branch.name: step}
+        origin = Origin(self._folder.prefix, branch.name, lineage, (self._settings,))
+        in_the_way = []
+        if branch.branched_after is not None:
+            checkpoints = self._folder.checkpoints()
+            verdict = _history.judge(checkpoints, lineage, self._settings, branch.branched_after)
+            in_the_way = [saved for saved in verdict.set_aside if saved.step != step]
 
-    def _set_aside(self, steps: list[int], saving: int, *, copy: bool = False) -> None:
-        if not steps:
-            return
-        ranked = self._best_first(self._series.metrics(self._series.steps()))
-        folder = self._series.set_aside(steps, copy=copy)
+        old, is_redundant = self._folder.read(step), False
+        if old and old.origin:
+            is_unchanged = self._folder.holds(step, snapshot)
+            # States that span hosts cannot be compared, and count as forced.
+            is_correction = (force or snapshot.spans_hosts) and old.leads_to(branch.lineage)
+            if metric is None and (is_unchanged or is_correction):
+                value = old.metric
+            if old.metric in (None, value):
+                is_redundant = is_unchanged or (is_correction and old.origin.branch == branch.name)
+            if is_redundant:
+                origin = _history.saved_again(old.origin, origin)
+
+        # The newest file is copied, so that a kill during the save leaves one to resume from.
+        replace = old is not None and (is_redundant or not in_the_way)
+        if old and not is_redundant:
+            self._set_aside([old, *in_the_way], step, copy=replace)
+        elif in_the_way:
+            self._set_aside(in_the_way, step, copy=False)
+        branch.branched_after = None
+        if old:
+            branch.cost_to_beat = math.inf  # It may have been the best.
+        return snapshot.recording(value, origin), replace
+
+    def _set_aside(self, checkpoints: list[Saved], saving: int, *, copy: bool) -> None:
+        best = _history.best_first(self._folder.checkpoints(), self._settings.keep_best)[:1]
+        steps = sorted(saved.step for saved in checkpoints)
+        folder = self._folder.set_aside(steps, copy=copy)
         if len(steps) == 1:
             which = f"checkpoint of step {steps[0]}"
         else:
             which = f"{len(steps)} checkpoints of steps {steps[0]} to {steps[-1]}"
         message = f"saving step {saving} sets aside the earlier {which}, in {folder}."
-        if ranked and ranked[0] in steps:
-            message += f" Step {ranked[0]} had the best metric."
+        if best and best[0].step in steps:
+            message += f" Step {best[0].step} had the best metric."
         warnings.warn(f"{message} Delete that folder if you do not need it.", stacklevel=4)
 
-    def _note_own_step(self, step: int) -> None:
-        steps = set(self._series.steps())
-        if self._own_steps is None:
-            self._own_steps = steps
-        self._own_steps = (self._own_steps & steps) | {step}
-        others = steps - self._own_steps
-        if others and not self._has_warned_of_writer:
-            self._has_warned_of_writer = True
-            warnings.warn(
-                f"another writer has saved {self._series.path(max(others))}. This manager will "
-                "not delete such files, but latest and best may mix two runs. Give each writer "
-                "its own prefix or folder.",
-                stacklevel=3,
-            )
-
-    def _write(self, step: int, snapshot: Snapshot) -> None:
-        snapshot.write(self._series.path(step))
+    def _write(self, branch: _Branch, step: int, snapshot: Snapshot, replace: bool) -> None:
+        try:
+            self._folder.write(step, snapshot, replace=replace)
+        except FileExistsError:  # Another writer has saved this step meanwhile.
+            metric = snapshot.contents.metric
+            snapshot, replace = self._make_room(branch, step, snapshot, metric, force=False)
+            self._folder.write(step, snapshot, replace=replace)
+        origin = snapshot.contents.origin
+        if origin is None:  # The first host has chosen it.
+            saved = self._folder.read(step)
+            origin = saved.origin if saved else None
+        if origin:
+            branch.lineage = origin.lineage
         if _tends_folder(snapshot):
-            self._series.remove_unfinished(step)
-            self._prune(step)
+            self._folder.delete_unfinished(step)
+            self._prune(branch.lineage, step)
 
-    def _prune(self, saved: int) -> None:
-        if self._keep_last is None:
+    def _prune(self, lineage: Lineage, just_saved: int) -> None:
+        if self._settings.keep_last is None:
             return
-        # A file whose header cannot be read neither counts as kept nor is deleted.
-        metrics = self._series.metrics(sorted(self._own_steps or ()))
-        old = set(sorted(metrics)[: -self._keep_last])
-        for step in self._best_first(metrics):
-            old.discard(step)
-            # The runner-up may go only if the best is whole, which takes reading it through.
-            has_runner_up = any(metrics[each] is not None for each in old)
-            if not has_runner_up or step == saved or self._series.is_whole(step):
+        checkpoints = self._folder.checkpoints()
+        verdict = _history.judge(checkpoints, lineage, self._settings)
+        # A runner-up may go only if the best is whole, which takes reading it through.
+        while any(saved.metric is not None for saved in verdict.delete):
+            older_best = [saved for saved in verdict.best if saved.step != just_saved]
+            damaged = [saved for saved in older_best if not self._folder.is_whole(saved.step)]
+            if not damaged:
                 break
-        for step in old:
-            self._series.remove(step)
-
-    def _best_first(self, metrics: dict[int, float | None]) -> list[int]:
-        """The steps that have a metric. Of two equal ones, the earlier is the better."""
-        if self._keep_best is None:
-            return []
-        sign = -1 if self._keep_best == "max" else 1
-        ranked = [(sign * metric, step) for step, metric in metrics.items() if metric is not None]
-        return [step for _, step in sorted(ranked)]
-
-
-def _check_prefix(prefix: str) -> None:
-    if not isinstance(prefix, str) or Path(f"{prefix}0").name != f"{prefix}0":
-        raise ValueError(f"prefix must be the start of a file name, got {prefix!r}")
-    if prefix[-1:].isdigit():
-        warnings.warn(
-            f"the prefix {prefix!r} ends in a digit, so a manager with the prefix {prefix[:-1]!r} "
-            f"would take its files for its own. Use {prefix + '_'!r}.",
-            stacklevel=3,
-        )
+            checkpoints = [saved for saved in checkpoints if saved not in damaged]
+            verdict = _history.judge(checkpoints, lineage, self._settings)
+        for saved in verdict.delete:
+            self._folder.delete(saved.step)
 
 
 def _tends_folder(snapshot: Snapshot) -> bool:

@@ -1,15 +1,20 @@
-"""From a tree to a checkpoint."""
+"""From a tree to a checkpoint, or to JSON."""
 
+import json
+import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from functrain._core.leaves import flatten
 from functrain._core.types import PyTree
-from functrain._io.files import StrPath, local_path
+from functrain._io.files import StrPath, atomic_write, local_path
 from functrain._io.streaming import to_host
 from functrain.checkpoint import _format, _hosts, _leaf, _structure, _tree_checks
+from functrain.checkpoint._history import Origin
 
 
 class Snapshot(NamedTuple):
@@ -27,17 +32,17 @@ class Snapshot(NamedTuple):
         copies = {name: np.array(to_host(array)) for name, array in self.arrays.items()}
         return self._replace(arrays=copies)
 
-    def with_metric(self, metric: float | None) -> "Snapshot":
-        return self._replace(contents=self.contents._replace(metric=metric))
+    def recording(self, metric: float | None, origin: Origin) -> "Snapshot":
+        return self._replace(contents=self.contents._replace(metric=metric, origin=origin))
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Path, *, replace: bool = True) -> None:
         if self.spans_hosts:
             _hosts.write(path, self.contents, self.arrays)
         else:
-            _format.write(path, self.contents, self.arrays)
+            _format.write(path, self.contents, self.arrays, replace=replace)
 
 
-def take_snapshot(t: PyTree, metric: float | None = None) -> Snapshot:
+def take_snapshot(t: PyTree) -> Snapshot:
     _tree_checks.check_depth(t)
     _tree_checks.check_static_fields(t)
     leaves, arrays = {}, {}
@@ -46,7 +51,7 @@ def take_snapshot(t: PyTree, metric: float | None = None) -> Snapshot:
         _leaf.check_nothing_is_lost(name, value, leaves[name])
         if leaves[name].is_array:
             arrays[name] = _leaf.contents(name, value, leaves[name])
-    return Snapshot(_format.Index(_structure.encode(t), leaves, metric), arrays)
+    return Snapshot(_format.Index(_structure.encode(t), leaves), arrays)
 
 
 def save(path: StrPath, t: PyTree) -> None:
@@ -68,3 +73,46 @@ def save(path: StrPath, t: PyTree) -> None:
     """
     path = local_path(path)
     take_snapshot(t).write(path)
+
+
+def write_json(path: StrPath, value: Any) -> None:
+    """Write `value` as JSON, replacing `path` only once the new file is whole.
+
+    numpy and JAX scalars become numbers, arrays become lists, and paths become strings.
+
+    Args:
+        path: A local file. Missing folders are made.
+        value: Dicts, lists and tuples of numbers, strings, arrays, paths and `None`.
+
+    >>> from functrain import checkpoint
+    >>> path = getfixture("tmp_path") / "metrics.json"
+    >>> checkpoint.write_json(path, {"loss": jnp.float32(0.5)})
+    >>> print(path.read_text())
+    {
+      "loss": 0.5
+    }
+    """
+    text = json.dumps(_plain(value), indent=2, ensure_ascii=False)
+    with atomic_write(path) as file:
+        file.write(f"{text}\n".encode())
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return _plain_dict(value)
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _plain_dict(mapping: Mapping[Any, Any]) -> dict[str, Any]:
+    plain = {}
+    for key, item in mapping.items():
+        # JSON's keys are text, and a reader keeps only one of `1` and `"1"`.
+        [text] = json.loads(json.dumps({_plain(key): None}))
+        if text in plain:
+            raise ValueError(f"two keys would both be written as {text!r}. Rename one of them.")
+        plain[text] = _plain(item)
+    return plain

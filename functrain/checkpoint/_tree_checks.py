@@ -5,7 +5,6 @@ import functools
 import itertools
 import logging
 import types
-import warnings
 from collections.abc import Iterable, Iterator
 
 import jax
@@ -40,9 +39,10 @@ def check_static_fields(t: PyTree) -> None:
                 f"{place} has an array in a static field, which cannot be stored. "
                 "Make the field a leaf, or a tuple of numbers if it is a setting."
             )
-        # Such as the `apply_fn` of flax's TrainState, whose arrays are the model's constants.
-        warnings.warn(
-            f"{place} has a static function that holds arrays. They are not stored.", stacklevel=4
+        raise TypeError(
+            f"{place} has a static function that holds arrays, which cannot be stored. Make the "
+            "arrays leaves. If your program makes the same ones at each start, save the tree "
+            "without the function, as in state.replace(apply_fn=None)."
         )
 
 

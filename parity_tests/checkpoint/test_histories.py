@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -28,7 +30,7 @@ def flip_last_byte(path):
 
 
 @pytest.mark.parametrize("background", [False, True])
-@pytest.mark.parametrize("way", ["manager.load", "checkpoint.load", "restart"])
+@pytest.mark.parametrize("way", ["manager.load", "checkpoint.load", "restart", "from memory"])
 def test_a_roll_back_sets_the_abandoned_steps_aside(tmp_path, way, background):
     options = {"keep_last": 3, "keep_best": "min", "background": background}
     manager = checkpoint.Manager(tmp_path, **options)
@@ -39,7 +41,8 @@ def test_a_roll_back_sets_the_abandoned_steps_aside(tmp_path, way, background):
         manager.load(step=80)
     elif way == "checkpoint.load":
         checkpoint.load(tmp_path / "step_80.safetensors")
-    else:
+    elif way == "restart":
+        checkpoint.load(tmp_path / "step_80.safetensors")
         manager = checkpoint.Manager(tmp_path, **options)
     with pytest.warns(UserWarning, match=r"steps 90 to 100, in .*Step 100 had the best"):
         manager.save(85, "new 85", metric=0)
@@ -64,6 +67,133 @@ def test_a_roll_back_also_abandons_steps_below_its_first_save(tmp_path, way):
     with pytest.warns(UserWarning, match="steps 90 to 110"):
         manager.save(100, 100)
     assert contents(tmp_path) == [80, 100]
+
+
+@pytest.mark.parametrize("way", ["manager.load", "checkpoint.load", "load_partial"])
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("stride", [1, 50])
+def test_a_roll_back_whose_first_save_is_above_all_steps(tmp_path, way, restart, stride):
+    options = {"every": 50, "keep_last": 3, "keep_best": "min"}
+    manager = manager_of(tmp_path, **options)
+    for step, metric in [(10, 3), (20, 1), (30, 2)]:
+        manager.save(step, step, metric=metric, force=True)
+    if restart:
+        manager = manager_of(tmp_path, **options)
+    if way == "manager.load":
+        manager.load(step=10)
+    else:
+        read = checkpoint.load if way == "checkpoint.load" else checkpoint.load_partial
+        read(tmp_path / "step_10.safetensors", 0)
+    if stride == 1:
+        for step in range(11, 50):
+            manager.save(step, step, metric=4)
+    with pytest.warns(UserWarning, match="steps 20 to 30"):
+        manager.save(50, 50, metric=4)
+    for step in range(50 + stride, 201, stride):
+        manager.save(step, step, metric=4)
+    assert checkpoint.load(manager.best()) == 10
+    assert contents(tmp_path) == [10, 100, 150, 200]
+    assert contents(tmp_path / "set_aside" / "1") == [20, 30]
+
+
+def test_a_new_run_leaves_lower_steps_alone_and_does_not_count_them(tmp_path):
+    options = {"keep_last": 1, "keep_best": "min"}
+    first = manager_of(tmp_path, **options)
+    for step in (1, 2):
+        first.save(step, step, metric=step)
+    second = manager_of(tmp_path, **options)
+    assert second.latest() == first.latest()  # To look at a path is not to resume from it.
+    for step in (10, 20, 30):
+        second.save(step, step, metric=step)
+    for manager in (second, manager_of(tmp_path, **options)):
+        assert manager.best().stem == "step_10"
+    assert contents(tmp_path) == [1, 2, 10, 30]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "kept"),
+    [
+        ({"keep_last": 1, "keep_best": "min"}, {}, [2, 6]),
+        ({"keep_last": 1, "keep_best": "min"}, {"keep_best": "max"}, [2, 5, 6]),
+        ({"keep_last": 3}, {}, [3, 6]),
+        ({}, {}, [1, 2, 3, 6]),
+        ({"keep_last": 1}, {"keep_last": 2}, [5, 6]),
+    ],
+)
+def test_a_file_stays_while_the_settings_of_its_save_protect_it(tmp_path, before, after, kept):
+    metrics = {1: 5, 2: 1, 3: 4, 4: 0, 5: 0.5, 6: 0.2}
+    for options, steps in [(before, (1, 2, 3)), ({"keep_last": 1, **after}, (4, 5, 6))]:
+        manager = manager_of(tmp_path, **options)
+        if manager.latest():
+            manager.load()
+        for step in steps:
+            manager.save(step, step, metric=metrics[step])
+    assert contents(tmp_path) == kept
+
+
+def resume_by_load(folder, options):
+    manager = manager_of(folder, **options)
+    manager.load()
+    return manager
+
+
+def resume_by_latest(folder, options):
+    manager = manager_of(folder, **options)
+    checkpoint.load(manager.latest())
+    return manager
+
+
+def resume_before_there_is_a_manager(folder, options):
+    checkpoint.load(checkpoint.latest(folder))
+    return manager_of(folder, **options)
+
+
+@pytest.mark.parametrize(
+    "resume", [resume_by_load, resume_by_latest, resume_before_there_is_a_manager]
+)
+@pytest.mark.parametrize("keep_best", ["min", None])
+def test_a_folder_without_origins_is_resumed_and_pruned(tmp_path, resume, keep_best):
+    """04ec8ac wrote steps 10 to 40 there, with the metrics 3, 1, 2 and none."""
+    folder = shutil.copytree(Path(__file__).with_name("released_folder"), tmp_path / "run")
+    for step in (50, 60):
+        resume(folder, {"keep_last": 2, "keep_best": keep_best}).save(step, step)
+    # Without keep_best, nothing says whether the lowest metric or the highest was the best.
+    assert contents(folder) == ([20, 50, 60] if keep_best else [10, 20, 50, 60])
+
+
+def test_a_new_run_deletes_nothing_in_a_folder_without_origins(tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("released_folder"), tmp_path / "run")
+    manager = manager_of(folder, keep_last=1)
+    for step in (50, 60):
+        manager.save(step, step)
+    assert contents(folder) == [10, 20, 30, 40, 60]
+
+
+def test_files_that_the_user_puts_among_the_run_s_stay(tmp_path):
+    manager = manager_of(tmp_path, keep_last=1)
+    manager.save(10, 10)
+    shutil.copy(manager.latest(), tmp_path / "step_1.safetensors")
+    checkpoint.save(tmp_path / "step_15.safetensors", 15)
+    manager.save(20, 20)
+    assert contents(tmp_path) == [10, 15, 20]
+
+
+def test_a_save_does_not_write_through_a_link_into_another_run(tmp_path):
+    manager_of(tmp_path / "other").save(10, "other")
+    (tmp_path / "step_10.safetensors").symlink_to(tmp_path / "other" / "step_10.safetensors")
+    with pytest.warns(UserWarning, match="sets aside"):
+        manager_of(tmp_path).save(10, "new")
+    assert (contents(tmp_path), contents(tmp_path / "other")) == (["new"], ["other"])
+
+
+def test_a_look_at_the_best_after_a_resume_is_no_roll_back(tmp_path):
+    manager = manager_of(tmp_path, keep_best="min")
+    for step in (1, 2, 3):
+        manager.save(step, step, metric=step)
+    manager = resume_by_load(tmp_path, {"keep_best": "min"})
+    checkpoint.load(manager.best())
+    manager.save(4, 4)
+    assert contents(tmp_path) == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize("resumed", [False, True])
@@ -129,25 +259,29 @@ def test_a_failed_save_over_the_only_checkpoint_leaves_it_in_place(tmp_path):
     assert manager_of(tmp_path).load() == "old"
 
 
-@pytest.mark.parametrize(
-    "call", [lambda m: m.save(10, 10), lambda m: m.best(), lambda m: m.close()]
-)
-def test_metrics_that_come_only_between_saves_get_one_warning(tmp_path, call):
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize(("mode", "sign"), [("min", 1), ("max", -1)])
+def test_a_metric_that_beats_the_best_is_saved_between_two_saves(tmp_path, background, mode, sign):
+    metrics = {15: 3, 30: 2, 33: 2, 37: np.nan, 45: 1, 55: 1.5}
+    options = {"every": 10, "keep_last": 1, "keep_best": mode, "background": background}
+    saved = []
+    for steps in (range(1, 51), range(51, 61)):
+        with checkpoint.Manager(tmp_path, **options) as manager:
+            if manager.latest():
+                manager.load()
+            for step in steps:
+                if manager.save(step, step, metric=sign * metrics.get(step, np.inf)):
+                    saved.append(step)
+    assert saved == [10, 15, 20, 30, 40, 45, 50, 60]
+    assert checkpoint.load(manager.best()) == 45
+    assert contents(tmp_path) == [45, 60]
+
+
+def test_a_best_metric_whose_save_failed_is_not_the_one_to_beat(tmp_path):
     manager = manager_of(tmp_path, every=10, keep_best="min")
-    assert not manager.save(7, 7, metric=0.1)
-    with pytest.warns(UserWarning, match="force=True"):
-        call(manager)
-    manager.save(14, 14, metric=0.1)
-    manager.save(20, 20)
-    assert manager.best() is None
-
-
-def test_a_metric_at_every_step_gets_no_warning(tmp_path):
-    with manager_of(tmp_path, every=2, keep_best="max") as manager:
-        for step in range(1, 6):
-            manager.save(step, step, metric=step)
-        manager.save(5, 5, force=True)
-    assert checkpoint.load(manager.best()) == 4
+    with pytest.raises(ValueError, match="reserves"):
+        manager.save(1, {"__metadata__": np.ones(1)}, metric=1)
+    assert manager.save(2, 2, metric=2)
 
 
 def test_a_damaged_best_gives_way_to_the_runner_up(tmp_path):
@@ -164,19 +298,26 @@ def test_overlapping_prefixes_are_kept_apart(tmp_path):
     model, ema = (manager_of(tmp_path, prefix=p, keep_last=1) for p in ("model_", "model_ema_"))
     ema.save(20, "ema")
     assert model.latest() is None
-    with pytest.warns(UserWarning, match="its number right after 'model_'"):
-        assert checkpoint.latest(tmp_path, "model_") == ema.latest()
+    with pytest.raises(ValueError, match="its number right after 'model_'"):
+        checkpoint.latest(tmp_path, "model_")
     model.save(10, "model")
     assert (model.load(), ema.load()) == ("model", "ema")
     for prefix in ("model", "model_"):
         assert checkpoint.latest(tmp_path, prefix) == model.latest()
-    with pytest.warns(UserWarning, match="several forms"):
-        assert checkpoint.latest(tmp_path) == ema.latest()
+    with pytest.raises(ValueError, match="several forms"):
+        checkpoint.latest(tmp_path)
 
 
-def test_a_prefix_that_runs_into_the_number_gets_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="Use 'run1_'"):
-        checkpoint.Manager(tmp_path, prefix="run1")
+def test_a_prefix_that_runs_into_the_number_is_kept_apart(tmp_path):
+    manager_of(tmp_path, prefix="run1").save(5, "run1")
+    manager = manager_of(tmp_path, prefix="run", keep_last=1)
+    assert manager.latest() is None
+    for step in (1, 20):
+        manager.save(step, "run")
+    assert manager_of(tmp_path, prefix="run1").load() == "run1"
+    with pytest.warns(UserWarning, match="sets aside"):
+        manager.save(15, "another run")
+    assert contents(tmp_path / "set_aside" / "1") == ["run", "run1"]
 
 
 @pytest.mark.parametrize("prefix", ["", "epoch"])
@@ -192,7 +333,13 @@ def test_a_manager_resumes_from_files_that_were_named_by_hand(tmp_path):
     assert manager_of(tmp_path).load() == "step_010.ckpt"
 
 
-def test_a_writer_leaves_the_unfinished_file_of_another_alone(tmp_path, monkeypatch):
+@pytest.mark.parametrize("has_links", [True, False])
+@pytest.mark.parametrize(
+    ("step", "state", "kept", "set_aside"), [(2, 2, [1, 2], []), (1, 2, [1], [2]), (1, 1, [1], [])]
+)
+def test_two_saves_at_once_both_survive(
+    tmp_path, monkeypatch, has_links, step, state, kept, set_aside
+):
     writing, proceed = threading.Event(), threading.Event()
 
     def pause_in_the_background(descriptor):
@@ -200,21 +347,30 @@ def test_a_writer_leaves_the_unfinished_file_of_another_alone(tmp_path, monkeypa
             writing.set()
             proceed.wait(60)
 
+    def refuse(source, target):
+        raise PermissionError("this mount has no hard links")
+
     monkeypatch.setattr(os, "fsync", pause_in_the_background)
-    with checkpoint.Manager(tmp_path) as first:
+    if not has_links:
+        monkeypatch.setattr(os, "link", refuse)
+    warning = (
+        pytest.warns(UserWarning, match="of step 1") if set_aside else contextlib.nullcontext()
+    )
+    with warning, checkpoint.Manager(tmp_path) as first:
         first.save(1, 1)
         assert writing.wait(60)
-        manager_of(tmp_path).save(2, 2)
+        manager_of(tmp_path).save(step, state)
         proceed.set()
-    assert contents(tmp_path) == [1, 2]
+    assert first.load() == 1
+    assert (contents(tmp_path), contents(tmp_path / "set_aside" / "1")) == (kept, set_aside)
 
 
 def test_a_writer_does_not_prune_what_another_saves_meanwhile(tmp_path):
     first = manager_of(tmp_path, keep_last=1)
     first.save(1, 1)
     manager_of(tmp_path).save(2, 2)
-    with pytest.warns(UserWarning, match="another writer has saved .*step_2"):
-        first.save(3, 3)
+    assert first.latest().stem == "step_1"
+    first.save(3, 3)
     first.save(4, 4)
     assert contents(tmp_path) == [2, 4]
 
@@ -226,13 +382,13 @@ import numpy as np
 from functrain import checkpoint
 from functrain.checkpoint import _format
 
-def write_once_pools_refuse_work(*args, write=_format.write):
+def write_once_pools_refuse_work(*args, write=_format.write, **options):
     try:
         with ThreadPoolExecutor(1) as pool:
             while True:
                 pool.submit(time.sleep, 0.01).result()
     except RuntimeError:
-        write(*args)
+        write(*args, **options)
 
 def last_words():
     checkpoint.save(f"{sys.argv[1]}/step_2.safetensors", checkpoint.load(manager.latest()) + 1)

@@ -10,14 +10,13 @@ import pytest
 from functrain import checkpoint
 from functrain._core.transfer import LARGE_BYTES
 from functrain._io import checksums, streaming
-from functrain.checkpoint import _format, _staging
+from functrain.checkpoint import _format
 from parity_tests.helpers.stored_trees import assert_same, version_1
 
 
 @pytest.fixture(autouse=True)
 def _small_limits(monkeypatch):
-    for module in (_format, _staging):
-        monkeypatch.setattr(module, "AHEAD_BYTES", 2 * LARGE_BYTES)
+    monkeypatch.setattr(_format, "AHEAD_BYTES", 2 * LARGE_BYTES)
     monkeypatch.setattr(streaming, "BLOCK_BYTES", 100_000)
 
 
@@ -33,8 +32,8 @@ def test_a_buffer_is_used_again_only_once_no_leaf_needs_it(path, monkeypatch):
     saved = [kind(array) for kind, array in zip(kinds, arrays(), strict=True)]
     saved[-2] = np.asarray(saved[-2])
     checkpoint.save(path, saved)
-    made, make = [], _staging.staging_buffer
-    monkeypatch.setattr(_staging, "staging_buffer", lambda size: made.append(size) or make(size))
+    made, make = [], _format.staging_buffer
+    monkeypatch.setattr(_format, "staging_buffer", lambda size: made.append(size) or make(size))
     assert_same(checkpoint.load(path, saved), saved)
     assert len(made) < 16
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from functrain import checkpoint, optim, schedules
+from functrain import checkpoint, make_trainer, optim, schedules
 from functrain.checkpoint._tree_checks import MAX_DEPTH
 from parity_tests.helpers.stored_trees import assert_same
 
@@ -91,8 +91,8 @@ def test_an_array_in_a_static_field_is_refused(path, static):
         checkpoint.save(path, {"model": WithStatic(1, static)})
 
 
-def test_a_static_function_with_arrays_gets_a_warning(path):
-    with pytest.warns(UserWarning, match="static function that holds arrays"):
+def test_a_static_function_with_arrays_is_refused(path):
+    with pytest.raises(TypeError, match="static function that holds arrays"):
         checkpoint.save(path, WithStatic(1, functools.partial(jnp.dot, np.ones(2))))
 
 
@@ -105,6 +105,17 @@ def test_a_flax_train_state_saves_without_a_word(path):
     )
     checkpoint.save(path, [state, WithStatic(1, jax.sharding.Mesh(jax.devices(), ("x",)))])
     assert_same(checkpoint.load_partial(path, [state])[0], [state])
+
+
+def test_a_flax_model_with_constants_is_saved_as_the_error_says(path):
+    train_state = pytest.importorskip("flax.training.train_state")
+    state = train_state.TrainState.create(
+        apply_fn=Layer(np.ones(2)).__call__, params={"w": jnp.ones(2)}, tx=optim.sgd(0.1)
+    )
+    with pytest.raises(TypeError, match=r"state.replace\(apply_fn=None\)"):
+        checkpoint.save(path, state)
+    checkpoint.save(path, state.replace(apply_fn=None))
+    assert_same(checkpoint.load(path, state), state)
 
 
 class CallableText(str):
@@ -177,6 +188,19 @@ def test_a_partial_load_pairs_what_an_open_window_has_seen(path):
     loaded, _ = checkpoint.load_partial(path, optimizer.init(params_of("ab")))
     assert loaded.has_grad.tolist() == [False, True]
     assert loaded.inner.step.tolist() == [0, 5]
+
+
+@pytest.mark.parametrize("names", ["ab", "b", "abc", "bcd"])
+def test_a_partial_load_keeps_the_gradients_in_a_trainer_s_window(path, names):
+    trainer = make_trainer(lambda params, batch: 0.0, optim.sgd(1.0), accumulate=2)
+    state = trainer.init({"b": jnp.zeros(()), "c": jnp.zeros(())})
+    state, _ = trainer.apply_gradients(state, {"b": jnp.ones(()), "c": None})
+    checkpoint.save(path, state)
+    like = trainer.init({name: jnp.zeros(()) for name in names})
+    loaded, _ = checkpoint.load_partial(path, like)
+    assert loaded.window.has_grad.tolist() == [name == "b" for name in names]
+    if names == "ab":
+        assert trainer.flush(loaded).params == {"a": 0, "b": -1}
 
 
 @pytest.mark.parametrize(("names", "counts"), [("bc", [5, 7]), ("ab", [0, 0])])

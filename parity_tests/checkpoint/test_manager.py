@@ -12,12 +12,13 @@ def steps(folder):
     return sorted(int(path.stem.removeprefix("step_")) for path in folder.glob("step_*"))
 
 
-@pytest.mark.filterwarnings("ignore:metrics have come only between")
 @pytest.mark.parametrize(("mode", "best"), [("min", 4), ("max", 2)])
 def test_keeps_the_last_and_the_best_across_restarts(tmp_path, mode, best):
     checkpoint.save(tmp_path / "ema_1.safetensors", 1)
-    for step, metric in enumerate([np.nan, 0, 9, 0, 1, 0, 5, 0, 4, 0, None, 0]):
+    for step, metric in enumerate([np.nan, None, 9, 9, 1, 5, 5, 1, 4, 2, None, np.nan]):
         with checkpoint.Manager(tmp_path, every=2, keep_last=2, keep_best=mode) as manager:
+            if manager.latest():
+                manager.load()
             assert manager.save(step, step, metric=metric) == (step % 2 == 0)
     assert steps(tmp_path) == [best, 8, 10]
     assert checkpoint.load(manager.best()) == best

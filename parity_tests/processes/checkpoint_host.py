@@ -35,8 +35,14 @@ def main(folder, address, process):
         return {"w": spread(w, "x"), "key": key, "rest": (step, None, np.float64(step))}
 
     with checkpoint.Manager(folder, keep_last=1) as manager:
-        for step, value in [(1, 1), (2, 5), (2, 2)]:
-            manager.save(step, state(value))
+        manager.save(0, state(1))
+    checkpoint.load(manager.latest(), state(0))
+    with checkpoint.Manager(folder, every=10, keep_last=1, keep_best="min") as manager:
+        # Only the first process has a metric, and both must save.
+        assert manager.save(1, state(1), metric=2.0 if process == "0" else None)
+        assert manager.save(2, state(5), metric=1.0 if process == "0" else None)
+        manager.save(2, state(2), force=True)
+        assert not manager.save(3, state(3), metric=3.0 if process == "0" else 0.0)
     like = state(0)
     loaded = manager.load(like)
     assert loaded["w"].sharding == like["w"].sharding
