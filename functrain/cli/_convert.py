@@ -16,8 +16,8 @@ from functrain._io.deferred import Deferred
 from functrain._io.files import local_path, make_folders
 from functrain.cli import _reading
 from functrain.cli._terminal import progress
-from functrain.interop.files import limits, own_format, saving
-from functrain.interop.files.contents import Contents
+from functrain.interop.files import distributed, folders, limits, own_format, saving
+from functrain.interop.files.contents import Contents, Omission
 from functrain.interop.files.plain import describe_change, plain_data
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
@@ -30,6 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "target", metavar="OUT", help=f".safetensors, or {', '.join(_TORCH_SUFFIXES)}"
     )
     parser.add_argument("--force", action="store_true", help="replace OUT if it exists")
+    parser.add_argument(
+        "--lossy", action="store_true", help="go on even if OUT will lack some of what IN holds"
+    )
     _reading.add_memory_argument(parser)
 
 
@@ -41,7 +44,10 @@ def run(args: argparse.Namespace) -> None:
         )
     if target.exists() and not args.force:
         raise FileExistsError(f"{target} exists. To replace it, pass --force.")
+    _refuse_own_input(source, target)
     contents, extent = _reading.read(args.source, args.max_memory)
+    if not args.lossy:
+        _refuse_losses(contents, target)
     max_bytes = limits.memory_cap(contents.size, args.max_memory)
     is_ours = contents.format == own_format.FORMAT
     with progress(f"writing {target}"):
@@ -55,17 +61,36 @@ def run(args: argparse.Namespace) -> None:
             _write_checkpoint(target, value, contents.metadata)
 
 
+def _refuse_own_input(source: Path, target: Path) -> None:
+    """A conversion drops classes, so its result is no stand-in for the original."""
+    if not target.exists():
+        return
+    is_index = source.name.endswith(folders.INDEX_SUFFIX)
+    if is_index or source.name in (distributed.METADATA, own_format.FOLDER_INDEX):
+        source = source.parent
+    parts = source.iterdir() if source.is_dir() else [source]
+    if any(part.exists() and part.samefile(target) for part in parts):
+        raise ValueError(f"{target} is IN, or lies in its folder. Write to another name.")
+
+
+def _refuse_losses(contents: Contents, target: Path) -> None:
+    losses = [note for note in contents.notes if isinstance(note, Omission)]
+    if target.suffix in _TORCH_SUFFIXES:
+        metadata = dict(contents.metadata.items() - saving.TORCH_METADATA.items())
+        if contents.format == own_format.FORMAT:
+            metadata.pop("metric", None)  # It only ranks the file in its manager's folder.
+        if metadata:
+            names = ", ".join(sorted(metadata))
+            losses.append(Omission(f"a torch file has no place for the metadata {names}"))
+    if losses:
+        raise ValueError(f"{target} would lack data: {'; '.join(losses)}. To go on, pass --lossy.")
+
+
 def _write_for_torch(target: Path, contents: Contents, max_bytes: int) -> None:
     value = contents.value
     if contents.format == own_format.FORMAT:
         value = _changed(value, _key_as_data)
     saving.save_for_torch(target, value, max_bytes)
-    left_out = sorted(dict(contents.metadata.items() - saving.TORCH_METADATA.items()))
-    if left_out:
-        warnings.warn(
-            f"a torch file has no place for metadata, so {target} lacks {', '.join(left_out)}",
-            stacklevel=2,
-        )
 
 
 def _check_extent(target: Path, extent: limits.Extent, max_bytes: int) -> None:

@@ -111,6 +111,37 @@ def test_a_torch_run_goes_to_safetensors_and_back(run):
     torch.testing.assert_close(back["optimizer"]["state"], optimizer.state_dict()["state"])
 
 
+@pytest.mark.parametrize(
+    "paths",
+    [
+        "model/a.bin model/a.bin",
+        "model/a.bin link.pt",
+        "model model/a.bin",
+        "model/pytorch_model.bin.index.json link.pt",
+    ],
+)
+def test_convert_does_not_write_over_its_input(run, tmp_path, paths):
+    shard = tmp_path / "model" / "a.bin"
+    interop.save(shard, {"w": WEIGHT})
+    checkpoint.write_json("model/pytorch_model.bin.index.json", {"weight_map": {"w": "a.bin"}})
+    (tmp_path / "link.pt").symlink_to(shard)
+    before = shard.stat().st_ino
+    status, _, err = run(f"convert {paths} --force")
+    assert (status, shard.stat().st_ino) == (1, before)
+    assert "Write to another name" in err
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_convert_does_not_drop_a_frozen_module_s_weights(run, tmp_path):
+    torch = pytest.importorskip("torch")
+    torch.jit.freeze(torch.jit.script(torch.nn.Linear(3, 2).eval())).save("frozen.pt")
+    status, _, err = run("convert frozen.pt out.safetensors")
+    assert status == 1
+    assert "would lack data: the tensors that TorchScript made constants" in err
+    assert not (tmp_path / "out.safetensors").exists()
+    assert run("convert frozen.pt out.safetensors --lossy")[0] == 0
+
+
 def test_a_trainer_state_with_a_key_is_listed_and_converted(run):
     trainer = functrain.make_trainer(lambda params, batch: 0.0, optim.adamw(0.1))
     state = trainer.init({"w": jnp.asarray(WEIGHT)})

@@ -15,6 +15,10 @@ class Options:
     passing_through: bool
 
 
+class Omission(str):
+    """A note which says that the value lacks some of the file's data."""
+
+
 @dataclass(frozen=True)
 class Contents:
     """A file's value, and what is known about the file.

@@ -11,6 +11,7 @@ import numpy as np
 from functrain._core.tensors import on_host
 from functrain._io.deferred import unless_deferred
 from functrain.interop.files import originals
+from functrain.interop.files.contents import Omission
 from functrain.interop.files.limits import MAX_DEPTH, BadFile, Budget, measure, too_deep
 from functrain.interop.files.placeholder import Placeholder
 
@@ -87,7 +88,7 @@ def with_state_dicts(root: Any, budget: Budget) -> tuple[Any, list[str]]:
     def members_of(module: Placeholder) -> Members:
         members = _members(module)
         if module.state.get("_state_dict_hooks") or module.state.get("_state_dict_pre_hooks"):
-            notes[f"the state_dict hooks of {module.name} were not run"] = None
+            notes[Omission(f"the state_dict hooks of {module.name} were not run")] = None
         return members
 
     def visit(node: Any) -> Any:

@@ -9,6 +9,7 @@ import re
 from typing import NamedTuple
 
 from functrain.interop.files import modules
+from functrain.interop.files.contents import Omission
 from functrain.interop.files.limits import Budget, cut_off
 from functrain.interop.files.placeholder import Placeholder
 from functrain.interop.files.zip_format import Archive
@@ -39,10 +40,11 @@ def state_dict(archive: Archive, root: object, budget: Budget) -> modules.StateD
 
 def notes(archive: Archive) -> list[str]:
     if any(name.startswith("constants/") for name in archive.names):
-        return [
+        note = Omission(
             "the tensors that TorchScript made constants, as it does with a frozen module's "
             "weights, are not in its state_dict"
-        ]
+        )
+        return [note]
     return []
 
 
