@@ -11,8 +11,6 @@ from functrain.interop._clocks import gives_rate, tick_length
 from functrain.interop._optimizer_parts import StateDict
 from functrain.interop._saved_parameters import SavedParameter
 from functrain.interop.classes.groups import unknown_keys
-from functrain.optim.stages import positions
-from functrain.optim.stages.driver import Driver
 from functrain.optim.stages.stage import Part
 
 
@@ -21,7 +19,7 @@ def disagreements(
 ) -> list[str]:
     leaves_by_text: dict[str, list[str]] = {}
     texts: dict[tuple[int, int], list[str]] = {}  # most leaves share their options and their group
-    for name, options in positions.options_by_leaf(part).items():
+    for name, options in part.options_by_leaf().items():
         for tensor in translation.tensors_of(name):
             entry = entries[tensor]
             key = id(options), id(entry.group)
@@ -58,8 +56,7 @@ def _holds_the_last_rate(part: Part, entry: SavedParameter) -> bool:
 
     So does one that saves at the end of an epoch, before its scheduler steps.
     """
-    assert isinstance(part.stage, Driver)
-    schedule, position = part.stage.rule.options["lr"], positions.position_of(part, {})
+    schedule, position = part.rate, part.position()
     # A torch scheduler leaves `initial_lr` in the group, even if its own state was not passed.
     may_be_behind = "initial_lr" not in entry.group or tick_length(schedule) > 1
     may_be_behind |= entry.position is not None

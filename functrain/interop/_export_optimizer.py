@@ -33,7 +33,6 @@ from functrain.interop.classes.optimizers import (
     row_of_rule,
 )
 from functrain.optim.stages import positions
-from functrain.optim.stages.driver import Driver
 from functrain.optim.stages.optax_state import OptaxFields, schedule_count
 from functrain.optim.stages.optimizer import as_stage, trained_leaves
 from functrain.optim.stages.rule_mapping import check_rule_sees_tensors
@@ -129,7 +128,7 @@ def by_tensor(
     settings: dict[str, _Settings] = {}
     states: dict[str, dict[str, Any]] = {}
     for part in chosen:
-        if not isinstance(part.stage, Driver):
+        if part.rule is None:
             _check_optax_has_like(part, like, fields or {})
         check_rule_sees_tensors(part, translation)
         settings |= _settings(part, translation)
@@ -218,22 +217,22 @@ def _check_optax_has_like(part: Part, like: Mapping[str, Any] | None, fields: Op
     if schedule_count(part.state, fields) is not None:
         warnings.warn(
             "the rate of an optax schedule cannot be read, so lr is that of like. Set it to "
-            f"schedule({positions.position_of(part, fields)}) in each param_group.",
+            f"schedule({part.position(fields)}) in each param_group.",
             stacklevel=3,
         )
 
 
 def _row_of(part: Part) -> TorchOptimizer | None:
-    return row_of_rule(part.stage.rule) if isinstance(part.stage, Driver) else None
+    return row_of_rule(part.rule) if part.rule is not None else None
 
 
 def _settings(part: Part, translation: Translation) -> dict[str, _Settings]:
-    row, options = _row_of(part), positions.options_by_leaf(part)
+    row, options = _row_of(part), part.options_by_leaf()
     extra: dict[str, Any] = {flag: FLAG_DEFAULTS[flag] for flag in (row.flags if row else ())}
-    if isinstance(part.stage, Driver):
-        if part.stage.rule.shared_step:
+    if part.rule is not None:
+        if part.rule.shared_step:
             extra["step"] = 0  # `assembled` moves the count here
-        initial = getattr(part.stage.rule.options.get("lr"), "initial_lr", None)
+        initial = getattr(part.rule.options.get("lr"), "initial_lr", None)
         if initial is not None:
             extra["initial_lr"] = float(initial)  # torch's schedulers want it when they resume
     settings = {}

@@ -15,8 +15,6 @@ from functrain.interop._optimizer_parts import StateDict, check_optimizer_dict, 
 from functrain.interop._plateau import export_plateau, is_plateau
 from functrain.interop.classes.schedulers import Scheduled, schedule_for
 from functrain.interop.classes.timm_schedulers import is_timm_s
-from functrain.optim.stages import positions
-from functrain.optim.stages.driver import Driver
 from functrain.optim.stages.optax_state import OptaxFields
 from functrain.optim.stages.optimizer import as_stage, trained_leaves
 from functrain.optim.stages.stage import Part, Stage
@@ -126,8 +124,8 @@ def exported_plateau(
 
 
 def _ticks(part: Part, fields: OptaxFields) -> int:
-    schedule = part.stage.rule.options.get("lr") if isinstance(part.stage, Driver) else None
-    return positions.position_of(part, fields) // tick_length(schedule)
+    schedule = part.rate
+    return part.position(fields) // tick_length(schedule)
 
 
 def _moved_to(scheduler: StateDict, step: int, rates: list[float]) -> dict[str, Any]:

@@ -24,7 +24,6 @@ from functrain.interop.classes.groups import refuse_other_rules
 from functrain.interop.classes.schedulers import position_of
 from functrain.interop.classes.timm_schedulers import is_timm_s
 from functrain.optim.stages import positions
-from functrain.optim.stages.driver import Driver
 from functrain.optim.stages.optax_state import OptaxFields
 from functrain.optim.stages.optimizer import as_stage, trained_leaves
 from functrain.optim.stages.rule_mapping import check_rule_sees_tensors
@@ -121,7 +120,7 @@ def imported_state(
         if "step" not in fresh[name]:
             del by_name[name]["step"]
     for part in fresh_parts:
-        if isinstance(part.stage, Driver) and part.stage.rule.shared_step:
+        if part.shares_step:
             for name in part.params:  # also those that have had no gradient yet
                 entry = entries[translation.tensors_of(name)[0]]
                 by_name[name]["step"] = int(entry.group.get("step", entry.step))
@@ -166,7 +165,7 @@ def imported_state(
 
 def _readings(part: Part, own: list[SavedParameter], step: int | None) -> list[_clocks.Reading]:
     """Where the part's schedule goes on, for each of the saved optimizers that it takes over."""
-    schedule = part.stage.rule.options.get("lr", 0.0) if isinstance(part.stage, Driver) else 0.0
+    schedule = part.rate
     readings = []
     for entry in {id(entry.optimizer): entry for entry in own}.values():
         updates = entry.updates if step is None else step
@@ -204,7 +203,7 @@ def _check_rules(
 ) -> None:
     problems = []
     for part in found:
-        rule = part.stage.rule if isinstance(part.stage, Driver) else None
+        rule = part.rule
         for name in part.params:
             kept = sorted(fresh[name].keys() - {"step"})
             for tensor in translation.tensors_of(name):

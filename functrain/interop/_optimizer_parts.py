@@ -8,7 +8,6 @@ from functrain._core.leaves import is_instance, refuse
 from functrain._core.types import PyTree
 from functrain._mapping.entries import NameMapping
 from functrain._mapping.translation import Translation
-from functrain.optim.stages.driver import Driver
 from functrain.optim.stages.optax_state import OptaxFields, unnamed_fields
 from functrain.optim.stages.stage import Part
 
@@ -37,7 +36,7 @@ def flat_order(order: Order) -> list[str]:
 def check_optax_fields(parts: Sequence[Part], fields: OptaxFields | None) -> None:
     """All that a plain optax state holds for each leaf must cross."""
     for part in parts:
-        if fields is not None and not isinstance(part.stage, Driver):
+        if fields is not None and part.rule is None:
             unnamed = unnamed_fields(part.state, fields, part.params)
             refuse("optax_fields gives no slot of torch's for these fields of the state", unnamed)
 

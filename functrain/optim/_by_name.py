@@ -4,19 +4,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
 from functrain._core import checks
 from functrain._core.arithmetic import COUNT_LIMIT
-from functrain._core.leaves import Leaves, quoted, refuse, unbox
-from functrain._core.placement import copied_like, copies_like
+from functrain._core.leaves import Leaves, quoted, refuse
+from functrain._core.placement import copies_like
 from functrain._core.selectors import near_names
 from functrain._core.tracing import is_traced
 from functrain._core.types import PyTree
-from functrain.optim.stages import optax_state
-from functrain.optim.stages.driver import Driver
 from functrain.optim.stages.optax_state import OptaxFields
 from functrain.optim.stages.optimizer import as_stage, trained_leaves
 from functrain.optim.stages.stage import Part, parts, replace_parts, vector_order
@@ -100,36 +97,27 @@ def write_state(
         steps = _steps(part, optax_fields or {})
         for name in steps.keys() & by_name.keys():
             steps[name] = by_name[name].get("step", steps[name])
-        if isinstance(part.stage, Driver):
-            return part.state._replace(step=_counts(list(steps.values()), part.state.step), **trees)
-        return _written_to_optax(part, optax_fields or {}, trees, steps)
+        return part.stage.with_slots(part.state, trees, steps, optax_fields or {})
 
     return replace_parts(stage, state, trained_leaves(stage, params), write)
 
 
 def _slot_trees(part: Part, fields: OptaxFields | None) -> dict[str, Leaves]:
-    if isinstance(part.stage, Driver):
-        return part.stage.slot_trees(part.state, part.params)
-    if fields is None:
+    if part.rule is None and fields is None:
         where = f" of group {part.group!r}" if part.group else ""
         raise TypeError(
             f"the optimizer{where} is a plain optax transformation. Say which of its fields is "
             "which of torch's slots, as in optax_fields={'mu': 'exp_avg', 'nu': 'exp_avg_sq'}."
         )
-    return optax_state.slot_trees(part.state, fields)
+    return part.stage.slots(part.state, part.params, fields or {})
 
 
 def _steps(part: Part, fields: OptaxFields) -> dict[str, Any]:
-    names = vector_order(part.params)
-    if isinstance(part.stage, Driver):
-        counts = unbox(part.state.step)
-    else:
-        shared = optax_state.step_count(part.state, fields)
-        if shared is None:
-            return {}
-        counts = jnp.broadcast_to(unbox(shared), len(names))
+    counts = part.stage.update_counts(part.state, part.params, fields)
+    if counts is None:
+        return {}
     values = list(counts) if is_traced(counts) else np.asarray(counts).tolist()
-    return dict(zip(names, values, strict=True))
+    return dict(zip(vector_order(part.params), values, strict=True))
 
 
 def _new_arrays(by_name: ByName, current: ByName) -> dict[tuple[str, str], jax.Array]:
@@ -139,29 +127,6 @@ def _new_arrays(by_name: ByName, current: ByName) -> dict[tuple[str, str], jax.A
             if field != "step":
                 pairs[name, field] = values[field], current[name][field]
     return copies_like(pairs, "loading the optimizer's state")
-
-
-def _counts(values: Any, old: Any) -> Any:
-    """`values` in place of the counter `old`, which flax may have boxed."""
-    new = jnp.asarray(values) if is_traced(values) else np.array(values)
-    return jax.tree.map(lambda array: copied_like(new, array), old)
-
-
-def _written_to_optax(
-    part: Part, fields: OptaxFields, trees: Mapping[str, PyTree], steps: Mapping[str, Any]
-) -> Any:
-    state = optax_state.with_slots(part.state, fields, trees)
-    if not steps:
-        return state
-    first, step = next(iter(steps.items()))
-    for name, other in steps.items():
-        if not is_traced((step, other)) and other != step:
-            raise ValueError(
-                f"optax keeps one count for all leaves, but {quoted(first)} is at step {step} and "
-                f"{quoted(name)} at {other}. Use a rule of functrain.optim."
-            )
-    count = _counts(step, optax_state.step_count(state, fields))
-    return optax_state.with_step_count(state, fields, count)
 
 
 def _check_fit(by_name: ByName, current: ByName) -> None:

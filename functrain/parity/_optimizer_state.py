@@ -10,8 +10,6 @@ import optax
 from functrain import optim
 from functrain._core.types import PyTree
 from functrain.interop.classes.optimizers import row_of_rule
-from functrain.optim.stages import positions
-from functrain.optim.stages.driver import Driver
 from functrain.optim.stages.optax_state import OptaxFields
 from functrain.optim.stages.optimizer import as_stage, trained_leaves
 from functrain.optim.stages.stage import Part, parts
@@ -32,17 +30,16 @@ def options_of(optimizer_parts: Iterable[Part]) -> dict[str, Options]:
     """Each leaf's hyperparameters at the next update. Plain optax does not tell."""
     by_leaf: dict[str, Options] = {}
     for part in optimizer_parts:
-        if isinstance(part.stage, Driver):
-            can_rerun = row_of_rule(part.stage.rule) and not part.stage.needs_loss
-            rule = part.stage.rule.name if can_rerun else None
-            for name, options in positions.options_by_leaf(part).items():
+        if part.rule is not None:
+            can_rerun = row_of_rule(part.rule) and not part.stage.needs_loss
+            rule = part.rule.name if can_rerun else None
+            for name, options in part.options_by_leaf().items():
                 by_leaf[name] = {"rule": rule, **options}
     return by_leaf
 
 
 def looks_at_whole_leaves(part: Part) -> bool:
-    stage = part.stage
-    return isinstance(stage, Driver) and (stage.rule.whole_tensor or stage.rule.sparse_rows)
+    return part.rule is not None and (part.rule.whole_tensor or part.rule.sparse_rows)
 
 
 def slots_of(
@@ -65,7 +62,7 @@ def slots_of(
 def adam_fields(optimizer_parts: Iterable[Part]) -> OptaxFields:
     """The fields to read from a plain optax state. Only Adam's are sure to mean what torch's do."""
     for part in optimizer_parts:
-        if isinstance(part.stage, Driver):
+        if part.rule is not None:
             continue
         nodes = jax.tree.leaves(part.state, is_leaf=lambda node: hasattr(node, "mu"))
         with_moments = [node for node in nodes if hasattr(node, "mu")]
@@ -96,7 +93,7 @@ def seeded(optimizer: optax.GradientTransformation, params: PyTree, step: Step) 
             # Adagrad has a state before its first step. Taking it over would hide a wrong start.
             recorded: dict[str, Any] = dict(step.state_before[name]) if count else {}
             # optax has one count for all leaves.
-            recorded["step"] = count if isinstance(part.stage, Driver) else max(counts.values())
+            recorded["step"] = count if part.rule is not None else max(counts.values())
             by_name[name] = {}
             for field, value in recorded.items():
                 if field in fresh[name] and np.shape(value) == np.shape(fresh[name][field]):

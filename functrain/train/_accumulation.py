@@ -1,4 +1,4 @@
-"""`accumulate=k`: gathering the gradients of k calls, and one update from their mean."""
+"""`accumulate=k`: gathering the gradients of k calls, and one update from them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ from functrain.optim.stages.optimizer import open_call, trained_leaves
 from functrain.optim.stages.plain_optax import PlainOptax
 from functrain.optim.stages.rows import touched_rows
 from functrain.optim.stages.stage import Call, parts, vector_order
+from functrain.train._settings import Reduction
 from functrain.train._state import TrainerState, Window, with_window
 from functrain.train._update import GradientCheck, Metrics, Updater, check_gradients, with_buffers
 
@@ -37,6 +38,8 @@ class Accumulator:
 
     updater: Updater
     length: int
+    reduce: Reduction
+    batches_per_epoch: int | None
 
     def empty_window(self, trained: Leaves, opt_state: Any) -> Window:
         rows = {}
@@ -61,26 +64,47 @@ class Accumulator:
         active: PyTree,
         extra: Mapping[str, Any],
     ) -> tuple[TrainerState, Metrics, Arrays]:
-        """The next state, the metrics, and the window's mean gradient so far, still scaled."""
+        """The next state, the metrics, and the window's gradient so far, still scaled."""
         stage = self.updater.stage
         grads, call = open_call(stage, contribution.grads, state.opt_state, trained, active, extra)
         self._refuse_hidden_rows(state, trained, call)
+        if self.reduce != "mean":
+            contribution = contribution._replace(weight=1.0)
         window = _with_call(_window_of(state), trained, contribution._replace(grads=grads), call)
 
-        mean = _mean_gradients(window, trained)
-        check = check_gradients(state, mean, _as_one_call(window, trained, extra))
-        due = window.calls >= self.length
+        reduced = self._reduced(window, trained)
+        check = check_gradients(state, reduced, _as_one_call(window, trained, extra))
+        due = window.calls >= self._length_at(state.step)
         metrics = self.updater.metrics(state, check)
         metrics |= {"updated": due, "skipped": due & ~check.finite}
 
         state = with_buffers(with_window(state, window), buffers, check)
-        return self._close_if(due, state, check, extra), metrics, mean
+        return self._close_if(due, state, check, extra), metrics, reduced
 
     def flush(self, state: TrainerState, trained: Leaves, extra: Mapping[str, Any]) -> TrainerState:
         window = _window_of(state)
-        mean = _mean_gradients(window, trained)
-        check = check_gradients(state, mean, _as_one_call(window, trained, extra))
+        reduced = self._reduced(window, trained)
+        check = check_gradients(state, reduced, _as_one_call(window, trained, extra))
         return self._close_if(window.calls > 0, state, check, extra)
+
+    def _length_at(self, step: jax.Array) -> jax.Array | int:
+        """The number of calls in the update numbered `step`."""
+        if self.batches_per_epoch is None:
+            return self.length
+        full_windows, rest = divmod(self.batches_per_epoch, self.length)
+        if not rest:
+            return self.length
+        return jnp.where(step % (full_windows + 1) == full_windows, rest, self.length)
+
+    def _reduced(self, window: Window, trained: Leaves) -> Arrays:
+        sums = trained.match(window.grad_sum, "the state's window")
+        if self.reduce == "sum":
+            return sums
+        if self.reduce == "mean":
+            divisor = jnp.where(window.weight == 0, 1, window.weight)
+        else:
+            divisor = jnp.asarray(self.length)
+        return {name: total / divisor.astype(total.dtype) for name, total in sums.items()}
 
     def _close_if(
         self, due: jax.Array, state: TrainerState, check: GradientCheck, extra: Mapping[str, Any]
@@ -107,8 +131,8 @@ class Accumulator:
         self, state: TrainerState, check: GradientCheck, extra: Mapping[str, Any]
     ) -> TrainerState:
         window, trained = _window_of(state), trained_leaves(self.updater.stage, state.params)
-        # The mean is taken again here, so that the one for the norm is never stored.
-        grads, call = _mean_gradients(window, trained), _as_one_call(window, trained, extra)
+        # The sum is divided again here, so that the result for the norm is never stored.
+        grads, call = self._reduced(window, trained), _as_one_call(window, trained, extra)
         state = self.updater.step_weights(state, trained, grads, call, check)
         state = self.updater.finish(state, grads, call, check)
         # Fresh zeros: multiplying by 0 would keep a NaN for good.
@@ -156,12 +180,6 @@ def _with_call(window: Window, trained: Leaves, contribution: Contribution, call
         has_grad=window.has_grad | stack_flags(has_grad),
         rows=rows or None,
     )
-
-
-def _mean_gradients(window: Window, trained: Leaves) -> Arrays:
-    weight = jnp.where(window.weight == 0, 1, window.weight)
-    sums = trained.match(window.grad_sum, "the state's window")
-    return {name: total / weight.astype(total.dtype) for name, total in sums.items()}
 
 
 def _as_one_call(window: Window, trained: Leaves, extra: Mapping[str, Any]) -> Call:

@@ -1,12 +1,10 @@
 """The forward and backward passes of one step."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from functrain import precision
 from functrain._core import checks
@@ -14,8 +12,9 @@ from functrain._core.arithmetic import replace_if, select, widen, working_dtype
 from functrain._core.leaves import Leaves, flatten, is_array
 from functrain._core.placement import filled_like
 from functrain._core.tracing import scan
-from functrain._core.types import Arrays, Flag, PyTree, Scalar, Selector
+from functrain._core.types import Arrays, Flag, PyTree, Scalar
 from functrain.train._microbatches import Microbatches, shares_of, weight_of
+from functrain.train._settings import TrainerSettings
 from functrain.train._state import TrainerState
 
 
@@ -35,28 +34,27 @@ class Backward(NamedTuple):
 class Objective:
     """The user's loss, and how to call it."""
 
-    loss_fn: Callable[..., Any]
-    dtype: np.dtype[Any] | None
-    microbatches: int
-    has_key: bool
-    has_buffers: bool
-    has_aux: bool
-    weigh: Callable[[PyTree], Any] | None
-    autocast: bool
-    keep_float32: Selector | None
-    divisor: int
-    """Of the loss in the backward pass. A PyTorch script that accumulates divides by the window's
-    length there, which decides at what scale float16 overflows."""
+    settings: TrainerSettings
+
+    @property
+    def divisor(self) -> int:
+        """Of the loss in the backward pass. A PyTorch script that accumulates divides by the
+        window's length there, which decides at what scale float16 overflows."""
+        if self.settings.reduce == "sum":
+            return 1
+        return self.settings.accumulate or 1
 
     def backward(self, state: TrainerState, trained: Leaves, batch: PyTree) -> Backward:
-        checks.function("loss_fn", self.loss_fn)  # not before: apply_gradients needs none
+        checks.function("loss_fn", self.settings.loss_fn)  # not before: apply_gradients needs none
         leaves = flatten(self._model_params(state.params)).only(trained)
-        key = _key_of_call(state) if self.has_key else None
-        if self.microbatches > 1:
-            return self._many_passes(state, leaves, Microbatches(batch, self.microbatches), key)
-        if self.weigh is None:
+        key = _key_of_call(state) if self.settings.has_key else None
+        if self.settings.microbatches > 1:
+            return self._many_passes(
+                state, leaves, Microbatches(batch, self.settings.microbatches), key
+            )
+        if self.settings.microbatch_weight is None:
             return self._one_pass(state, leaves, batch, key, share=1.0, has_data=True)
-        weight = weight_of(self.weigh, batch)
+        weight = weight_of(self.settings.microbatch_weight, batch)
         result = self._one_pass(state, leaves, batch, key, share=1.0, has_data=weight != 0)
         return result._replace(weight=weight)
 
@@ -69,12 +67,12 @@ class Objective:
 
     def _model_params(self, masters: PyTree) -> PyTree:
         """The weights as the loss gets them."""
-        if self.dtype is None or self.autocast:
+        if self.settings.dtype is None or self.settings.autocast:
             return masters
         floating = flatten(masters).floating()
-        dtypes = dict.fromkeys(floating, self.dtype)
-        if self.keep_float32 is not None:
-            for name, leaf in floating.select(self.keep_float32, "keep_float32").items():
+        dtypes = dict.fromkeys(floating, self.settings.dtype)
+        if self.settings.keep_float32 is not None:
+            for name, leaf in floating.select(self.settings.keep_float32, "keep_float32").items():
                 dtypes[name] = working_dtype(leaf)
         return floating.merge(
             {name: jnp.asarray(leaf).astype(dtypes[name]) for name, leaf in floating.items()}
@@ -83,14 +81,15 @@ class Objective:
     def _many_passes(
         self, state: TrainerState, leaves: Leaves, batches: Microbatches, key: jax.Array | None
     ) -> Backward:
-        weights = None if self.weigh is None else batches.weights(self.weigh)
+        weigh = self.settings.microbatch_weight
+        weights = None if weigh is None else batches.weights(weigh)
         shares = None if weights is None else shares_of(weights)
 
         def add_microbatch(carry: tuple[Arrays, PyTree], row: PyTree) -> tuple[PyTree, PyTree]:
             sums, buffers = carry
             pieces, share, own_key = row
             if share is None:
-                share, has_data = 1 / self.microbatches, True
+                share, has_data = 1 / self.settings.microbatches, True
             else:
                 has_data = share != 0
             batch = batches.assemble(pieces)
@@ -100,7 +99,7 @@ class Objective:
             sums = {name: total + widen(one.grads[name]) for name, total in sums.items()}
             return (sums, one.buffers), (one.loss, one.aux)
 
-        keys = None if key is None else jax.random.split(key, self.microbatches)
+        keys = None if key is None else jax.random.split(key, self.settings.microbatches)
         zeros = {name: filled_like(leaf) for name, leaf in leaves.items()}
         (grads, buffers), (losses, aux) = scan(
             add_microbatch, (zeros, state.buffers), (batches.stacked, shares, keys)
@@ -122,12 +121,12 @@ class Objective:
             return self._call(leaves.merge(values), batch, key, state.buffers)
 
         run = forward
-        if self.autocast and self.dtype is not None:
-            run = precision.autocast(forward, self.dtype)
+        if self.settings.autocast and self.settings.dtype is not None:
+            run = precision.autocast(forward, self.settings.dtype)
 
         def scaled_loss(values: Arrays) -> tuple[jax.Array, PyTree]:
             loss, buffers, aux = run(values)
-            if self.autocast:  # which may hand back any result in half precision
+            if self.settings.autocast:  # which may hand back any result in half precision
                 loss, buffers = widen(loss), conformed(buffers, state.buffers)
             loss = loss * jnp.asarray(share, loss.dtype)
             scaled = loss if self.divisor == 1 else loss / self.divisor
@@ -149,23 +148,24 @@ class Objective:
         self, params: PyTree, batch: PyTree, key: jax.Array | None, buffers: PyTree
     ) -> tuple[jax.Array, PyTree, PyTree]:
         keywords, names = {}, ["loss"]
-        if self.has_key:
+        if self.settings.has_key:
             keywords["key"] = key
-        if self.has_buffers:
+        if self.settings.has_buffers:
             # New containers, since nnx layers write into the boxes that they are given.
             keywords["buffers"] = jax.tree.map(lambda leaf: leaf, buffers)
             names.append("buffers")
-        if self.has_aux:
+        if self.settings.has_aux:
             names.append("aux")
-        result = self.loss_fn(params, batch, **keywords)
+        result = self.settings.loss_fn(params, batch, **keywords)
         values = result if isinstance(result, tuple) and len(names) > 1 else (result,)
         if len(values) != len(names) or not _is_scalar_loss(values[0]):
             raise TypeError(
-                f"with has_buffers={self.has_buffers} and has_aux={self.has_aux}, loss_fn must "
+                f"with has_buffers={self.settings.has_buffers} and "
+                f"has_aux={self.settings.has_aux}, loss_fn must "
                 f"return {', '.join(names)}, where loss is a floating scalar; got {result!r}"
             )
         outputs = dict(zip(names, values, strict=True))
-        if self.has_buffers:
+        if self.settings.has_buffers:
             buffers = conformed(outputs["buffers"], buffers)
         return widen(outputs["loss"]), buffers, outputs.get("aux")
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +19,18 @@ from functrain._core.placement import copy, counter, replicate_uncommitted, wide
 from functrain._core.selectors import check_selector
 from functrain._core.types import Arrays, PyTree, Scalar, ScalarOrSchedule, Selector
 from functrain.gradients import PercentileClip
-from functrain.optim.stages.optimizer import Optimizer, as_optimizer, as_stage, trained_leaves
+from functrain.optim.stages.optimizer import (
+    Optimizer,
+    active_by_name,
+    as_optimizer,
+    as_stage,
+    trained_leaves,
+)
 from functrain.optim.stages.stage import EVALUATE, Stage, refuse_with_lbfgs
 from functrain.precision import LossScale, StaticScale
 from functrain.train._accumulation import Accumulator, Contribution
 from functrain.train._backward import Objective, conformed
+from functrain.train._settings import Reduction, TrainerSettings
 from functrain.train._state import TrainerState, with_window
 from functrain.train._update import Metrics, Updater
 
@@ -31,22 +38,29 @@ from functrain.train._update import Metrics, Updater
 class Trainer:
     """Pure functions over a `TrainerState`. Made by `make_trainer`."""
 
-    def __init__(
-        self,
-        objective: Objective,
-        updater: Updater,
-        loss_scale: LossScale | None,
-        clip: PercentileClip | None,
-        frozen: Selector | None,
-        accumulate: int | None,
-    ) -> None:
-        self._objective, self._updater = objective, updater
-        self._loss_scale, self._clip, self._frozen = loss_scale, clip, frozen
-        self._accumulate = accumulate
+    def __init__(self, settings: TrainerSettings) -> None:
+        optimizer = settings.optimizer
+        if settings.frozen is not None:
+            optimizer = optim.freeze(optimizer, settings.frozen)
+        stage = as_stage(optimizer)
+        self._settings, self._objective = settings, Objective(settings)
+        self._clip, max_norm = None, None
+        if isinstance(settings.max_grad_norm, PercentileClip):
+            self._clip = settings.max_grad_norm
+        else:
+            max_norm = settings.max_grad_norm
+        self._updater = Updater(stage, max_norm, settings.ema_decay, settings.advance_on_skip)
         self._accumulator = None
-        if accumulate is not None and accumulate > 1:
-            self._accumulator = Accumulator(updater, accumulate)
-        self._optimizer = as_optimizer(updater.stage)  # made once, so that `jit` knows it again
+        if settings.accumulate is not None and settings.accumulate > 1:
+            self._accumulator = Accumulator(
+                self._updater, settings.accumulate, settings.reduce, settings.batches_per_epoch
+            )
+        self._optimizer = as_optimizer(stage)  # made once, so that `jit` knows it again
+
+    @property
+    def settings(self) -> TrainerSettings:
+        """The arguments of `make_trainer`, as read-only attributes."""
+        return self._settings
 
     @property
     def optimizer(self) -> Optimizer:
@@ -54,7 +68,12 @@ class Trainer:
         return self._optimizer
 
     def init(
-        self, params: PyTree, *, key: jax.Array | None = None, buffers: PyTree = None
+        self,
+        params: PyTree,
+        *,
+        key: jax.Array | None = None,
+        buffers: PyTree = None,
+        donate: Selector = (),
     ) -> TrainerState:
         """The state before the first step. It shares no buffer with the arguments.
 
@@ -62,30 +81,26 @@ class Trainer:
             params: The model's weights, in any floating dtype.
             key: The run's random key, if the trainer has `has_key=True`.
             buffers: The first buffers, if it has `has_buffers=True`.
+            donate: Selects weights that nothing else uses. The state takes them without a copy.
         """
-        return self._init(params, key, buffers)
-
-    def _init(
-        self, params: PyTree, key: jax.Array | None, buffers: PyTree, adopt: Sequence[str] = ()
-    ) -> TrainerState:
-        """`init`, which need not copy the leaves in `adopt`, since no one else holds them."""
-        _check_given("key", key, self._objective.has_key)
-        _check_given("buffers", buffers, self._objective.has_buffers)
+        settings = self._settings
+        _check_given("key", key, settings.has_key)
+        _check_given("buffers", buffers, settings.has_buffers)
         if key is not None:
             checks.key(key)
-        if self._frozen is not None:
-            flatten(params).select(self._frozen, "frozen")  # a bad glob, by its argument's name
-        if self._objective.keep_float32 is not None:
-            flatten(params).select(self._objective.keep_float32, "keep_float32")
+        for name in ("frozen", "keep_float32", "may_be_unused"):
+            flatten(params).select(getattr(settings, name) or (), name)  # refuses a bad glob
         frozen = flatten(params).without(self._trained(params))
-        masters = widened_copy(params, keep_dtype=frozen, adopt=adopt)
+        masters = widened_copy(
+            params, keep_dtype=frozen, adopt=flatten(params).select(donate, "donate")
+        )
         trained = self._trained(masters)
         buffers = jax.tree.map(lambda leaf: copy(jnp.asarray(leaf)), buffers)
         state = TrainerState(
             params=masters,
             opt_state=self._updater.stage.init(trained),
             ema=self._updater.first_average(masters),
-            loss_scale=jax.tree.map(copy, self._loss_scale),
+            loss_scale=jax.tree.map(copy, settings.loss_scale),
             step=counter(),
             skipped_steps=counter(),
             buffers=buffers,
@@ -108,17 +123,30 @@ class Trainer:
             batch: The second argument of the loss.
             **extra: Keywords for the optimizer, such as the `rows` of `sparse_adam`.
         """
-        state, metrics, _ = self._step_and_gradients(state, batch, **extra)
+        state, metrics, _ = self.step_with_gradients(state, batch, **extra)
         return state, metrics
 
-    def _step_and_gradients(
+    def step_with_gradients(
         self, state: TrainerState, batch: PyTree, active: PyTree = True, **extra: Any
     ) -> tuple[TrainerState, Metrics, Arrays]:
-        """`step`, and the gradients, still scaled. Under `accumulate`, the window's mean so far."""
+        """`step`, which also returns the gradients by leaf name, still scaled and not clipped.
+
+        Under `accumulate`, they are those of the window so far.
+
+        Args:
+            state: From `init`, or from the step before.
+            batch: The second argument of the loss.
+            active: As for `apply_gradients`.
+            **extra: Keywords for the optimizer.
+        """
         self._check_state(state)
         trained = self._trained(state.params)
         backward = self._objective.backward(state, trained, batch)
         active = jax.tree.map(lambda flag: both(flag, backward.has_data), active)
+        if self._settings.may_be_unused is not None:
+            active = active_by_name(active, trained)
+            for name in trained.select(self._settings.may_be_unused, "may_be_unused"):
+                active[name] = both(active[name], jnp.any(backward.grads[name] != 0))
         if self._updater.stage.needs_loss:
             evaluate = functools.partial(self._objective.at_other_weights, state, trained, batch)
             extra = {**extra, "value": backward.loss, EVALUATE: evaluate}
@@ -127,7 +155,7 @@ class Trainer:
             state, trained, contribution, backward.buffers, active, extra
         )
         metrics = {"loss": backward.loss, **metrics}
-        if self._objective.has_aux:
+        if self._settings.has_aux:
             metrics["aux"] = backward.aux
         return state, metrics, grads
 
@@ -164,7 +192,7 @@ class Trainer:
     def flush(self, state: TrainerState, **extra: Any) -> TrainerState:
         """Close a last, short window. An empty window changes nothing.
 
-        The window of `accumulate=k` makes a whole update from the mean of its calls. What
+        The window of `accumulate=k` makes a whole update from its calls. What
         `optim.accumulate` holds only moves the weights: the averages and `step` stay.
 
         Args:
@@ -190,7 +218,7 @@ class Trainer:
             return self._accumulator.apply(state, trained, contribution, buffers, active, extra)
         grads = contribution.grads
         state, metrics = self._updater.apply(state, trained, grads, buffers, active, extra)
-        if self._accumulate == 1:  # so that one loop serves every length of window
+        if self._settings.accumulate == 1:  # so that one loop serves every length of window
             metrics["updated"] = jnp.ones((), bool)
         return state, metrics, grads
 
@@ -225,6 +253,9 @@ def make_trainer(
     autocast: bool = False,
     keep_float32: Selector | None = None,
     accumulate: int | None = None,
+    reduce: Reduction = "mean",
+    batches_per_epoch: int | None = None,
+    may_be_unused: Selector | None = None,
 ) -> Trainer:
     """A training step in the order of a PyTorch loop.
 
@@ -253,8 +284,14 @@ def make_trainer(
         advance_on_skip: Whether schedules and averages advance on a skipped step, as in PyTorch.
         autocast: Run the loss under `precision.autocast` in `dtype`, and cast no weights.
         keep_float32: Selects the weights that stay float32 when the others are cast to `dtype`.
-        accumulate: How many calls make one update, from their mean gradient. The unscaling, the
-            clip, the schedule, the averages, the scale and `state.step` go by updates.
+        accumulate: How many calls make one update. The unscaling, the clip, the schedule, the
+            averages, the scale and `state.step` go by updates.
+        reduce: What an update takes from the gradients of its calls: their `"mean"`, their `"sum"`,
+            or `"sum_over_k"`, the sum divided by `accumulate` even if the window is short.
+        batches_per_epoch: With `accumulate`, the last call of each epoch closes its window, however
+            short. Epochs are counted from step 0.
+        may_be_unused: Selects leaves that some batches do not reach. A gradient of all zeros then
+            counts as torch's `None`: the leaf does not decay, and its step count waits.
 
     >>> from functrain import optim
     >>> trainer = make_trainer(lambda params, x: (params["w"] * x).mean(), optim.sgd(0.25))
@@ -268,48 +305,53 @@ def make_trainer(
     if accumulate is not None:
         accumulate = checks.integer("accumulate", accumulate, at_least=1)
         checks.number("accumulate", accumulate, at_most=COUNT_LIMIT)
-    if keep_float32 is not None:
-        keep_float32 = check_selector("keep_float32", keep_float32)
-    objective = Objective(
-        loss_fn,
+    if batches_per_epoch is not None:
+        batches_per_epoch = checks.integer("batches_per_epoch", batches_per_epoch, at_least=1)
+        checks.number("batches_per_epoch", batches_per_epoch, at_most=COUNT_LIMIT)
+    checks.one_of("reduce", reduce, get_args(Reduction))
+    if loss_scale is not None and not isinstance(loss_scale, LossScale):
+        loss_scale = StaticScale(checks.number("loss_scale", loss_scale, above=0))
+    if max_grad_norm is not None and not isinstance(max_grad_norm, PercentileClip):
+        max_grad_norm = check_max_norm("max_grad_norm", max_grad_norm)
+    settings = TrainerSettings(
+        loss_fn=loss_fn,
+        optimizer=optimizer,
         dtype=_check_precision(dtype, autocast, keep_float32),
+        loss_scale=loss_scale,
+        max_grad_norm=max_grad_norm,
         microbatches=checks.integer("microbatches", microbatches, at_least=1),
+        ema_decay=_check_decay(ema_decay),
+        frozen=_optional_selector("frozen", frozen),
         has_key=has_key,
         has_buffers=has_buffers,
         has_aux=has_aux,
-        weigh=microbatch_weight,
+        microbatch_weight=microbatch_weight,
+        advance_on_skip=advance_on_skip,
         autocast=autocast,
-        keep_float32=keep_float32,
-        divisor=accumulate or 1,
+        keep_float32=_optional_selector("keep_float32", keep_float32),
+        accumulate=accumulate,
+        reduce=reduce,
+        batches_per_epoch=batches_per_epoch,
+        may_be_unused=_optional_selector("may_be_unused", may_be_unused),
     )
-    stage = as_stage(optimizer, "optimizer")
-    _check_for_lbfgs(stage, objective, loss_scale, max_grad_norm)
-    if frozen is not None:
-        frozen = check_selector("frozen", frozen)
-        stage = as_stage(optim.freeze(optimizer, frozen))
-    if loss_scale is not None and not isinstance(loss_scale, LossScale):
-        loss_scale = StaticScale(checks.number("loss_scale", loss_scale, above=0))
-    clip, max_norm = None, None
-    if isinstance(max_grad_norm, PercentileClip):
-        clip = max_grad_norm
-    elif max_grad_norm is not None:
-        max_norm = check_max_norm("max_grad_norm", max_grad_norm)
-    updater = Updater(stage, max_norm, _check_decay(ema_decay), advance_on_skip)
-    return Trainer(objective, updater, loss_scale, clip, frozen, accumulate)
+    _check_for_lbfgs(as_stage(optimizer, "optimizer"), settings)
+    return Trainer(settings)
 
 
-def _check_for_lbfgs(
-    stage: Stage, objective: Objective, loss_scale: object, max_grad_norm: object
-) -> None:
-    if max_grad_norm is not None:
+def _optional_selector(argument: str, selector: Selector | None) -> Selector | None:
+    return None if selector is None else check_selector(argument, selector)
+
+
+def _check_for_lbfgs(stage: Stage, settings: TrainerSettings) -> None:
+    if settings.max_grad_norm is not None:
         refuse_with_lbfgs(stage, "max_grad_norm", "it needs the true gradients of its loss")
-    if loss_scale is not None:
+    if settings.loss_scale is not None:
         reason = "a step cannot be skipped halfway, and torch's GradScaler refuses it too"
         refuse_with_lbfgs(stage, "loss_scale", reason)
-    if objective.divisor > 1:
+    if (settings.accumulate or 1) > 1:
         reason = "it would see only the last call's loss. Use microbatches="
         refuse_with_lbfgs(stage, "accumulate", reason)
-    if objective.has_buffers:
+    if settings.has_buffers:
         reason = "torch would update them at each trial step. Let loss_fn close over fixed buffers"
         refuse_with_lbfgs(stage, "has_buffers", reason)
 

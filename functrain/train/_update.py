@@ -12,9 +12,9 @@ from functrain._core import norms
 from functrain._core.arithmetic import any_of, increment, replace_if
 from functrain._core.leaves import Leaves, flatten
 from functrain._core.types import Arrays, Flag, PyTree, Scalar, ScalarOrSchedule
-from functrain.optim.stages.optimizer import next_lr, open_call
+from functrain.optim.stages.optimizer import next_lr, open_call, trained_leaves
 from functrain.optim.stages.skipping import step_if_finite
-from functrain.optim.stages.stage import Call, Stage
+from functrain.optim.stages.stage import Call, Stage, parts
 from functrain.train._state import TrainerState
 
 Metrics = dict[str, Any]
@@ -122,16 +122,26 @@ class Updater:
     ) -> PyTree:
         if self.ema_decay is None or values is None:
             return average
-        updates = state.step if self.advance_on_skip else state.step - state.skipped_steps
 
         def blend(one: PyTree, decay: ScalarOrSchedule) -> PyTree:
-            blended = ema.update(one, values, decay, step=updates)
+            step = self._step_of_average(state) if callable(decay) else None
+            blended = ema.update(one, values, decay, step=step)
             return replace_if(averaging, blended, one)
 
         if isinstance(self.ema_decay, tuple):
             pairs = zip(average, self.ema_decay, strict=True)
             return tuple(blend(one, decay) for one, decay in pairs)
         return blend(average, self.ema_decay)
+
+    def _step_of_average(self, state: TrainerState) -> jax.Array:
+        """It is never behind the optimizer, which has just stepped. So a state that was imported
+        part by part does not start the average's warm-up again, which would overwrite it."""
+        step = state.step if self.advance_on_skip else state.step - state.skipped_steps
+        for part in parts(self.stage, state.opt_state, trained_leaves(self.stage, state.params)):
+            counts = part.stage.update_counts(part.state, part.params, {})
+            if counts is not None and part.params:
+                step = jnp.maximum(step, jnp.max(counts) - 1)
+        return step
 
 
 def check_gradients(state: TrainerState, grads: Arrays, call: Call) -> GradientCheck:

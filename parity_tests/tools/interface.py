@@ -17,6 +17,7 @@ MADE_BY_FUNCTIONS = {
     "Plateau",
     "TorchRecorder",
     "Trainer",
+    "TrainerSettings",
 }
 
 

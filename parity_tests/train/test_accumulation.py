@@ -245,3 +245,26 @@ def test_a_state_with_a_window_keeps_its_class_in_a_file_and_a_pickle(tmp_path):
 def test_a_bad_length_is_refused(bad):
     with pytest.raises((TypeError, ValueError), match="accumulate"):
         make_trainer(linear, optim.sgd(1.0), accumulate=bad)
+
+
+@pytest.mark.parametrize(
+    ("reduce", "moves"), [("mean", [2, 5, 7]), ("sum", [6, 15, 7]), ("sum_over_k", [2, 5, 7 / 3])]
+)
+def test_each_epoch_closes_its_last_window(reduce, moves):
+    trainer = make_trainer(
+        lambda params, x: params * x,
+        optim.sgd(1.0),
+        accumulate=3,
+        reduce=reduce,
+        batches_per_epoch=7,
+    )
+    state, step, seen = trainer.init(jnp.zeros(())), jax.jit(trainer.step), []
+    for x in [*range(1, 8)] * 2:
+        before = state.params
+        state, metrics = step(state, float(x))
+        if metrics["updated"]:
+            seen.append(float(before - state.params))
+    assert seen == pytest.approx(moves * 2)
+    assert (trainer.settings.accumulate, trainer.settings.reduce) == (3, reduce)
+    with pytest.raises(AttributeError):
+        trainer.settings.accumulate = 4

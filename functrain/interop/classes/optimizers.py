@@ -7,8 +7,7 @@ from typing import Any, Literal, NamedTuple
 from functrain import optim
 from functrain._core.stored_types import is_ours
 from functrain._core.tensors import plain
-from functrain.optim.stages.driver import Driver
-from functrain.optim.stages.optimizer import as_stage
+from functrain.optim.stages.optimizer import rule_of
 from functrain.optim.stages.rule import Rule
 
 FLAG_DEFAULTS = {"foreach": None, "differentiable": False, "capturable": False, "fused": None}
@@ -42,9 +41,7 @@ class TorchOptimizer(NamedTuple):
     @property
     def rule(self) -> Rule:
         """With the default options, which have the keys of torch's `param_group`."""
-        driver = as_stage(self.factory())
-        assert isinstance(driver, Driver)
-        return driver.rule
+        return rule_of(self.factory())
 
 
 _ROWS = (

@@ -27,7 +27,6 @@ from functrain.interop.runs.saved_run import Progress, SavedRun
 from functrain.interop.runs.sources import RunPath, read_run
 from functrain.interop.runs.timing import Timing
 from functrain.interop.runs.weights import Mapped, Model
-from functrain.optim.stages import positions
 from functrain.optim.stages.stage import Part
 from functrain.optim.stages.states import PlateauState
 from functrain.precision import DynamicScale, LogScale
@@ -81,7 +80,7 @@ def export_run(
     length = steps_per_epoch or origin.steps_per_epoch or epoch_length(trainer.optimizer)
     timing = Timing(run, length, RunReport(""))
     tick_lengths = [_tick_length(timing, number) for number in range(len(run.optimizers))]
-    passes = (trainer._accumulate or 1) * trainer._objective.microbatches
+    passes = (trainer.settings.accumulate or 1) * trainer.settings.microbatches
     progress = Progress(timing.step, int(state.step), timing.known_steps_per_epoch(), passes)
     mapped.check_covers([name for part in found for name in part.params])
     _check_progress(progress, found)
@@ -108,7 +107,7 @@ def _tick_length(timing: Timing, number: int) -> Fraction | None:
 
 
 def _check_progress(progress: Progress, found: list[Part]) -> None:
-    made = max(positions.position_of(part, {}) for part in found)
+    made = max(part.position() for part in found)
     if progress.now < min(made, progress.before) - 1:
         raise ValueError(
             f"state.step is {progress.now}, but the optimizer is at update {made}. Set state.step "
@@ -174,9 +173,7 @@ def _put_schedulers(
             plateau = _plateau_of(state.opt_state, parts[0])
             moved = exported_plateau(plateau, scheduler, exported["param_groups"])
         else:
-            moved = moved_scheduler(
-                scheduler, positions.position_of(parts[0], {}) // length, exported
-            )
+            moved = moved_scheduler(scheduler, parts[0].position() // length, exported)
         next(one for one in run.schedulers if one.value is scheduler).replace_with(moved)
 
 
@@ -209,7 +206,7 @@ def _put_averages(
     mapped: Mapped,
     progress: Progress,
 ) -> None:
-    decay = trainer._updater.ema_decay
+    decay = trainer.settings.ema_decay
     if isinstance(decay, tuple):
         buffers = state.ema_buffers or [None] * len(decay)
         ours = list(zip(decay, map(Model, state.ema, buffers), strict=True))

@@ -138,7 +138,7 @@ def import_run(
     # No array is made twice: the weights become the masters, and the slots wait for their values.
     model, new = mapped.imported(matching, frozen)
     with fills_postponed():
-        state = trainer._init(model.params, key, model.buffers, adopt=new)
+        state = trainer.init(model.params, key=key, buffers=model.buffers, donate=LeafNames(new))
     listed = None if state.ema is None else listed_parameters(run, order, mapped)
     averages = [] if state.ema is None else [SavedAverage(run, one, listed) for one in run.averages]
     state = _with_averages(

@@ -62,7 +62,7 @@ class LBFGSDriver(Driver):
         )
 
     def step(self, grads: Arrays, state: Any, params: Leaves, call: Call) -> tuple[Arrays, Any]:
-        trees = self.slot_trees(state, params)
+        trees = self.slots(state, params, {})
         evaluate = _evaluator(params, grads, call)
         counted = state._replace(
             count=increment(state.count, negate(call.pauses_schedules)),

@@ -9,7 +9,6 @@ import numpy as np
 from functrain._core.leaves import Leaves, flatten
 from functrain._core.tables import aligned
 from functrain._core.types import PyTree
-from functrain.optim.stages.driver import Driver
 from functrain.optim.stages.stage import Stage, parts
 
 _HEADER = ("group", "rule", "leaves", "elements", "window", "weight_decay", "lr")
@@ -28,8 +27,8 @@ def table(stage: Stage, params: PyTree) -> str:
 
     state = jax.eval_shape(lambda values: stage.init(trained.holding(values)), dict(trained))
     for part in parts(stage, state, trained):
-        if isinstance(part.stage, Driver):
-            rule = part.stage.rule
+        if part.rule is not None:
+            rule = part.rule
             lr = rule.options.get("lr", "-")
             decay = rule.options.get("weight_decay", 0.0)
             undecayed = part.stage.undecayed(part.params)

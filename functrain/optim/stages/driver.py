@@ -24,30 +24,35 @@ from functrain._core.leaves import Leaves, quoted, refuse, unbox
 from functrain._core.per_leaf import PerLeaf
 from functrain._core.placement import counter, filled_like
 from functrain._core.sharding import in_place_of, kept_whole, varying_axes
+from functrain._core.tensors import plain
 from functrain._core.tracing import once_per_shape
-from functrain._core.types import Arrays, DType, Flag, Scalar, Schedule, Selector, Shape
+from functrain._core.types import Arrays, DType, Flag, PyTree, Scalar, Schedule, Selector, Shape
 from functrain._mapping.packing import Packing
 from functrain.optim.stages.applying import Held, apply_rule
 from functrain.optim.stages.hidden_tensors import warn_of_hidden_tensors
+from functrain.optim.stages.optax_state import OptaxFields
 from functrain.optim.stages.rows import touched_rows
 from functrain.optim.stages.rule import Options, Rule
 from functrain.optim.stages.stage import (
     Call,
-    Stage,
+    Innermost,
     check_state_type,
     vector_order,
     with_grad_norms,
 )
+from functrain.optim.stages.states import in_place_of_counter
 from functrain.optim.stages.tensor_view import View, slot_shapes, views_of
 
 
-class Driver(Stage):
+class Driver(Innermost):
     """Applies a rule to each leaf, in one pass.
 
     In the state, `count` feeds schedules. `step` feeds bias correction: it holds every leaf's
     number of updates, in `vector_order`. One vector in place of a scalar a leaf saves a buffer and
     several kernels for each.
     """
+
+    rule: Rule
 
     def __init__(self, rule: Rule, no_decay: Selector) -> None:
         self.rule, self.no_decay, self.takes_rows = rule, no_decay, rule.sparse_rows
@@ -142,9 +147,33 @@ class Driver(Stage):
     def undecayed(self, params: Leaves) -> Leaves:
         return params.select(self.no_decay, "no_decay")
 
-    def slot_trees(self, state: Any, params: Leaves) -> dict[str, Leaves]:
-        """Each slot's arrays by leaf name, checked against what `init` would make."""
+    def options_by_leaf(self, state: Any, params: Leaves) -> dict[str, dict[str, Any]]:
+        options = {key: plain(value) for key, value in self.options_at(unbox(state.count)).items()}
+        undecayed = {**options, "weight_decay": 0.0}
+        return dict.fromkeys(params, options) | dict.fromkeys(self.undecayed(params), undecayed)
+
+    def slots(self, state: Any, params: Leaves, fields: OptaxFields) -> dict[str, Leaves]:
+        """Checked against what `init` would make."""
         return self._slot_trees(state, params, views_of(self.rule, params))
+
+    def update_counts(self, state: Any, params: Leaves, fields: OptaxFields) -> jax.Array:
+        counts: jax.Array = unbox(state.step)
+        return counts
+
+    def with_slots(
+        self,
+        state: Any,
+        trees: Mapping[str, PyTree],
+        counts: Mapping[str, Any],
+        fields: OptaxFields,
+    ) -> Any:
+        return state._replace(step=in_place_of_counter(state.step, list(counts.values())), **trees)
+
+    def position(self, state: Any, fields: OptaxFields) -> int:
+        return int(unbox(state.count))
+
+    def with_position(self, state: Any, position: int, fields: OptaxFields) -> Any:
+        return state._replace(count=in_place_of_counter(state.count, position))
 
     def _slot_shapes(
         self, params: Leaves, views: Mapping[str, View]

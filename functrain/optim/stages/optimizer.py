@@ -15,7 +15,8 @@ from functrain._core.types import Arrays, Flag, PyTree
 from functrain.optim.stages.description import table
 from functrain.optim.stages.plain_optax import OUTER_ACTIVE, PlainOptax
 from functrain.optim.stages.rows import row_masks
-from functrain.optim.stages.stage import Call, Stage
+from functrain.optim.stages.rule import Rule
+from functrain.optim.stages.stage import Call, Innermost, Stage
 
 
 class Optimizer(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
@@ -148,6 +149,14 @@ def as_stage(optimizer: object, argument: str = "opt") -> Stage:
     return PlainOptax(optimizer)
 
 
+def rule_of(optimizer: Optimizer) -> Rule:
+    """For an optimizer without wrappers."""
+    stage = as_stage(optimizer)
+    assert isinstance(stage, Innermost)
+    assert stage.rule is not None
+    return stage.rule
+
+
 def trained_leaves(stage: Stage, params: PyTree) -> Leaves:
     return stage.trained(flatten(params).floating())
 
@@ -168,7 +177,7 @@ def open_call(
     extra: Mapping[str, Any],
 ) -> tuple[Arrays, Call]:
     """The gradients that may count, and for each whether it does."""
-    requested = _active_by_name(active, params)
+    requested = active_by_name(active, params)
     unfrozen = stage.unfrozen(state, params)
     extra = dict(extra)
     outer = extra.pop(OUTER_ACTIVE, {})
@@ -197,7 +206,7 @@ def _step(
     return leaves, moved, state
 
 
-def _active_by_name(active: PyTree, params: Leaves) -> dict[str, Flag]:
+def active_by_name(active: PyTree, params: Leaves) -> dict[str, Flag]:
     """For each leaf, its own flag in `active`, or that of the nearest branch above it."""
     given = {name: _as_flag(name, flag) for name, flag in flatten(active).items()}
     known = {""}

@@ -1,5 +1,8 @@
 """A plain optax transformation as a stage."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -14,11 +17,15 @@ from functrain._core.arithmetic import (
     widen,
     working_dtype,
 )
-from functrain._core.leaves import Leaves, flatten
+from functrain._core.leaves import Leaves, flatten, quoted, unbox
 from functrain._core.placement import copy
 from functrain._core.stored_types import stored_name
-from functrain._core.types import Arrays
-from functrain.optim.stages.stage import Call, Stage
+from functrain._core.tracing import is_traced
+from functrain._core.types import Arrays, PyTree
+from functrain.optim.stages import optax_state
+from functrain.optim.stages.optax_state import OptaxFields
+from functrain.optim.stages.stage import Call, Innermost
+from functrain.optim.stages.states import in_place_of_counter
 
 OUTER_ACTIVE = "functrain_active"
 """The keyword that tells one of our optimizers, inside an optax chain, which zeros are no gradient.
@@ -27,7 +34,7 @@ It is by leaf name, since `optax.masked` shows the optimizer only a part of the 
 """
 
 
-class PlainOptax(Stage):
+class PlainOptax(Innermost):
     """It sees trees in at least float32, with `None` for the leaves that are not its own.
 
     A leaf without a gradient gets zeros, and its update is discarded. On a call that moves no leaf,
@@ -68,6 +75,44 @@ class PlainOptax(Stage):
 
     def rates(self, state: optax.OptState) -> dict[str, jax.Array]:
         return {}
+
+    def slots(self, state: PyTree, params: Leaves, fields: OptaxFields) -> dict[str, Leaves]:
+        return optax_state.slot_trees(state, fields)
+
+    def update_counts(self, state: PyTree, params: Leaves, fields: OptaxFields) -> jax.Array | None:
+        shared = optax_state.step_count(state, fields)
+        return None if shared is None else jnp.broadcast_to(unbox(shared), len(params))
+
+    def with_slots(
+        self,
+        state: PyTree,
+        trees: Mapping[str, PyTree],
+        counts: Mapping[str, Any],
+        fields: OptaxFields,
+    ) -> PyTree:
+        state = optax_state.with_slots(state, fields, trees)
+        if not counts:
+            return state
+        first, step = next(iter(counts.items()))
+        for name, other in counts.items():
+            if not is_traced((step, other)) and other != step:
+                raise ValueError(
+                    f"optax keeps one count for all leaves, but {quoted(first)} is at step {step} "
+                    f"and {quoted(name)} at {other}. Use a rule of functrain.optim."
+                )
+        count = in_place_of_counter(optax_state.step_count(state, fields), step)
+        return optax_state.with_step_count(state, fields, count)
+
+    def position(self, state: PyTree, fields: OptaxFields) -> int:
+        count = optax_state.schedule_count(state, fields)
+        if count is None:
+            count = optax_state.step_count(state, fields)
+        return 0 if count is None else int(unbox(count))
+
+    def with_position(self, state: PyTree, position: int, fields: OptaxFields) -> PyTree:
+        return optax_state.with_schedule_count(
+            state, fields, lambda count: in_place_of_counter(count, position)
+        )
 
     def __repr__(self) -> str:
         return "<optax transformation>"

@@ -15,6 +15,8 @@ from functrain._core.arithmetic import both, either
 from functrain._core.leaves import Leaves
 from functrain._core.norms import global_norm
 from functrain._core.types import Arrays, Flag, PyTree, Schedule
+from functrain.optim.stages.optax_state import OptaxFields
+from functrain.optim.stages.rule import Rule
 
 KNOWN_NORM = "functrain_grad_norm"
 """The keyword by which a replay that has only some of the gradients tells the norm of all."""
@@ -171,14 +173,76 @@ class Wrapper(Stage):
         return state.inner
 
 
+class Innermost(Stage):
+    """A stage that moves the leaves itself: a rule's driver, or a plain optax transformation.
+
+    Whoever reads or writes an optimizer's state does so through these methods. `fields` says which
+    fields of an optax state are which of torch's slots, and a driver ignores it.
+    """
+
+    rule: Rule | None = None
+    """`None` for plain optax, which tells neither its options nor its rate."""
+
+    @abc.abstractmethod
+    def slots(self, state: PyTree, params: Leaves, fields: OptaxFields) -> dict[str, Leaves]:
+        """Each slot's arrays by leaf name."""
+
+    @abc.abstractmethod
+    def update_counts(self, state: PyTree, params: Leaves, fields: OptaxFields) -> jax.Array | None:
+        """Each leaf's number of updates, in `vector_order`. `None` if none are counted."""
+
+    @abc.abstractmethod
+    def with_slots(
+        self,
+        state: PyTree,
+        trees: Mapping[str, PyTree],
+        counts: Mapping[str, Any],
+        fields: OptaxFields,
+    ) -> PyTree:
+        """`state` with these slots, and these numbers of updates by leaf name."""
+
+    @abc.abstractmethod
+    def position(self, state: PyTree, fields: OptaxFields) -> int:
+        """The number of the next update, which is what schedules are given."""
+
+    @abc.abstractmethod
+    def with_position(self, state: PyTree, position: int, fields: OptaxFields) -> PyTree: ...
+
+    def options_by_leaf(self, state: PyTree, params: Leaves) -> dict[str, dict[str, Any]]:
+        """For each leaf, the entries of its `param_group` at the next update, if they are known."""
+        return {}
+
+    def undecayed(self, params: Leaves) -> Leaves:
+        return params.only(())
+
+
 class Part(NamedTuple):
-    """An innermost stage, with what the wrappers around it add up to."""
+    """The one view of an optimizer: an innermost stage, with what its wrappers add up to."""
 
     group: str
     window: int
-    stage: Stage
+    stage: Innermost
     state: PyTree
     params: Leaves
+
+    @property
+    def rule(self) -> Rule | None:
+        return self.stage.rule
+
+    @property
+    def rate(self) -> Any:
+        """The rule's `lr`, a number or a schedule. `None` if it has none that can be read."""
+        return None if self.rule is None else self.rule.options.get("lr")
+
+    @property
+    def shares_step(self) -> bool:
+        return self.rule is not None and self.rule.shared_step
+
+    def position(self, fields: OptaxFields | None = None) -> int:
+        return self.stage.position(self.state, fields or {})
+
+    def options_by_leaf(self) -> dict[str, dict[str, Any]]:
+        return self.stage.options_by_leaf(self.state, self.params)
 
 
 def with_grad_norms(stage: Stage, grads: Arrays, params: Leaves, call: Call) -> Call:
@@ -195,10 +259,9 @@ def with_grad_norms(stage: Stage, grads: Arrays, params: Leaves, call: Call) -> 
 
 def parts(stage: Stage, state: PyTree, params: Leaves) -> Iterator[Part]:
     """The innermost stages under `stage`, in the order of its groups."""
-    children = stage.children(state, params)
-    if not children:
+    if isinstance(stage, Innermost):
         yield Part("", 1, stage, state, params)
-    for child in children:
+    for child in stage.children(state, params):
         for part in parts(child.stage, child.state, child.params):
             group = join_groups(child.group, part.group)
             yield part._replace(group=group, window=stage.window * part.window)

@@ -3,8 +3,14 @@
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
+from functrain._core import checks
+from functrain._core.arithmetic import COUNT_LIMIT
+from functrain._core.placement import copied_like
 from functrain._core.stored_types import stored_as
+from functrain._core.tracing import is_traced
 from functrain._core.types import PyTree
 from functrain.schedules import Plateau
 
@@ -79,3 +85,14 @@ class SkipState(NamedTuple):
     skipped: jax.Array
     skipped_steps: jax.Array
     inner: Any
+
+
+def in_place_of_counter(counter: Any, values: Any) -> Any:
+    """`values`, placed like `counter`, which flax may have boxed."""
+    new: Any
+    if is_traced(values):
+        new = jnp.asarray(values)
+    else:
+        new = np.array(values)
+        checks.number("a count of steps", new.max(initial=0), at_most=COUNT_LIMIT)
+    return jax.tree.map(lambda old: copied_like(new, old), counter)

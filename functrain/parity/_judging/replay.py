@@ -17,7 +17,6 @@ from functrain._io.files import StrPath
 from functrain._mapping.entries import NameMapping
 from functrain.gradients import all_finite
 from functrain.optim.stages import positions
-from functrain.optim.stages.driver import Driver
 from functrain.optim.stages.optimizer import as_optimizer, as_stage, trained_leaves
 from functrain.optim.stages.stage import (
     KNOWN_NORM,
@@ -119,7 +118,7 @@ class _Port:
         stage = as_stage(optimizer)
         self._members, self._has_high_norm = _outline(stage, self._template.holding(real))
         """Each part of the optimizer with all its leaves, even those that it is not given."""
-        self.has_optax = any(not isinstance(part.stage, Driver) for part in self._members)
+        self.has_optax = any(part.rule is None for part in self._members)
         self._on_whole_leaves: set[str] = set()
         self._on_optax: set[str] = set()
         left_out: set[str] = set()
@@ -127,7 +126,7 @@ class _Port:
             if looks_at_whole_leaves(part):
                 self._on_whole_leaves.update(names.tensors_of(part.params))
                 left_out.update(part.params.only(names.kept))
-            elif not isinstance(part.stage, Driver):
+            elif part.rule is None:
                 self._on_optax.update(names.tensors_of(part.params))
         self._optimizer = optimizer
         if names.kept:
@@ -156,7 +155,7 @@ class _Port:
         if step.number != self._following or _has_coarse_moments(step):
             self._state = self._seeded(recorded, step, params, trained)
         self._following = step.number + 1
-        if step.skipped and any(map(_shares_step, self._members)):
+        if step.skipped and any(part.shares_step for part in self._members):
             self._following = None  # Lamb would count a step that it was only told to sit out
         extra = {}
         clipping = clipping_leaves(recorded)
@@ -174,7 +173,7 @@ class _Port:
         def update_number(_: Part) -> int:
             part = next(members)
             tensors = self._names.tensors_of(part.params)
-            length = getattr(_rate_of(part), "steps_per_epoch", None)
+            length = getattr(part.rate, "steps_per_epoch", None)
             return self._clock.update_number(recorded, tensors, length)
 
         state = seeded(self._optimizer, params, step)
@@ -224,14 +223,6 @@ def _stages(stage: Stage, state: Any, params: Leaves) -> Iterator[Stage]:
     yield stage
     for child in stage.children(state, params):
         yield from _stages(child.stage, child.state, child.params)
-
-
-def _shares_step(part: Part) -> bool:
-    return isinstance(part.stage, Driver) and part.stage.rule.shared_step
-
-
-def _rate_of(part: Part) -> object:
-    return part.stage.rule.options.get("lr") if isinstance(part.stage, Driver) else None
 
 
 def _has_coarse_moments(step: Step) -> bool:

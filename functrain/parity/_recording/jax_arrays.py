@@ -15,7 +15,6 @@ from functrain._core.types import Arrays, PyTree, Selector, Shape
 from functrain._mapping.entries import NameMapping
 from functrain._mapping.equinox_statistics import find_statistics, is_model_with_state
 from functrain._mapping.translation import Translation
-from functrain.optim.stages.driver import Driver
 from functrain.optim.stages.stage import Part
 from functrain.parity._optimizer_state import looks_at_whole_leaves
 from functrain.parity._sampling import (
@@ -51,8 +50,8 @@ def choose_elements(
     else:
         by_rule: dict[str, dict[str, Shape]] = {}
         for part in optimizer_parts:
-            if isinstance(part.stage, Driver) and looks_at_whole_leaves(part):
-                shapes = by_rule.setdefault(part.stage.rule.name, {})
+            if part.rule is not None and looks_at_whole_leaves(part):
+                shapes = by_rule.setdefault(part.rule.name, {})
                 shapes |= tensor_shapes(chosen.only(part.params))
         for shapes in by_rule.values():
             kept_whole += a_few_to_keep_whole(shapes, count)

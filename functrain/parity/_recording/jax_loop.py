@@ -18,7 +18,6 @@ from functrain._core.types import Arrays, PyTree, Selector
 from functrain._io.files import StrPath
 from functrain._mapping.entries import NameMapping
 from functrain.optim.stages.optimizer import as_stage, trained_leaves
-from functrain.optim.stages.positions import position_of
 from functrain.optim.stages.stage import Part, parts
 from functrain.parity._optimizer_state import adam_fields, options_of, slots_of
 from functrain.parity._recording.jax_arrays import (
@@ -99,21 +98,21 @@ class JaxRecorder:
             traced = _step_with_gradients.trace(trainer, state, batch)
             self._is_random[trainer] = _draws_random_numbers(traced.jaxpr.jaxpr)
         ema = None if state.ema is None else (state.ema, after.ema)
-        if isinstance(trainer._updater.ema_decay, tuple):
+        if isinstance(trainer.settings.ema_decay, tuple):
             ema = state.ema[0], after.ema[0]
-        # The calls' weights are not kept, so the loss of their whole window is not known.
-        is_weighted = state.window is not None and trainer._objective.weigh is not None
+        # A trace has a window's loss as the plain mean of its calls' losses.
+        is_mean = trainer.settings.reduce == "mean" and trainer.settings.microbatch_weight is None
         call = _Call(
             (state.params, after.params),
             grads,
-            loss=None if is_weighted else metrics["loss"],
+            loss=metrics["loss"] if state.window is None or is_mean else None,
             optimizer=trainer.optimizer,
             opt_state=(state.opt_state, after.opt_state),
             ema=ema,
             buffers=None if state.buffers is None else (state.buffers, after.buffers),
             loss_scale=None if state.loss_scale is None else metrics["loss_scale"],
             skipped=metrics["skipped"],
-            dtype=trainer._objective.dtype,
+            dtype=trainer.settings.dtype,
             pending_calls=int(state.pending_calls),
             updates=not after.pending_calls,
             is_random=self._is_random[trainer],
@@ -288,7 +287,7 @@ class JaxRecorder:
         step.options = {name: options[name] for name in step.weights if name in options}
         for part in own_parts:
             names = part.params.only(step.weights)
-            step.position |= dict.fromkeys(names, position_of(part, fields))
+            step.position |= dict.fromkeys(names, part.position(fields))
 
 
 def _outline(call: _Call) -> tuple[list[Part], list[Window]]:
@@ -331,7 +330,7 @@ def _draws_random_numbers(jaxpr: Jaxpr) -> bool:
 def _unjitted_step(
     trainer: Trainer, state: TrainerState, batch: PyTree
 ) -> tuple[TrainerState, dict[str, Any], PyTree]:
-    after, metrics, scaled = trainer._step_and_gradients(state, batch)
+    after, metrics, scaled = trainer.step_with_gradients(state, batch)
     if state.loss_scale is None:
         grads = jax.tree.map(widen, scaled)
     else:
