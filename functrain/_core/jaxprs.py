@@ -81,15 +81,6 @@ def all_equations(jaxpr: ClosedJaxpr | Jaxpr) -> Iterator[JaxprEqn]:
             yield from all_equations(inner)
 
 
-def scan_counts(equation: JaxprEqn) -> tuple[int, int]:
-    """How many of a `scan`'s inputs are constants, and how many after those are the carry."""
-    params = equation.params
-    if "num_carry" in params:
-        return params["num_consts"], params["num_carry"]
-    constants, carry, _ = params["ft_in"].unpack()  # jax 0.12 keeps the three groups as a tree
-    return len(constants), len(carry)
-
-
 def as_closed(jaxpr: ClosedJaxpr | Jaxpr) -> ClosedJaxpr:
     """Some primitives, such as `remat` and `shard_map`, hold a jaxpr with no list of constants."""
     if isinstance(jaxpr, ClosedJaxpr):

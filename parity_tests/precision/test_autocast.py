@@ -86,7 +86,7 @@ FLOAT32_PRODUCTS = {
     "outer product": lambda x: jnp.einsum("i,j->ij", x[0], x[1]),
     "rotary angles": lambda x: x[:, :1] @ x[:1],
     "lookup": lambda x: jax.nn.one_hot(x.argmax(1), 8) @ W,
-    "masked sum": lambda x: (x > 0) @ W,
+    "masked sum": lambda x: (x > 0).astype(x.dtype) @ W,
     "Fourier transform": lambda x: x @ jnp.cos(jnp.outer(jnp.arange(8), jnp.arange(8))),
     "patches": lambda x: lax.conv_general_dilated_patches(x[None], (2,), (1,), "VALID"),
     "pseudo-inverse": jnp.linalg.pinv,

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AxisType
 
 from functrain import make_trainer, optim
@@ -130,6 +131,15 @@ def test_remat_still_saves_nothing_but_its_inputs():
     block = autocast(jax.checkpoint(lambda w: layer(layer(X, w), w).sum()), jnp.bfloat16)
     saved = jax.tree.leaves(jax.eval_shape(lambda w: jax.vjp(block, w)[1], W))
     assert {leaf.dtype.name for leaf in saved} == {"float32"}
+
+
+@pytest.mark.parametrize(
+    "policy", [SAVE_PRODUCTS, jax.checkpoint_policies.save_only_these_names("product")]
+)
+def test_a_product_that_a_policy_keeps_is_half(policy):
+    block = jax.checkpoint(lambda w: jnp.tanh(checkpoint_name(X @ w, "product")), policy=policy)
+    saved = jax.tree.leaves(jax.eval_shape(lambda w: jax.vjp(autocast(block, "float16"), w)[1], W))
+    assert "float16" in {leaf.dtype.name for leaf in saved if leaf.shape == X.shape}
 
 
 def test_a_jitted_block_is_rewritten_once():

@@ -47,6 +47,10 @@ class HalfProducts:
         """The outputs of any equation that holds no product inside it."""
         if self._results.intersection(equation.outvars):
             return self._product(equation, inputs)
+        if equation.primitive.name == "name" and self._is_product(equation.invars[0]):
+            # A checkpoint's policy may keep it by that name.
+            [half] = bind(equation, [jax.lax.convert_element_type(inputs[0], self._dtype)])
+            return [jax.lax.convert_element_type(half, jnp.float32)]
         if self._dtype == np.float16 and not self._plain_casts and equation.primitive.name == "add":
             left, right = equation.invars
             if self._is_bias(right, left):
@@ -55,9 +59,12 @@ class HalfProducts:
                 return bind(equation, [_overflowing(inputs[0]), inputs[1]])
         return bind(equation, inputs)
 
+    def _is_product(self, atom: Var | Literal) -> bool:
+        return isinstance(atom, Var) and atom in self._results
+
     def _is_bias(self, addend: Var | Literal, other: Var | Literal) -> bool:
-        is_product = isinstance(other, Var) and other in self._results
-        return is_product and isinstance(addend, Var) and type_of(addend).size < type_of(other).size
+        is_broadcast = type_of(addend).size < type_of(other).size
+        return self._is_product(other) and isinstance(addend, Var) and is_broadcast
 
     def _product(self, equation: JaxprEqn, inputs: list[Any]) -> list[jax.Array]:
         operands = list(inputs)
