@@ -1,5 +1,6 @@
 """Schedules made of other schedules."""
 
+import math
 from collections.abc import Sequence
 
 import jax
@@ -19,7 +20,8 @@ def sequential_lr(schedules: Sequence[Schedule], milestones: Sequence[int]) -> S
     """`SequentialLR`: at each milestone the next schedule starts, from its own step 0 and rate.
 
     Args:
-        schedules: The pieces, in the order in which they run.
+        schedules: The pieces, in the order in which they run. As in torch, `multiplicative_lr` and
+            `swa_lr` go on from the piece before, so their `lr` must be its last rate.
         milestones: The step at which each piece after the first starts, in rising order.
 
     >>> from functrain.schedules import constant_lr, exponential_lr
@@ -37,9 +39,12 @@ def sequential_lr(schedules: Sequence[Schedule], milestones: Sequence[int]) -> S
             f"got {milestones}"
         )
 
-    rates, momenta = [], []
+    rates: list[tuple[Schedule, range]] = []
+    momenta = []
     for piece, start, end in zip(pieces, starts, [*starts[1:], LAST_STEP + 1], strict=True):
         steps = range(start, min(end, LAST_STEP + 1))
+        if start and steps:
+            _check_goes_on(piece, _joined(rates), start)
         rates.append((_as_started_late(piece) if start else piece, steps))
         momentum = getattr(piece, "momentum", None)
         if momentum is not None:
@@ -63,12 +68,30 @@ def _joined(pieces: list[tuple[Schedule, range]]) -> Schedule:
     return value_at
 
 
+def _check_goes_on(piece: Schedule, before: Schedule, milestone: int) -> None:
+    if not isinstance(piece, Described) or piece._name not in ("multiplicative_lr", "swa_lr"):
+        return
+    with jax.ensure_compile_time_eval():
+        given, reached = piece._arguments["lr"], before(jnp.asarray(milestone - 1))
+    if isinstance(given, jax.core.Tracer) or isinstance(reached, jax.core.Tracer):
+        return
+    if not math.isclose(given, reached, rel_tol=1e-5):
+        raise ValueError(
+            f"in torch, {piece._name} goes on from the rate before the milestone {milestone}. So "
+            f"give it lr={float(reached):.7g}, not {given}. To jump to that rate all the same, "
+            "pass the piece as `lambda step: piece(step)`."
+        )
+
+
 def _as_started_late(piece: Schedule) -> Schedule:
-    """torch's `ConstantLR` of 0 steps never ends, but after a milestone it never begins."""
-    if not isinstance(piece, Described) or piece._name != "constant_lr":
+    """What torch makes of a scheduler that starts at a milestone."""
+    if not isinstance(piece, Described):
         return piece
-    if piece._arguments.get("total_iters") == 0:
-        return constant_lr(piece._arguments["lr"], factor=1.0)
+    if piece._name == "constant_lr" and piece._arguments.get("total_iters") == 0:
+        return constant_lr(piece._arguments["lr"], factor=1.0)  # by itself, it would never end
+    if piece._name == "multiplicative_lr":  # which multiplies at its step 0 too
+        first_factor = float(piece._arguments["lr_lambda"](0))
+        return lambda step: first_factor * piece(step)
     return piece
 
 

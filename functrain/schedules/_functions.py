@@ -6,8 +6,10 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn
 
 from functrain._core import checks
+from functrain._core.jaxprs import all_equations, bind, inner_jaxprs, type_of, walk
 from functrain._core.types import Scalar, Schedule
 from functrain.schedules._described import schedule_factory
 from functrain.schedules._factors import scaled
@@ -21,7 +23,7 @@ def lambda_lr(lr: Scalar, lr_lambda: Schedule, *, total_steps: int | None = None
     Args:
         lr: The rate that the function's value multiplies.
         lr_lambda: A function of the step. Without `total_steps`, JAX must be able to trace it, and
-            it gets an int32.
+            it gets an int32, or a float at the steps where a product of integers would overflow.
         total_steps: With it, `lr_lambda` may be any Python function. It is called for steps 0 to
             `total_steps` now, and the last value holds after that.
 
@@ -57,13 +59,42 @@ def as_schedule(name: str, function: Schedule, total_steps: int | None, first: i
         return _looked_up(np.array([0.0] * first + values))
     checks.function(name, function)
     try:
-        jax.eval_shape(function, jax.ShapeDtypeStruct((), jnp.int32))
+        jaxpr = jax.make_jaxpr(function)(jax.ShapeDtypeStruct((), jnp.int32))
+        if any(map(_multiplies_integers, all_equations(jaxpr))):
+            jax.eval_shape(function, jax.ShapeDtypeStruct((), jnp.float32))
+            function = _without_overflow(function)
     except TypeError as error:  # all of JAX's complaints about tracers are TypeErrors
         raise TypeError(
-            f"JAX cannot trace {name}, as with an if statement or the math module. "
-            "Give total_steps, and its values are tabulated instead."
+            f"JAX cannot trace {name}, as with an if statement, the math module, or an index that "
+            "may overflow. Give total_steps, and its values are tabulated instead."
         ) from error
     return lambda step: as_float(jnp.vectorize(function)(step))
+
+
+def _without_overflow(function: Schedule) -> Schedule:
+    """Python's integers have no end, but in int32 `step ** 2` wraps around at step 46,341."""
+
+    def value_at(step: jax.Array) -> jax.Array:
+        overflows = [jnp.array(False)]
+
+        def watch(equation: JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array]:
+            if _multiplies_integers(equation):
+                [product] = bind(equation, [as_float(value) for value in inputs])
+                overflows.append(jnp.any(jnp.abs(product) >= 2.0**30))
+            for inner in inner_jaxprs(equation):  # whose products cannot be watched
+                overflows.append(jnp.array(any(map(_multiplies_integers, all_equations(inner)))))
+            return bind(equation, inputs)
+
+        [value] = walk(jax.make_jaxpr(function)(step), [step], watch)
+        return jnp.where(jnp.any(jnp.stack(overflows)), function(as_float(step)), value)
+
+    return value_at
+
+
+def _multiplies_integers(equation: JaxprEqn) -> bool:
+    if equation.primitive.name not in ("mul", "integer_pow", "square"):
+        return False
+    return bool(jnp.issubdtype(type_of(equation.outvars[0]).dtype, jnp.integer))
 
 
 def _values(name: str, function: Schedule, first: int, last: int) -> list[float]:

@@ -145,6 +145,50 @@ def test_steps_that_float32_cannot_hold(device, case):
     assert_same_rates(device, our_rates(device, ours(*case), steps), np.array(expected), peak)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda step: 1 / (1 + step**2 / 1e9),
+        lambda step: 1 / (1 + step * 2**19 / 1e10),
+        lambda step: 1 / 2 ** (step // 1500),
+        lambda step: 1 + step * 3 % 7,
+    ],
+)
+def test_a_traced_function_s_integers_do_not_overflow(function):
+    steps = np.array([0, 4095, 4096, 46_340, 46_341, 60_000])
+    scheduler = TORCH["lambda_lr"](torch.optim.SGD([torch.zeros(1)], LR), function)
+    expected = []
+    for step in steps.tolist():
+        scheduler.last_epoch = step - 1
+        scheduler.optimizer.step()
+        scheduler.step()
+        expected += scheduler.get_last_lr()
+    np.testing.assert_allclose(jax.jit(schedules.lambda_lr(LR, function))(steps), expected, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "argument", "options"),
+    [("swa_lr", 0.05, {}), ("multiplicative_lr", lambda step: 0.9, {"total_steps": 20})],
+)
+def test_a_piece_that_torch_does_not_restart_must_go_on_from_the_rate_before(
+    name, argument, options
+):
+    def sequence(lr):
+        later = getattr(schedules, name)(lr, argument, **options)
+        return schedules.sequential_lr([schedules.exponential_lr(1.0, 0.5), later], [3])
+
+    with pytest.raises(ValueError, match=r"give it lr=0\.25, not 1\.0"):
+        sequence(1.0)
+    optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)
+    pieces = [TORCH["exponential_lr"](optimizer, 0.5), TORCH[name](optimizer, argument)]
+    scheduler, expected = TORCH["sequential_lr"](optimizer, pieces, [3]), []
+    for _ in range(20):
+        expected += scheduler.get_last_lr()
+        optimizer.step()
+        scheduler.step()
+    np.testing.assert_allclose(sequence(0.25)(np.arange(20)), expected, 1e-6)
+
+
 def test_every_class_is_there_with_torch_s_defaults():
     assert len(torch.optim.lr_scheduler.__all__) - 1 == len(TORCH) - 1 == 15  # less the base class
     for name, cls in TORCH.items():
