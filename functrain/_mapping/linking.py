@@ -109,17 +109,20 @@ class Linker:
         return "weight" if field in _WEIGHTS else field
 
     def idle_entries(self) -> list[str]:
-        """Warnings about entries that did nothing, where no other check might notice."""
-        warnings = []
+        """Layouts that reach no leaf. No other check might notice: a square fits either way."""
+        problems = []
         for entry in self._mapping.entries:
-            if entry.layout is not None and entry not in self._used:  # a square fits either way
-                warnings.append(f"mapping: {' + '.join(entry.ours)!r} gives a layout to no leaf")
-        return warnings
+            if entry.layout is not None and entry not in self._used:
+                problems.append(
+                    f"{' + '.join(entry.ours)!r} gives a layout to no leaf. Correct or remove it. "
+                    "For a part of the model, pass interop.resolve_mapping(whole_model, mapping)."
+                )
+        return problems
 
     def overruled_entries(self) -> list[str]:
-        """Warnings about joins that were perhaps meant to add to another entry."""
+        """Joins that were perhaps meant to add to another entry."""
         return [
-            f"mapping: {entry} joins nothing, because {winner} is more specific. Entries do not "
+            f"{entry} joins nothing, because {winner} is more specific. Entries do not "
             "combine, so write the whole way to these leaves in one."
             for entry, winner in self._overruled.items()
             if entry not in self._used

@@ -1,7 +1,6 @@
 """Entries for a mapping under which leftover leaves and leftover tensors would fit."""
 
 import re
-import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
@@ -105,9 +104,8 @@ def _effect(translation: Translation, drafts: Sequence[_Draft]) -> dict[str, obj
         ours = target[0] if isinstance(target, tuple | list) else target
         if ours not in named:
             kept[torch] = target
-    with warnings.catch_warnings(action="ignore"):
-        try:
-            trial = Translation(translation.tree, kept | entries, translation.ties)
-        except ValueError:
-            return None
+    try:
+        trial = Translation(translation.tree, kept | entries, translation.ties)
+    except ValueError:
+        return None
     return {name: (link.tensors, link.packing) for name, link in trial.links.items()}

@@ -1,7 +1,6 @@
 """For each of our leaves, its tensors in PyTorch, and the way between the two."""
 
 import math
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -45,8 +44,8 @@ class Translation:
             self._aliases.setdefault(source, []).append(alias)
         self._tie()
         self._places = self._find_places()
-        for doubt in self.linker.overruled_entries() + self.linker.idle_entries():
-            warnings.warn(doubt, stacklevel=3)
+        unused = self.linker.overruled_entries() + self.linker.idle_entries()
+        refuse("the mapping has entries that do nothing", unused)
 
     def unwrapped(self, torch_name: str) -> str:
         """The name without what DistributedDataParallel and `torch.compile` put into it."""

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from functrain._core.arithmetic import dtype_of, lerp, widen, working_dtype
-from functrain._core.leaves import flatten
+from functrain._core.leaves import flatten, is_instance
 from functrain._core.types import Arrays, PyTree
 
 _Batch = TypeVar("_Batch")
@@ -60,6 +61,7 @@ def update_bn(
     means: Arrays = {}
     for count, batch in enumerate(batches, 1):
         if momenta is None:
+            _refuse_bias_correction(forward, buffers, batch)
             momenta = find_momenta(batch)
         after = run(batch, momenta)
         for name, momentum in momenta.items():
@@ -68,3 +70,25 @@ def update_bn(
     if momenta is None:
         raise ValueError("batches is empty")
     return leaves.merge({name: mean.astype(dtype_of(leaves[name])) for name, mean in means.items()})
+
+
+def _refuse_bias_correction(
+    forward: Callable[[PyTree, _Batch], PyTree], buffers: PyTree, batch: _Batch
+) -> None:
+    """equinox's `mode="batch"` counts its batches, and divides its statistics by what follows."""
+    counts = _equinox_counts(buffers)
+    # equinox lets a state be used only once, so `forward` gets a new one with the same leaves.
+    if counts and counts != _equinox_counts(forward(jax.tree.map(lambda x: x, buffers), batch)):
+        raise ValueError(
+            'update_bn cannot set the statistics of an equinox BatchNorm with mode="batch", which '
+            "corrects their bias. Run the model over the batches from a fresh state instead."
+        )
+
+
+def _equinox_counts(buffers: PyTree) -> list[int]:
+    def is_state(node: object) -> bool:
+        return is_instance(node, "equinox.nn", "State")
+
+    states = [node for node in jax.tree.leaves(buffers, is_leaf=is_state) if is_state(node)]
+    leaves = jax.tree.leaves(states)
+    return [int(np.max(leaf)) for leaf in leaves if jnp.issubdtype(dtype_of(leaf), jnp.integer)]

@@ -149,3 +149,16 @@ BAD = {
 def test_bad_input_is_named(average, values, decay, message):
     with pytest.raises((TypeError, ValueError), match=message):
         ema.update(average, values, decay)
+
+
+def test_update_bn_refuses_equinox_s_bias_correction():
+    eqx = pytest.importorskip("equinox")
+
+    def updated(mode):
+        norm, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(2, "batch", mode=mode)
+        apply = jax.vmap(norm, (0, None), (0, None), axis_name="batch")
+        return ema.update_bn(lambda state, x: apply(x, state)[1], state, [jnp.eye(2)])
+
+    with pytest.raises(ValueError, match='mode="batch"'):
+        updated("batch")
+    assert jax.tree.leaves(updated("ema"))[1].tolist() == [0.5, 0.5]

@@ -68,8 +68,8 @@ def test_leaves_take_their_template_s_dtype_and_sharding_and_own_their_memory():
     np.testing.assert_array_equal(params["b"], W)
 
 
-def test_a_layout_that_reaches_no_leaf_is_reported():
-    with pytest.warns(UserWarning, match="'typo' gives a layout to no leaf"):
+def test_a_layout_that_reaches_no_leaf_is_refused():
+    with pytest.raises(ValueError, match="'typo' gives a layout to no leaf"):
         interop.export_weights(TIED, {"typo": ("typo", "conv1d")})
 
 

@@ -126,8 +126,10 @@ def test_a_stacked_leaf_can_be_tied():
     assert exported["dec.1.w"].tolist() == exported["enc.1.w"].tolist() == [3, 4, 5]
 
 
-def test_a_join_that_another_entry_overrules_is_reported():
-    with pytest.warns(UserWarning, match="joins nothing, because 'h.#': 'layers' is more specific"):
+def test_a_join_that_another_entry_overrules_is_refused():
+    with pytest.raises(
+        ValueError, match=r"joins nothing, because 'h.#': 'layers' is more specific"
+    ):
         interop.export_weights({"layers.x.ab": zeros(2, 4)}, {"h.#": "layers", "*.a + *.b": "*.ab"})
 
 

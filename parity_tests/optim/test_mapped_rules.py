@@ -140,12 +140,22 @@ def test_a_rule_does_not_guess_the_sizes_of_parts():
         optim.adafactor(mapping=MAPPING).init(template())
 
 
-def test_a_stack_without_a_mapping_is_reported():
+def test_a_stack_without_a_mapping_is_refused():
     like = {"h": {"kernel": jnp.zeros((3, 2, 4)), "bias": jnp.zeros((3, 4))}}
-    with pytest.warns(UserWarning, match="'h.kernel' is a stack of layers.*mapping="):
+    with pytest.raises(ValueError, match=r"'h.kernel' is a stack of layers.*mapping="):
         optim.adafactor().init(like)
     with pytest.raises(ValueError, match="give muon the model's mapping="):
         optim.muon().init({"h": {"kernel": like["h"]["kernel"]}})
+
+
+def test_heads_without_a_mapping_are_refused_and_layouts_keep_the_leaves_whole():
+    like = {"h": {"kernel": jnp.zeros((5, 2, 4)), "bias": jnp.zeros((2, 4))}}
+    with pytest.raises(ValueError, match=r"'h.kernel' has an axis for the heads.*mapping=\{\}"):
+        optim.adafactor().init(like)
+    whole = {"h.weight": ("h.kernel", "conv"), "h.bias": ("h.bias", "same")}
+    slots = jax.tree.leaves(optim.adafactor(mapping=whole).init(like))[2:]
+    # The shapes that such a state has in a checkpoint that was saved without a mapping.
+    assert [slot.shape for slot in slots] == [(2, 1), (1, 2, 4), (1, 4), (5, 1, 4)]
 
 
 def check(opt, params, mapping):
@@ -166,7 +176,7 @@ def test_a_hand_over_needs_the_rule_to_have_the_same_mapping():
     for opt in (optim.muon(), optim.muon(mapping=with_sizes(4, 4))):
         with pytest.raises(ValueError, match="Give muon the same mapping="):
             check(opt, params, with_sizes(6, 2))
-    with pytest.warns(UserWarning, match=r"other axes than torch's \(4, 8\)"):
+    with pytest.raises(ValueError, match=r"other axes than torch's \(4, 8\)"):
         check(optim.muon(), params, {"qk": ("qk", "conv1d")})
 
 

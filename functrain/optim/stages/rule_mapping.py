@@ -1,7 +1,5 @@
 """Whether a rule sees the same tensors as the mapping by which its state is handed over."""
 
-import warnings
-
 import numpy as np
 
 from functrain._core.leaves import Leaves, quoted, refuse
@@ -25,7 +23,7 @@ def check_rule_sees_tensors(part: Part, translation: Translation) -> None:
         return
     rule = part.stage.rule
     views = views_of(rule, part.params)
-    problems, transposed = [], []
+    problems = []
     for name, view in views.items():
         link = translation.links[name]
         if view.packing is None:
@@ -35,16 +33,11 @@ def check_rule_sees_tensors(part: Part, translation: Translation) -> None:
         elif _has_slots_in_other_layout(rule, view, link, np.shape(part.params[name])):
             problems.append(f"{quoted(name)} has another layout as {link.torch_label}")
         elif rule.reads_axes and _matrix_axes(view.packing) != _matrix_axes(link.packing):
-            transposed.append(name)
+            shape = translation.torch_shape(name)
+            problems.append(f"{quoted(name)} is seen with other axes than torch's {shape}")
     remedy = f"Give {rule.name} the same mapping="
     summary = f"{rule.name} would not update the tensors that torch does. {remedy}"
     refuse(summary, problems)
-    if transposed:
-        warnings.warn(
-            f"{rule.name} sees {quoted(transposed[0])} with other axes than torch's "
-            f"{translation.torch_shape(transposed[0])}, so its steps differ. {remedy}.",
-            stacklevel=3,
-        )
 
 
 def _groups_alike(leaves: tuple[str, ...], packing: Packing, link: Link) -> bool:
