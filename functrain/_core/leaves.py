@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -85,14 +85,6 @@ class _Source:
     def index(self) -> NameIndex:
         return NameIndex(self.leaves)
 
-    @functools.cached_property
-    def blanks(self) -> list[Any]:
-        """`nodes` without the leaves: `None`s and empty boxes."""
-        blanks = self.nodes.copy()
-        for name in self.leaves:
-            blanks[self.places[name]] = None
-        return blanks
-
 
 @dataclass(frozen=True, eq=False)
 class Leaves(Mapping[str, Any]):
@@ -104,6 +96,7 @@ class Leaves(Mapping[str, Any]):
 
     source: _Source
     _values: dict[str, Any]
+    is_group: bool = field(default=False, kw_only=True)
 
     def __getitem__(self, name: str) -> Any:
         return self._values[name]
@@ -143,31 +136,31 @@ class Leaves(Mapping[str, Any]):
 
     def build(self, values: Mapping[str, Any]) -> PyTree:
         """The source tree with these values, and `None` for every other leaf."""
-        nodes = self.source.blanks.copy()
-        for name, value in values.items():
-            place = self.source.places.get(name)
-            if place is not None:
-                nodes[place] = _rebox(self.source.nodes[place], value)
+        nodes = []
+        for name, node in zip(self.source.names, self.source.nodes, strict=True):
+            nodes.append(_rebox(node, values.get(name)))
         return self.source.treedef.unflatten(nodes)
 
     def merge(self, values: Mapping[str, Any]) -> PyTree:
         """The source tree with these values, and every other leaf as it was."""
         return self.build({**self.source.leaves, **values})
 
-    def flatten_alike(self, tree: PyTree) -> "Leaves":
-        """`flatten(tree)`, which is quick for a tree that `build` made, however many `None`s."""
-        try:
-            nodes = self.source.treedef.flatten_up_to(tree)
-        except (TypeError, ValueError):
-            return flatten(tree)
-        leaves = {}
-        for place in [place for place, node in enumerate(nodes) if node is not None]:
-            node = nodes[place]
-            if not (jax.tree_util.all_leaves([node]) or is_box(node)):
-                return flatten(tree)  # it has a whole branch where we have a leaf
-            if (leaf := unbox(node)) is not None:
-                leaves[self.source.names[place]] = leaf
-        return Leaves(replace(self.source, nodes=nodes, leaves=leaves), leaves)
+    def as_group(self) -> "Leaves":
+        return replace(self, is_group=True)
+
+    def state_tree(self, values: Mapping[str, Any]) -> PyTree:
+        """`build(values)`, but a group that has only some of the leaves gets a dict by leaf name.
+
+        The leaves have the same names and boxes either way. With a `None` for each leaf of the
+        others, a state would grow with the leaves times the groups.
+        """
+        source = self.source
+        if not self.is_group or len(values) == len(source.names):
+            return self.build(values)
+        by_name = {}
+        for name, value in values.items():
+            by_name[name] = _rebox(source.nodes[source.places[name]], value)
+        return by_name
 
     def match(self, tree: PyTree, what: str, *, none_ok: bool = False) -> dict[str, Any]:
         """The leaves of `tree` that go with ours, by name, after checking names and shapes.

@@ -1,4 +1,4 @@
-"""Version 1 of the file: what the metadata holds, and the checked way to and from the bytes."""
+"""The file: what the metadata holds, and the checked way to and from the bytes."""
 
 import json
 import os
@@ -16,14 +16,17 @@ import numpy as np
 from functrain._core.leaves import quoted
 from functrain._core.threads import submit
 from functrain._core.transfer import LARGE_BYTES, lies_in, staging_buffer
+from functrain._core.types import PyTree
 from functrain._io import safetensors_file, streaming
 from functrain._io.checksums import crc32
 from functrain._io.files import atomic_write
 from functrain._io.safetensors_file import Array, ArrayEntry, Header
 from functrain.checkpoint._history import Origin, Settings
 from functrain.checkpoint._leaf import StoredLeaf, stored_as
+from functrain.checkpoint._migrations import migrated
+from functrain.checkpoint._structure import decode
 
-VERSION = 1
+VERSION = 2
 
 AHEAD_BYTES = 16 << 20
 """How much may be on its way, both from the file and to the devices, beside one array."""
@@ -171,6 +174,7 @@ class Reader:
         metadata = _checked_metadata(self._header, path)
         try:
             self.index = _decode_index(metadata["functrain.index"])
+            self._version = int(metadata["functrain.version"])
             if "functrain.origin" in metadata:
                 origin = _decode_origin(metadata["functrain.origin"])
                 self.index = self.index._replace(origin=origin)
@@ -178,6 +182,10 @@ class Reader:
             self._sums = {name: sums[name] for name in self._header.entries}
         except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is damaged: its index is not valid ({error!r})") from None
+
+    def tree_of(self, leaves: Mapping[str, Any]) -> PyTree:
+        """The saved tree with these leaves, in the structure that today's states have."""
+        return decode(migrated(self.index.structure, self._version), leaves)
 
     def was_saved_from(self, index: Index, arrays: Mapping[str, Any]) -> bool:
         """Whether the file has these leaves and these arrays' checksums. Shards cannot tell."""

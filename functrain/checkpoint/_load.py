@@ -12,7 +12,7 @@ from functrain._core.leaves import Leaves, flatten
 from functrain._core.transfer import sharding_of
 from functrain._core.types import PyTree
 from functrain._io.files import StrPath, local_path
-from functrain.checkpoint import _hosts, _leaf, _structure
+from functrain.checkpoint import _hosts, _leaf
 from functrain.checkpoint._format import Reader, Staging
 from functrain.checkpoint._match import LeftOut, compare, merge_vector, pair_vectors
 from functrain.checkpoint._tree_checks import check_depth
@@ -49,7 +49,7 @@ def load(path: StrPath, like: PyTree = None, *, mmap: bool = False) -> PyTree:
     if like is not None:
         raise ValueError("mmap=True leaves the arrays in the file, so it takes no like")
     with opened(path) as reader:
-        return _structure.decode(reader.index.structure, _mapped(path, reader))
+        return reader.tree_of(_mapped(path, reader))
 
 
 def read_tree(path: Path, like: PyTree) -> PyTree:
@@ -57,7 +57,7 @@ def read_tree(path: Path, like: PyTree) -> PyTree:
     with opened(path) as reader:
         if like is None:
             values = _read(path, reader, dict.fromkeys(reader.index.leaves))
-            return _structure.decode(reader.index.structure, values)
+            return reader.tree_of(values)
         template = flatten(like)
         left_out = compare(reader.index.leaves, template)
         if left_out:

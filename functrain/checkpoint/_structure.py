@@ -51,7 +51,7 @@ def decode(node: Any, leaves: Mapping[str, Any]) -> PyTree:
     if node["type"] in ("list", "tuple"):
         values = [decode(child, leaves) for child in node["items"]]
         return values if node["type"] == "list" else tuple(values)
-    items = {_decode_key(key): decode(child, leaves) for key, child in node["items"]}
+    items = {decode_key(key): decode(child, leaves) for key, child in node["items"]}
     if node["type"] == "namedtuple" and stored_types.is_ours(node["module"]):
         return stored_types.own_named_tuple(node["name"], tuple(items))(*items.values())
     if node["type"] == "namedtuple":
@@ -60,7 +60,7 @@ def decode(node: Any, leaves: Mapping[str, Any]) -> PyTree:
             cls = _stand_in(node["name"].rpartition(".")[2], tuple(items))
         return tuple.__new__(cls, items.values())
     if node["type"] == "record" and (cls := _find_class(node, Record)):
-        settings = {name: _decode_key(value) for name, value in node["settings"]}
+        settings = {name: decode_key(value) for name, value in node["settings"]}
         if items.keys() >= set(cls._arrays) and settings.keys() >= set(cls._settings):
             return rebuilt(cls, items, settings)
     return collections.OrderedDict(items) if node["type"] == "ordered" else items
@@ -86,11 +86,11 @@ def _encode_key(key: Any) -> Any:
     return str(key)
 
 
-def _decode_key(key: Any) -> Any:
+def decode_key(key: Any) -> Any:
     if isinstance(key, dict):
         [(kind, text)] = key.items()
         return StoredLeaf(kind, text=text).value()
-    return tuple(map(_decode_key, key)) if isinstance(key, list) else key
+    return tuple(map(decode_key, key)) if isinstance(key, list) else key
 
 
 def _class_name(cls: type) -> dict[str, str]:

@@ -27,11 +27,12 @@ from functrain.optim.stages.optimizer import (
     trained_leaves,
 )
 from functrain.optim.stages.stage import EVALUATE, Stage, refuse_with_lbfgs
+from functrain.optim.stages.window import empty_window
 from functrain.precision import LossScale, StaticScale
 from functrain.train._accumulation import Accumulator, Contribution
 from functrain.train._backward import Objective, conformed
 from functrain.train._settings import Reduction, TrainerSettings
-from functrain.train._state import TrainerState, with_window
+from functrain.train._state import TrainerState
 from functrain.train._update import Metrics, Updater
 
 
@@ -109,7 +110,8 @@ class Trainer:
             clip=jax.tree.map(copy, self._clip),
         )
         if self._accumulator is not None:
-            state = with_window(state, self._accumulator.empty_window(trained, state.opt_state))
+            window = empty_window(self._updater.stage, state.opt_state, trained)
+            state = state._replace(window=window)
         placed: TrainerState = replicate_uncommitted(state, trained.values())
         return placed
 
@@ -228,7 +230,7 @@ class Trainer:
         if state.window is not None and self._accumulator is None:
             raise ValueError(
                 "the state has a window of gradients, but this trainer does not accumulate. Flush "
-                "it with the trainer that made it, and go on with TrainerState(*state[:-1])"
+                "it with the trainer that made it, and go on with state._replace(window=None)"
             )
 
     def _trained(self, params: PyTree) -> Leaves:
@@ -334,7 +336,7 @@ def make_trainer(
         batches_per_epoch=batches_per_epoch,
         may_be_unused=_optional_selector("may_be_unused", may_be_unused),
     )
-    _check_for_lbfgs(as_stage(optimizer, "optimizer"), settings)
+    _check_optimizer_fits(as_stage(optimizer, "optimizer"), settings)
     return Trainer(settings)
 
 
@@ -342,18 +344,16 @@ def _optional_selector(argument: str, selector: Selector | None) -> Selector | N
     return None if selector is None else check_selector(argument, selector)
 
 
-def _check_for_lbfgs(stage: Stage, settings: TrainerSettings) -> None:
-    if settings.max_grad_norm is not None:
-        refuse_with_lbfgs(stage, "max_grad_norm", "it needs the true gradients of its loss")
-    if settings.loss_scale is not None:
-        reason = "a step cannot be skipped halfway, and torch's GradScaler refuses it too"
-        refuse_with_lbfgs(stage, "loss_scale", reason)
-    if (settings.accumulate or 1) > 1:
-        reason = "it would see only the last call's loss. Use microbatches="
-        refuse_with_lbfgs(stage, "accumulate", reason)
-    if settings.has_buffers:
-        reason = "torch would update them at each trial step. Let loss_fn close over fixed buffers"
-        refuse_with_lbfgs(stage, "has_buffers", reason)
+def _check_optimizer_fits(stage: Stage, settings: TrainerSettings) -> None:
+    is_used = {
+        "max_grad_norm": settings.max_grad_norm is not None,
+        "loss_scale": settings.loss_scale is not None,
+        "accumulate": (settings.accumulate or 1) > 1,
+        "has_buffers": settings.has_buffers,
+    }
+    for option in is_used:
+        if is_used[option]:
+            refuse_with_lbfgs(stage, option)
 
 
 def _check_precision(

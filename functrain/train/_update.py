@@ -13,8 +13,7 @@ from functrain._core.arithmetic import any_of, increment, replace_if
 from functrain._core.leaves import Leaves, flatten
 from functrain._core.types import Arrays, Flag, PyTree, Scalar, ScalarOrSchedule
 from functrain.optim.stages.optimizer import next_lr, open_call, trained_leaves
-from functrain.optim.stages.skipping import step_if_finite
-from functrain.optim.stages.stage import Call, Stage, parts
+from functrain.optim.stages.stage import Call, Stage, parts, step_if_finite
 from functrain.train._state import TrainerState
 
 Metrics = dict[str, Any]

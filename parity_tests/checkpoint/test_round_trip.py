@@ -34,7 +34,7 @@ def test_the_safetensors_library_opens_the_file(path):
     checkpoint.save(path, version_1())
     with safetensors.safe_open(path, "np") as file:
         assert file.get_tensor("transposed").tolist() == [[0, 3], [1, 4], [2, 5]]
-        assert file.metadata()["functrain.version"] == "1"
+        assert file.metadata()["functrain.version"] == "2"
 
 
 def test_a_class_that_the_file_names_is_not_imported(path):

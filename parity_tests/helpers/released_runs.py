@@ -1,8 +1,8 @@
 """Small runs whose checkpoints a release wrote, with every kind of state that it had.
 
-`released/` holds each run after `SAVED_AT` steps, and `next_steps.safetensors` the arrays that the
-same release had at `CHECKED_AT`. Those files never change. To pin a later release, run
-`python -m parity_tests.helpers.released_runs FOLDER` from its checkout.
+`released/RELEASE/` holds each run after `SAVED_AT` steps, and `next_steps.safetensors` the arrays
+that the same release had at `CHECKED_AT`. Those files never change. To pin a later release, add it
+to `RELEASES`, and run this file on that release's code, with its folder as the argument.
 """
 
 import sys
@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 import safetensors.numpy
 
 from functrain import checkpoint, gradients, make_trainer, optim, precision, schedules, tree
@@ -25,6 +26,27 @@ def weights():
     return {"w": jnp.linspace(-1, 1, 6).reshape(3, 2), "b": jnp.linspace(0.5, 1, 4).reshape(2, 2)}
 
 
+def layers():
+    return {"body": weights(), "head": [weights()["w"]], "seen": jnp.zeros(2, jnp.int32)}
+
+
+def linen_layers():
+    boxed = pytest.importorskip("flax.linen").Partitioned
+    return {"body": {"w": boxed(weights()["w"], ("rows", None))}, "head": weights()}
+
+
+def nnx_layers():
+    nnx = pytest.importorskip("flax.nnx")
+    linear = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    return nnx.state(nnx.Dict(body=linear, head=nnx.Sequential(nnx.clone(linear))))
+
+
+def equinox_layers():
+    nn = pytest.importorskip("equinox.nn")
+    linear = nn.Linear(2, 2, key=jax.random.key(0))
+    return {"body": linear, "head": nn.Sequential([nn.Linear(2, 1, False, key=jax.random.key(1))])}
+
+
 def optimizer_run(opt, overflows=False):
     def step(state, number):
         grads = jax.tree.map(lambda p: jnp.cos(3 * p + number), state["params"])
@@ -35,6 +57,24 @@ def optimizer_run(opt, overflows=False):
         return {"params": params, "opt": opt_state}
 
     return {"params": weights(), "opt": opt.init(weights())}, step
+
+
+def groups_run(params, head=None):
+    """Its windows are open at the save."""
+    head = head or optim.accumulate(optim.master_weights(optim.nadam(RATE)), 3)
+    opt = optim.groups({"head": ("head.*", head)}, default=optim.adamw(RATE))
+
+    def step(state, number):
+        grads = jax.tree.map(lambda p: jnp.cos(3 * p + number), state["params"])
+        params, opt_state = opt.step(grads, state["opt"], state["params"])
+        return {"params": params, "opt": opt_state}
+
+    return {"params": params, "opt": opt.init(params)}, step
+
+
+def nested_groups():
+    sparse = optim.accumulate(optim.sparse_adam(RATE), 2, "sum", first=4)
+    return optim.groups({"b": ("*.b", sparse)}, default=optim.adafactor(RATE))
 
 
 def scale_run(scale):
@@ -50,15 +90,16 @@ def plateau_run():
     return plateau, lambda state, number: state.update(jnp.maximum(3.0 - number, 2.0))
 
 
-def trainer_run():
+def trainer_run(for_b=None, **options):
     def loss_fn(params, batch, key, buffers):
         noisy = batch + 0.1 * jax.random.normal(key, batch.shape)
         outputs = noisy @ params["w"] @ params["b"] + params["shift"]
         return jnp.mean(outputs**2), {"mean": 0.9 * buffers["mean"] + 0.1 * outputs.mean()}
 
+    for_b = for_b or optim.sgd(RATE, momentum=0.9)
     trainer = make_trainer(
         loss_fn,
-        optim.groups({"b": ("b", optim.sgd(RATE, momentum=0.9))}, default=optim.adamw(RATE)),
+        optim.groups({"b": ("b", for_b)}, default=optim.adamw(RATE)),
         loss_scale=precision.DynamicScale(8.0, growth_interval=2),
         max_grad_norm=gradients.PercentileClip(5.0, percentile=50, window=3),
         microbatches=2,
@@ -66,6 +107,7 @@ def trainer_run():
         frozen="shift",
         has_key=True,
         has_buffers=True,
+        **options,
     )
 
     def step(state, number):
@@ -77,7 +119,7 @@ def trainer_run():
     return trainer.init(params, key=jax.random.key(0), buffers={"mean": jnp.zeros(())}), step
 
 
-RUNS = {
+FIRST_RUNS = {
     "adadelta": lambda: optimizer_run(optim.adadelta(RATE, eps=1e-3)),
     "adafactor": lambda: optimizer_run(optim.adafactor(RATE, weight_decay=0.1)),
     "adagrad": lambda: optimizer_run(optim.adagrad(RATE, lr_decay=0.1)),
@@ -111,6 +153,21 @@ RUNS = {
     "plateau": plateau_run,
     "trainer": trainer_run,
 }
+SECOND_RUNS = {
+    "accumulate": FIRST_RUNS["accumulate"],
+    "trainer": trainer_run,
+    # The window that is open at the save has no overflow, so its gradients count.
+    "trainer_window": lambda: trainer_run(
+        optim.sparse_adam(RATE), accumulate=2, microbatch_weight=lambda x: 1 + jnp.abs(x[0, 0])
+    ),
+    "groups": lambda: groups_run(layers()),
+    "groups_in_groups": lambda: groups_run({"body": weights(), "head": weights()}, nested_groups()),
+    "groups_with_optax": lambda: groups_run(layers(), optim.accumulate(optax.adam(RATE), 2)),
+    "groups_of_linen": lambda: groups_run(linen_layers()),
+    "groups_of_nnx": lambda: groups_run(nnx_layers()),
+    "groups_of_equinox": lambda: groups_run(equinox_layers()),
+}
+RELEASES = {"dfb9ea5": FIRST_RUNS, "04ec8ac": SECOND_RUNS}
 
 
 def advanced(step, state, first, last):
@@ -129,7 +186,7 @@ def arrays_of(state):
 
 def write(folder):
     expected = {}
-    for run, build in RUNS.items():
+    for run, build in RELEASES[folder.name].items():
         state, step = build()
         state = advanced(jax.jit(step), state, 0, SAVED_AT)
         checkpoint.save(folder / f"{run}.safetensors", state)

@@ -225,9 +225,9 @@ def test_a_run_changes_its_accumulation_as_the_errors_advise():
     plain = make_trainer(linear, optim.sgd(1.0))
     accumulating = make_trainer(linear, optim.sgd(1.0), accumulate=2)
     state, _ = run(plain, [1])
-    state, _ = run(accumulating, [2, 4, 8], accumulating.init(ZERO)._replace(**state._asdict()))
+    state, _ = run(accumulating, [2, 4, 8], state._replace(window=accumulating.init(ZERO).window))
     state = accumulating.flush(state)
-    state, _ = run(plain, [16], TrainerState(*state[:-1]))
+    state, _ = run(plain, [16], state._replace(window=None))
     assert (state.step, state.params["w"]) == (4, -(1 + 3 + 8 + 16))
 
 

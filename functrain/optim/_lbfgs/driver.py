@@ -17,13 +17,13 @@ from functrain._core.arithmetic import (
     widen,
     working_dtype,
 )
-from functrain._core.leaves import Leaves, quoted
+from functrain._core.leaves import Leaves
 from functrain._core.placement import counter, filled_like
-from functrain._core.sharding import in_place_of, typed_like, varying_axes
+from functrain._core.sharding import in_place_of, typed_like
 from functrain._core.types import Arrays, DType
 from functrain.optim._lbfgs.history import History
 from functrain.optim._lbfgs.iterations import Position, Run, iterated
-from functrain.optim.stages.driver import Driver
+from functrain.optim.stages.driver import Driver, check_not_split
 from functrain.optim.stages.rule import Options
 from functrain.optim.stages.stage import EVALUATE, Call, Evaluate
 from functrain.optim.stages.states import LBFGSState
@@ -70,7 +70,8 @@ class LBFGSDriver(Driver):
         )
         if call.skipped is True or not params:
             return {}, counted
-        _check_not_split(params)
+        for name, param in params.items():
+            check_not_split(self.rule, name, param)
 
         dtype = _scalar_dtype(params)
         options = Options(**self.options_at(state.count))
@@ -163,12 +164,3 @@ def _counted(grads: Arrays, given: Arrays, params: Leaves, call: Call) -> Arrays
 
 def _scalar_dtype(params: Leaves) -> DType:
     return max(map(working_dtype, params.values()), default=np.dtype(np.float32))
-
-
-def _check_not_split(params: Leaves) -> None:
-    for name, param in params.items():
-        if varying_axes(param):
-            raise ValueError(
-                f"lbfgs needs all of {quoted(name)}, but shard_map split it along "
-                f"{varying_axes(param)}. Step outside the shard_map."
-            )

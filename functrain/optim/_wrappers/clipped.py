@@ -11,7 +11,7 @@ from functrain.optim.stages.stage import Call, Stage, Wrapper, refuse_with_lbfgs
 
 class _Clipped(Wrapper):
     def __init__(self, inner: Stage, max_norm: Scalar, norm_type: float) -> None:
-        refuse_with_lbfgs(inner, "clipped", "it needs the true gradients of its loss")
+        refuse_with_lbfgs(inner, "clipped")
         super().__init__(inner)
         self.max_norm, self.norm_type = max_norm, norm_type
 

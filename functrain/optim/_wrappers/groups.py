@@ -29,10 +29,11 @@ class _Groups(Stage):
 
     def __init__(self, selectors: dict[str, Selector], stages: dict[str, Stage]) -> None:
         for stage in stages.values():
-            refuse_with_lbfgs(stage, "groups", "as in torch, it moves all its leaves together")
+            refuse_with_lbfgs(stage, "groups")
         self.selectors, self.stages = selectors, stages
 
     def _split(self, params: Leaves) -> dict[str, Leaves]:
+        params = params.as_group()
         members: dict[str, Leaves] = {}
         owner: dict[str, str] = {}
         overlaps = []
@@ -88,7 +89,7 @@ class _Groups(Stage):
         states = {}
         call = with_grad_norms(self, grads, params, call)
         for group, stage, group_state, members in self.children(state, params):
-            group_grads = {name: grad for name, grad in grads.items() if name in members}
+            group_grads = {name: grads[name] for name in members if name in grads}
             group_moved, states[group] = stage.step(group_grads, group_state, members, call)
             moved |= group_moved
         return moved, states

@@ -21,7 +21,8 @@ class _MasterWeights(Wrapper):
 
     def init(self, params: Leaves) -> MasterState:
         masters = {name: copy(p, working_dtype(p)) for name, p in params.items()}
-        return MasterState(params.build(masters), self.inner.init(params.holding(masters)))
+        inner = self.inner.init(params.holding(masters))
+        return MasterState(params.state_tree(masters), inner)
 
     def children(self, state: MasterState, params: Leaves) -> list[Child]:
         inner = self._inner_state(state)

@@ -9,8 +9,7 @@ from functrain._core.norms import norm_and_finite
 from functrain._core.placement import counter
 from functrain._core.types import Arrays
 from functrain.optim.stages.optimizer import Optimizer, as_optimizer, as_stage
-from functrain.optim.stages.skipping import step_if_finite
-from functrain.optim.stages.stage import Call, Stage, Wrapper
+from functrain.optim.stages.stage import Call, Stage, Wrapper, step_if_finite
 from functrain.optim.stages.states import SkipState
 
 

@@ -18,7 +18,7 @@ from functrain._mapping.slot_packing import slot_from_torch, slot_to_torch
 from functrain.optim.stages.rule import Options, Rule, Updated
 
 
-class Held(NamedTuple):
+class ViewValues(NamedTuple):
     """What an update replaces, for each leaf of a view."""
 
     params: list[jax.Array]
@@ -28,16 +28,18 @@ class Held(NamedTuple):
 def apply_rule(
     rule: Rule,
     packing: Packing | None,
-    old: Held,
+    old: ViewValues,
     grads: list[jax.Array],
     options: Options,
     step: jax.Array,
-) -> Held:
+) -> ViewValues:
     axes = None
     if rule.any_axis_order and packing is not None:
         packing, axes = _without_transposing(packing)
 
-    def update(old: Held, grads: list[jax.Array], options: Options, step: jax.Array) -> Held:
+    def update(
+        old: ViewValues, grads: list[jax.Array], options: Options, step: jax.Array
+    ) -> ViewValues:
         if axes is not None:
             options = Options(**vars(options), axes=axes)
 
@@ -48,7 +50,7 @@ def apply_rule(
 
         if packing is None:
             param, slots = update_tensor(old.params[0], grads[0], old.slots[0])
-            return Held([param], [slots])
+            return ViewValues([param], [slots])
         update_layers = functools.partial(_update_layer, update_tensor, packing)
         return _over_layers(update_layers, len(packing.stack))(old, grads)
 
@@ -68,15 +70,15 @@ def _without_transposing(packing: Packing) -> tuple[Packing, tuple[int, ...]]:
     return replace(packing, layouts=(SAME,)), axes
 
 
-def _over_layers(function: Callable[..., Held], depth: int) -> Callable[..., Held]:
+def _over_layers(function: Callable[..., ViewValues], depth: int) -> Callable[..., ViewValues]:
     for _ in range(depth):
         function = jax.vmap(function)
     return function
 
 
 def _update_layer(
-    update_tensor: Callable[..., Updated], packing: Packing, old: Held, grads: list[jax.Array]
-) -> Held:
+    update_tensor: Callable[..., Updated], packing: Packing, old: ViewValues, grads: list[jax.Array]
+) -> ViewValues:
     elementwise = []
     their_slots: list[Arrays] = [{} for _ in range(packing.parts)]
     for field in old.slots[0]:
@@ -92,7 +94,9 @@ def _update_layer(
     tensors, their_grads = packing.layer_to_torch(old.params), packing.layer_to_torch(grads)
     results = list(map(update_tensor, tensors, their_grads, their_slots))
 
-    new = Held(packing.layer_from_torch([tensor for tensor, _ in results]), [{} for _ in grads])
+    new = ViewValues(
+        packing.layer_from_torch([tensor for tensor, _ in results]), [{} for _ in grads]
+    )
     for field in old.slots[0]:
         arrays = [slots[field] for _, slots in results]
         if field in elementwise:
@@ -105,12 +109,12 @@ def _update_layer(
 
 
 def _with_free_sharding(
-    update: Callable[..., Held],
-    old: Held,
+    update: Callable[..., ViewValues],
+    old: ViewValues,
     grads: list[jax.Array],
     options: Options,
     step: jax.Array,
-) -> Held:
+) -> ViewValues:
     """Along explicit mesh axes, JAX will not cut or reshape a split axis. So the compiler gets to
     place what lies between the leaves and their results."""
     # An array that the function closed over would keep its explicit axes.
@@ -118,8 +122,8 @@ def _with_free_sharding(
     arrays = {index: value for index, value in enumerate(values) if isinstance(value, jax.Array)}
 
     def of_arrays(
-        old: Held, grads: list[jax.Array], given: dict[int, jax.Array], step: jax.Array
-    ) -> Held:
+        old: ViewValues, grads: list[jax.Array], given: dict[int, jax.Array], step: jax.Array
+    ) -> ViewValues:
         merged = [given.get(index, value) for index, value in enumerate(values)]
         return update(old, grads, Options(**jax.tree.unflatten(structure, merged)), step)
 
@@ -133,7 +137,7 @@ def _with_free_sharding(
     else:
         in_mesh = jax.set_mesh(param.sharding.mesh)
     with in_mesh:
-        new: Held = free(old, grads, arrays, step)
+        new: ViewValues = free(old, grads, arrays, step)
     return new
 
 

@@ -20,7 +20,7 @@ from functrain._core.arithmetic import (
     widest_float,
     working_dtype,
 )
-from functrain._core.leaves import Leaves, quoted, refuse, unbox
+from functrain._core.leaves import Leaves, flatten, quoted, refuse, unbox
 from functrain._core.per_leaf import PerLeaf
 from functrain._core.placement import counter, filled_like
 from functrain._core.sharding import in_place_of, kept_whole, varying_axes
@@ -28,10 +28,9 @@ from functrain._core.tensors import plain
 from functrain._core.tracing import once_per_shape
 from functrain._core.types import Arrays, DType, Flag, PyTree, Scalar, Schedule, Selector, Shape
 from functrain._mapping.packing import Packing
-from functrain.optim.stages.applying import Held, apply_rule
+from functrain.optim.stages.applying import ViewValues, apply_rule
 from functrain.optim.stages.hidden_tensors import warn_of_hidden_tensors
 from functrain.optim.stages.optax_state import OptaxFields
-from functrain.optim.stages.rows import touched_rows
 from functrain.optim.stages.rule import Options, Rule
 from functrain.optim.stages.stage import (
     Call,
@@ -65,14 +64,12 @@ class Driver(Innermost):
         for field, slot in self.rule.slots.items():
             if slot is None:
                 continue
-            arrays = {
-                name: filled_like(param, slot.fill, shapes[name][field])
-                for name, param in params.items()
-                if field in shapes[name]
-            }
+            arrays = {}
+            for name, shape in shapes[field].items():
+                arrays[name] = filled_like(params[name], slot.fill, shape)
             # `optax.tree_map_params` finds the slots by giving `init` a tree without leaves.
             if arrays or not params.source.leaves:
-                trees[field] = params.build(arrays)
+                trees[field] = params.state_tree(arrays)
         return self.rule.state_type(count=counter(), step=counter((len(params),)), **trees)
 
     def step(self, grads: Arrays, state: Any, params: Leaves, call: Call) -> tuple[Arrays, Any]:
@@ -82,46 +79,23 @@ class Driver(Innermost):
         if self.rule.needs_grad_norm and params:
             norms = with_grad_norms(self, grads, params, call).grad_norms
             options["grad_norm"] = norms[next(iter(params))]
-        updates = _Updates(self.rule, options, state)
-        undecayed, own_gates = self.undecayed(params), _gates(grads, params, call)
-        gates = {name: _gate_of_view(views[name], own_gates) for name in own_gates}
-        moved: Arrays = {}
-        written: dict[str, Arrays] = {field: {} for field in slot_trees}
-        for index, (name, gate) in enumerate(gates.items()):
+        step = _Step(self.rule, options, state, grads, params, slot_trees, call)
+
+        undecayed = self.undecayed(params)
+        for position, name in enumerate(vector_order(params)):
             view = views[name]
-            if gate is False or name != view.leaves[0] or np.size(params[name]) == 0:
-                continue
-            old = Held([], [])
-            for leaf in view.leaves:
-                self._check_whole(leaf, params[leaf])
-                old.params.append(params[leaf])
-                old.slots.append({f: tree[leaf] for f, tree in slot_trees.items() if leaf in tree})
-            if self.takes_rows:
-                rows = touched_rows(call.rows, name, grads[name])
-                gate = both(gate, jnp.expand_dims(rows, range(1, np.ndim(params[name]))))
-            update = updates.function_for(
-                working_dtype(params[name]), self._decays(view, undecayed), view.packing
-            )
-            new = update(
-                old,
-                _grads_of_view(view, grads, params, own_gates),
-                PerLeaf.position(index),
-                None if gate is True else gate,
-            )
-            for leaf, param, slots, old_slots in zip(view.leaves, *new, old.slots, strict=True):
-                if len(view.leaves) > 1:
-                    param = select(own_gates[leaf], param, params[leaf])
-                moved[leaf] = in_place_of(param, params[leaf])
-                for field in sorted(slots):
-                    slot = slots[field]
-                    if 0 < np.ndim(slot) != np.ndim(param):  # `init` does not split such a slot
-                        slot = kept_whole(slot)
-                    written[field][leaf] = in_place_of(slot, old_slots[field])
-        counted = negate(call.skipped) if self.rule.shared_step else stack_flags([*gates.values()])
-        return moved, state._replace(
+            if name == view.leaves[0]:
+                step.update(view, position, undecayed)
+
+        if self.rule.shared_step:
+            is_counted = negate(call.skipped)
+        else:
+            is_counted = stack_flags([step.moves(views[name]) for name in vector_order(params)])
+        trees = {field: tree.merge(step.new_slots[field]) for field, tree in slot_trees.items()}
+        return step.new_params, state._replace(
             count=increment(state.count, negate(call.pauses_schedules)),
-            step=increment(state.step, counted),
-            **{field: slot_trees[field].merge(values) for field, values in written.items()},
+            step=increment(state.step, is_counted),
+            **trees,
         )
 
     def rates(self, state: Any) -> dict[str, jax.Array]:
@@ -178,50 +152,32 @@ class Driver(Innermost):
     def _slot_shapes(
         self, params: Leaves, views: Mapping[str, View]
     ) -> dict[str, dict[str, Shape]]:
-        return {
-            name: slot_shapes(self.rule, views[name], name, np.shape(param))
-            for name, param in params.items()
-        }
+        """For each slot, its shape for each leaf that has it."""
+        shapes: dict[str, dict[str, Shape]] = {field: {} for field in self.rule.slots}
+        for name, param in params.items():
+            for field, shape in slot_shapes(self.rule, views[name], name, np.shape(param)).items():
+                shapes[field][name] = shape
+        return shapes
 
     def _slot_trees(
         self, state: Any, params: Leaves, views: Mapping[str, View]
     ) -> dict[str, Leaves]:
         check_state_type(state, self.rule.state_type)
-        trees = {field: params.flatten_alike(getattr(state, field)) for field in self.rule.slots}
-        expected, found = {}, {}
-        for name, shapes in self._slot_shapes(params, views).items():
-            for field, shape in shapes.items():
-                expected[field, name] = shape
-        for field, tree in trees.items():
-            for name, array in tree.items():
-                found[field, name] = np.shape(array)
-        problems = [
-            f"{field} of {quoted(name)}: expected {expected.get((field, name), 'nothing')}, "
-            f"found {found.get((field, name), 'nothing')}"
-            for field, name in {**expected, **found}
-            if expected.get((field, name)) != found.get((field, name))
-        ]
+        trees, problems = {}, []
+        for field, expected_shapes in self._slot_shapes(params, views).items():
+            trees[field] = flatten(getattr(state, field))
+            shapes = {name: np.shape(array) for name, array in trees[field].items()}
+            for name in expected_shapes | shapes:
+                expected, found = expected_shapes.get(name, "nothing"), shapes.get(name, "nothing")
+                if expected != found:
+                    problems.append(
+                        f"{field} of {quoted(name)}: expected {expected}, found {found}"
+                    )
         counts = np.shape(unbox(state.step))
         if counts != (len(params),):
             problems.append(f"step: expected {len(params)} counts, found {counts}")
         refuse("the state was made for other parameters or options", problems)
         return trees
-
-    def _check_whole(self, name: str, param: jax.Array) -> None:
-        if self.rule.whole_tensor and varying_axes(param):
-            raise ValueError(
-                f"{self.rule.name} needs all of {quoted(name)}, but shard_map split it along "
-                f"{varying_axes(param)}. Step outside the shard_map."
-            )
-
-    def _decays(self, view: View, undecayed: Leaves) -> bool:
-        selected = [name for name in view.leaves if name in undecayed]
-        if selected and len(selected) < len(view.leaves):
-            raise ValueError(
-                f"{list(view.leaves)} are one tensor to {self.rule.name}, "
-                f"but no_decay selects only {selected}"
-            )
-        return not selected
 
     def __repr__(self) -> str:
         options = dict(self.rule.options)
@@ -230,8 +186,93 @@ class Driver(Innermost):
         return f"{self.rule.name}({', '.join(f'{k}={v!r}' for k, v in options.items())})"
 
 
-class _Updates:
-    """One step's update of a view. Views that are alike share one traced function."""
+class _Step:
+    """One call of a driver, which gathers the new parameters and slots view by view."""
+
+    def __init__(
+        self,
+        rule: Rule,
+        options: dict[str, Any],
+        state: Any,
+        grads: Arrays,
+        params: Leaves,
+        slots: Mapping[str, Leaves],
+        call: Call,
+    ) -> None:
+        self._rule, self._call = rule, call
+        self._grads, self._params, self._slots = grads, params, slots
+        self._functions = _UpdateFunctions(rule, options, state)
+        self._leaf_moves = _which_leaves_move(grads, params, call)
+        self.new_params: Arrays = {}
+        self.new_slots: dict[str, Arrays] = {field: {} for field in slots}
+
+    def moves(self, view: View) -> Flag:
+        """A tensor that is split over several leaves takes a step if any has a gradient."""
+        if len(view.leaves) == 1:
+            return self._leaf_moves[view.leaves[0]]
+        return any_of([self._leaf_moves[name] for name in view.leaves])
+
+    def update(self, view: View, position: int, undecayed: Leaves) -> None:
+        """`position` is that of the view's first leaf in `vector_order`."""
+        name = view.leaves[0]
+        param, moves = self._params[name], self.moves(view)
+        if moves is False or np.size(param) == 0:
+            return
+        if self._rule.sparse_rows:
+            rows = self._call.touched_rows(name, self._grads[name])
+            moves = both(moves, jnp.expand_dims(rows, range(1, np.ndim(param))))
+        old = self._values_of(view)
+        decays = self._decays(view, undecayed)
+        function = self._functions.get(working_dtype(param), decays, view.packing)
+        condition = None if moves is True else moves
+        new = function(old, self._grads_of(view), PerLeaf.position(position), condition)
+        for leaf, new_param, new_slots in zip(view.leaves, new.params, new.slots, strict=True):
+            if len(view.leaves) > 1:
+                new_param = select(self._leaf_moves[leaf], new_param, self._params[leaf])
+            self._keep(leaf, new_param, new_slots)
+
+    def _values_of(self, view: View) -> ViewValues:
+        values = ViewValues(params=[], slots=[])
+        for name in view.leaves:
+            param = self._params[name]
+            if self._rule.whole_tensor:
+                check_not_split(self._rule, name, param)
+            slots = {field: tree[name] for field, tree in self._slots.items() if name in tree}
+            values.params.append(param)
+            values.slots.append(slots)
+        return values
+
+    def _grads_of(self, view: View) -> list[jax.Array]:
+        """A leaf that takes no part in its tensor's step has a gradient of zero there."""
+        if len(view.leaves) == 1:
+            return [self._grads[view.leaves[0]]]
+        grads = []
+        for name in view.leaves:
+            grad = self._grads.get(name, self._params[name])
+            grads.append(select(self._leaf_moves[name], grad, jnp.zeros_like(grad)))
+        return grads
+
+    def _decays(self, view: View, undecayed: Leaves) -> bool:
+        selected = [name for name in view.leaves if name in undecayed]
+        if selected and len(selected) < len(view.leaves):
+            raise ValueError(
+                f"{list(view.leaves)} are one tensor to {self._rule.name}, "
+                f"but no_decay selects only {selected}"
+            )
+        return not selected
+
+    def _keep(self, name: str, param: jax.Array, slots: Arrays) -> None:
+        """Each new array takes the sharding of the one that it replaces."""
+        self.new_params[name] = in_place_of(param, self._params[name])
+        for field in sorted(slots):
+            slot = slots[field]
+            if np.ndim(slot) not in (0, np.ndim(param)):  # `init` does not split such a slot
+                slot = kept_whole(slot)
+            self.new_slots[field][name] = in_place_of(slot, self._slots[field][name])
+
+
+class _UpdateFunctions:
+    """The functions that update a view in one step. Views that are alike share a traced one."""
 
     def __init__(self, rule: Rule, options: dict[str, Any], state: Any) -> None:
         self._rule, self._options, self._count = rule, options, state.count
@@ -239,11 +280,11 @@ class _Updates:
         self._factors: Mapping[str, Scalar] = {}
         if rule.precompute is not None:
             self._factors = rule.precompute(Options(**options), self._steps.astype(widest_float()))
-        self.function_for = functools.cache(self._new_function)
+        self.get = functools.cache(self._new_function)
 
     def _new_function(
         self, dtype: DType, decays: bool, packing: Packing | None
-    ) -> Callable[..., Held]:
+    ) -> Callable[..., ViewValues]:
         options = {**self._options, **self._factors}
         if not decays:
             options["weight_decay"] = 0.0
@@ -251,54 +292,41 @@ class _Updates:
         vectors = {key: options[key] for key, value in self._factors.items() if np.ndim(value)}
         per_leaf = PerLeaf((vectors, self._steps), self._count)
 
-        def update(old: Held, grads: list[jax.Array], position: Any, gate: Any) -> Held:
+        def update(
+            old: ViewValues, grads: list[jax.Array], position: jax.Array, moves: jax.Array | None
+        ) -> ViewValues:
             factors, step = per_leaf.at(position)
-            new = apply_rule(
-                self._rule,
-                packing,
-                Held(list(map(widen, old.params)), jax.tree.map(jnp.asarray, old.slots)),
-                [jnp.asarray(grad, dtype) for grad in grads],
-                Options(**{**options, **factors}),
-                step,
-            )
-            pairs = zip(new.params, old.params, strict=True)
-            new = Held([param.astype(dtype_of(before)) for param, before in pairs], new.slots)
-            if gate is not None:
-                new = jax.tree.map(functools.partial(select, gate), new, old)
+            own_options = Options(**{**options, **factors})
+            wide = ViewValues(list(map(widen, old.params)), jax.tree.map(jnp.asarray, old.slots))
+            grads = [jnp.asarray(grad, dtype) for grad in grads]
+            new = apply_rule(self._rule, packing, wide, grads, own_options, step)
+            for index, param in enumerate(old.params):
+                new.params[index] = new.params[index].astype(dtype_of(param))
+            if moves is not None:
+                new = jax.tree.map(functools.partial(select, moves), new, old)
             return new
 
         return once_per_shape(update)
 
 
-def _gates(grads: Arrays, params: Leaves, call: Call) -> dict[str, Flag]:
-    """For each leaf, in `vector_order`, whether this call updates it."""
-    going = negate(call.skipped)
-    distinct = {id(flag): flag for flag in call.active.values()}  # most leaves share one
-    gate_of = {key: both(flag, going) for key, flag in distinct.items()}
-    gates: dict[str, Flag] = dict.fromkeys(vector_order(params), False)
+def check_not_split(rule: Rule, name: str, param: jax.Array) -> None:
+    if varying_axes(param):
+        raise ValueError(
+            f"{rule.name} needs all of {quoted(name)}, but shard_map split it along "
+            f"{varying_axes(param)}. Step outside the shard_map."
+        )
+
+
+def _which_leaves_move(grads: Arrays, params: Leaves, call: Call) -> dict[str, Flag]:
+    not_skipped = negate(call.skipped)
+    moves: dict[str, Flag] = dict.fromkeys(params, False)
+    by_flag: dict[int, Flag] = {}  # most leaves share one flag, and so one operation
     for name in grads:
-        gates[name] = gate_of[id(call.active[name])]
-    return gates
-
-
-def _gate_of_view(view: View, gates: Mapping[str, Flag]) -> Flag:
-    """A tensor that is split over several leaves takes a step if any of them has a gradient."""
-    if len(view.leaves) == 1:
-        return gates[view.leaves[0]]
-    return any_of([gates[name] for name in view.leaves])
-
-
-def _grads_of_view(
-    view: View, grads: Arrays, params: Leaves, gates: Mapping[str, Flag]
-) -> list[jax.Array]:
-    """A leaf that takes no part in its tensor's step has a gradient of zero there."""
-    if len(view.leaves) == 1:
-        return [grads[view.leaves[0]]]
-    counted = []
-    for name in view.leaves:
-        grad = grads.get(name, params[name])
-        counted.append(select(gates[name], grad, jnp.zeros_like(grad)))
-    return counted
+        flag = call.active[name]
+        if id(flag) not in by_flag:
+            by_flag[id(flag)] = both(flag, not_skipped)
+        moves[name] = by_flag[id(flag)]
+    return moves
 
 
 def _value_at(option: Any, count: Any) -> Any:

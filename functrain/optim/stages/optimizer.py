@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import ArrayLike
 
 from functrain._core.arithmetic import both, widen, working_dtype
 from functrain._core.leaves import Leaves, ancestors, flatten, is_array, quoted, refuse
 from functrain._core.placement import replicate_uncommitted
-from functrain._core.types import Arrays, Flag, PyTree
+from functrain._core.types import Arrays, Flag, PyTree, Shape
 from functrain.optim.stages.description import table
 from functrain.optim.stages.plain_optax import OUTER_ACTIVE, PlainOptax
-from functrain.optim.stages.rows import row_masks
 from functrain.optim.stages.rule import Rule
 from functrain.optim.stages.stage import Call, Innermost, Stage
 
@@ -188,7 +188,7 @@ def open_call(
         flags[name] = both(flag, unfrozen.get(name, True))
         if flags[name] is not False:
             counted[name] = grad
-    return counted, Call(flags, extra=extra, rows=row_masks(extra.get("rows"), params))
+    return counted, Call(flags, extra=extra, rows=_row_masks(extra.get("rows"), params))
 
 
 def _step(
@@ -223,6 +223,33 @@ def active_by_name(active: PyTree, params: Leaves) -> dict[str, Flag]:
             problems.append(f"{quoted(name)}: expected a bool, found nothing")
     refuse("active does not fit params", problems)
     return flags
+
+
+def _row_masks(rows: PyTree, params: Leaves) -> Arrays:
+    """The user's `rows`, as a bool for each row of each leaf that it names."""
+    if rows is None:
+        return {}
+    given = flatten(rows)
+    unknown = [name for name in given if name not in params.source.leaves]
+    refuse("rows does not fit params", [f"{quoted(n)}: expected no such leaf" for n in unknown])
+    masks = {}
+    for name, value in given.only(params).items():
+        masks[name] = _row_mask(name, value, np.shape(params[name])[:1])
+    return masks
+
+
+def _row_mask(name: str, given: ArrayLike, shape: Shape) -> jax.Array:
+    rows = jnp.asarray(given)
+    if rows.dtype == bool and rows.shape == shape:
+        return rows
+    if not shape or not jnp.issubdtype(rows.dtype, jnp.integer):
+        raise ValueError(
+            f"rows of {quoted(name)} must be indices, or bools of shape {shape}; "
+            f"got {rows.dtype} of shape {rows.shape}"
+        )
+    if not isinstance(rows, jax.core.Tracer) and jnp.any((rows < -shape[0]) | (rows >= shape[0])):
+        raise ValueError(f"rows of {quoted(name)} must be below {shape[0]}, got {rows}")
+    return jnp.zeros(shape, bool).at[rows.ravel()].set(True, mode="drop")
 
 
 def _as_flag(name: str, flag: Any) -> Flag:

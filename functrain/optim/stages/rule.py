@@ -44,7 +44,7 @@ class Rule:
 
     name: str
     update: Update | None
-    """`None` for `lbfgs`, whose own driver moves all leaves together."""
+    """`None` if the rule has a driver of its own, which moves all leaves together."""
     slots: Mapping[str, Slot | None]
     options: Mapping[str, Any]
     state_type: type[Any]

@@ -10,7 +10,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
+from functrain._core import cpu
 from functrain._core.arithmetic import both, either
 from functrain._core.leaves import Leaves
 from functrain._core.norms import global_norm
@@ -25,6 +28,16 @@ EVALUATE = "functrain_evaluate"
 
 Evaluate: TypeAlias = Callable[[Arrays], tuple[jax.Array, Arrays]]
 """From values for the trained leaves to the loss and its gradients."""
+
+# Why a stage that evaluates the loss itself cannot have these wrappers and options of the trainer.
+_CLASHES_WITH_LOSS = {
+    "accumulate": "it would see only the last call's loss. Use microbatches= of make_trainer",
+    "clipped": "it needs the true gradients of its loss",
+    "max_grad_norm": "it needs the true gradients of its loss",
+    "groups": "as in torch, it moves all its leaves together",
+    "loss_scale": "a step cannot be skipped halfway, and torch's GradScaler refuses it too",
+    "has_buffers": "torch would update them at each trial step. Let loss_fn close over them",
+}
 
 
 @dataclass(frozen=True)
@@ -47,6 +60,12 @@ class Call:
     def skipping(self, flag: Flag, advance_schedule: bool) -> "Call":
         pauses = either(self.pauses_schedules, both(flag, not advance_schedule))
         return replace(self, skipped=either(self.skipped, flag), pauses_schedules=pauses)
+
+    def touched_rows(self, name: str, grad: jax.Array) -> jax.Array:
+        """The rows that the caller gave for this leaf, or else those whose gradient is not 0."""
+        if name in self.rows:
+            return self.rows[name]
+        return jnp.any(grad != 0, axis=tuple(range(1, np.ndim(grad))))
 
 
 class Child(NamedTuple):
@@ -247,14 +266,40 @@ class Part(NamedTuple):
 
 def with_grad_norms(stage: Stage, grads: Arrays, params: Leaves, call: Call) -> Call:
     """`call`, with the norms that the rules under `stage` need and that it lacks."""
-    norms = dict(call.grad_norms)
+    lacking: Arrays = {}
     for names in stage.leaves_by_norm(params).values():
+        if all(name in call.grad_norms for name in names):
+            continue
         if KNOWN_NORM in call.extra:
-            norms |= dict.fromkeys(names, call.extra[KNOWN_NORM])
-        elif not norms.keys() >= set(names):
+            norm = call.extra[KNOWN_NORM]
+        else:
             own = {name: grads[name] for name in names if name in grads}
-            norms |= dict.fromkeys(names, global_norm(own, active=call.active))
-    return replace(call, grad_norms=norms)
+            norm = global_norm(own, active=call.active)
+        lacking |= dict.fromkeys(names, norm)
+    if not lacking:
+        return call
+    return replace(call, grad_norms={**call.grad_norms, **lacking})
+
+
+def step_if_finite(
+    stage: Stage,
+    grads: Arrays,
+    state: PyTree,
+    params: Leaves,
+    call: Call,
+    finite: jax.Array,
+    advance_schedule: bool,
+    prepare: Callable[[Arrays], Arrays] = lambda grads: grads,
+) -> tuple[Arrays, PyTree]:
+    """A step that is left out unless `finite`. `prepare` runs inside it, so its results are never
+    stored."""
+
+    def update(skipped: Flag) -> tuple[Arrays, PyTree]:
+        ready = grads if skipped is True else prepare(grads)
+        moved, after = stage.step(ready, state, params, call.skipping(skipped, advance_schedule))
+        return {**params, **moved}, after
+
+    return cpu.unless_skipped(~finite, update, (dict(params), state))
 
 
 def parts(stage: Stage, state: PyTree, params: Leaves) -> Iterator[Part]:
@@ -283,9 +328,10 @@ def replace_parts(
     return rebuild(stage, state, params)
 
 
-def refuse_with_lbfgs(stage: Stage, what: str, reason: str) -> None:
+def refuse_with_lbfgs(stage: Stage, feature: str, reason: str | None = None) -> None:
     if stage.needs_loss:
-        raise ValueError(f"lbfgs does not work with {what}: {reason}")
+        reason = reason or _CLASHES_WITH_LOSS[feature]
+        raise ValueError(f"lbfgs does not work with {feature}: {reason}")
 
 
 def vector_order(params: Leaves) -> list[str]:
