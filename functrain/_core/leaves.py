@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import KeyPath, PyTreeDef
 
-from functrain._core.selectors import NameIndex, chosen_names
+from functrain._core.selectors import NameIndex, chosen_names, listed
 from functrain._core.types import PyTree, Selector
 
 _BOX_TYPES = (("flax.nnx", "Variable"), ("flax.core.meta", "AxisMetadata"))
@@ -61,12 +61,9 @@ def quoted(name: str) -> str:
 
 def refuse(summary: str, problems: list[str]) -> None:
     """Raise one error that lists the problems, if there are any."""
-    if not problems:
-        return
-    lines = [f"{summary}:", *problems[:_MOST_PROBLEMS_SHOWN]]
-    if len(problems) > _MOST_PROBLEMS_SHOWN:
-        lines.append(f"and {len(problems) - _MOST_PROBLEMS_SHOWN} more")
-    raise ValueError("\n  ".join(lines))
+    if problems:
+        lines = listed(problems, _MOST_PROBLEMS_SHOWN, separator="\n  ")
+        raise ValueError(f"{summary}:\n  {lines}")
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,8 +25,7 @@ class LeafNames:
         return f"<{self}>"
 
     def __str__(self) -> str:
-        more = f" and {len(self._names) - 3} more" if len(self._names) > 3 else ""
-        return ", ".join(self._names[:3]) + more
+        return listed(self._names)
 
 
 class NameIndex:
@@ -103,3 +102,15 @@ def near_names(wanted: str, names: Collection[str]) -> str:
 
     nearest = sorted(names, key=likeness, reverse=True)[:5]
     return "Near names: " + ", ".join(nearest)
+
+
+def listed(items: Sequence[str], most: int = 3, separator: str = ", ") -> str:
+    """The first `most` items, and how many more there are.
+
+    >>> listed(["a", "b", "c"], most=2)
+    'a, b and 1 more'
+    """
+    shown = separator.join(items[:most])
+    if len(items) <= most:
+        return shown
+    return f"{shown}{separator.removeprefix(',')}and {len(items) - most} more"

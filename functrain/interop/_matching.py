@@ -9,6 +9,7 @@ import numpy as np
 
 from functrain._core.arithmetic import dtype_of, working_dtype
 from functrain._core.mapped import release
+from functrain._core.selectors import listed
 from functrain._core.tensors import on_host
 from functrain._core.types import DType, HostArray, Shape
 from functrain._io.deferred import Deferred, unless_deferred
@@ -112,9 +113,9 @@ def _match_link(
         matching.missing.append(link)
         return
     if absent:
-        more = f" and {len(absent) - 1} more" if len(absent) > 1 else ""
+        lacking = listed([repr(name) for name in absent], most=1)
         problems.append(
-            f"{link.our_label} is made of {link.torch_label}, but torch lacks {absent[0]!r}{more}"
+            f"{link.our_label} is made of {link.torch_label}, but torch lacks {lacking}"
         )
     tensors = [found[name] for name in names]
     problems = problems or link.shape_problems(names, [tensor.shape for tensor in tensors])

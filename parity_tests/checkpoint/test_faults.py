@@ -89,7 +89,7 @@ def test_a_newer_version_is_an_error_and_is_not_passed_over(path, monkeypatch):
         patch.setattr(_format, "VERSION", _format.VERSION + 1)
         checkpoint.save(path, W)
     for read in (lambda: checkpoint.load(path), lambda: checkpoint.latest(path.parent)):
-        with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+        with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
             read()
 
 

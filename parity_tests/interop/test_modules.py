@@ -57,11 +57,11 @@ def test_a_pickled_module_gives_its_state_dict(path, is_zip, protocol):
     assert list(loaded["others"][0][0]) == ["weight", "bias"]
 
 
-def test_the_state_dict_is_an_ordinary_one_that_still_answers_as_a_placeholder(path, capsys):
+def test_the_state_dict_is_an_ordinary_one_that_also_gives_the_attributes(path, capsys):
     torch.save(net := Net(), path)
     loaded = interop.load(path)
-    assert loaded.name == f"{__name__}.Net"
-    assert loaded.state["sizes"] == loaded["sizes"] == [2, 2]
+    assert loaded.placeholder.name == f"{__name__}.Net"
+    assert loaded["sizes"] == [2, 2]
     assert_same(loaded["_modules"]["head"]["_parameters"]["bias"], net.head.bias)
     assert len(jax.tree.leaves(loaded)) == len(net.state_dict())
     assert main(["inspect", str(path)]) == 0

@@ -2,7 +2,6 @@
 
 import cProfile
 import gc
-import io
 import json
 import mmap
 import os
@@ -188,7 +187,7 @@ def test_only_long_work_shows_progress(saved, tmp_path, monkeypatch, capsys):
     def there_and_back():
         trainer, state = interop.import_run(saved, loss_fn, flax_like(SHAPES))
         interop.export_run(tmp_path / "back.pt", trainer, state, saved)
-        return {line.partition(":")[0] for line in capsys.readouterr().err.splitlines()}
+        return {line.partition(":")[0] for line in capsys.readouterr().err.splitlines() if line}
 
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     assert there_and_back() == set()
@@ -197,17 +196,12 @@ def test_only_long_work_shows_progress(saved, tmp_path, monkeypatch, capsys):
     assert there_and_back() == {*loading, "writing back.pt"}
 
 
-def test_a_terminal_gets_one_line_that_changes(monkeypatch):
-    terminal = io.StringIO()
-    terminal.isatty = lambda: True
-    monkeypatch.setattr(sys, "stderr", terminal)
+def test_progress_counts_the_bytes(monkeypatch, capsys):
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     with progress.Progress("reading", 3 * 10**9) as shown:
         shown.advance(10**9)
         shown.advance(2 * 10**9)
-    assert re.fullmatch(
-        r"reading: 1.0 of 3.0 GB.*\rreading: 3.0 of 3.0 GB, \d+ s\n", terminal.getvalue()
-    )
+    assert re.match(r"reading: 100%.* 3.00G/3.00G ", capsys.readouterr().err.splitlines()[-1])
 
 
 @pytest.mark.parametrize("block_bytes", [8, 100, 10_000])

@@ -3,6 +3,7 @@
 import warnings
 from typing import Any
 
+from functrain._core.selectors import listed
 from functrain._io.files import StrPath, local_path
 from functrain.interop.files import distributed, folders, own_format
 from functrain.interop.files.contents import Contents, Options
@@ -42,7 +43,7 @@ def load(path: StrPath, *, verify: bool = False, max_memory: int | None = None) 
     contents = read(path, verify=verify, max_memory=max_memory, remember_classes=False)
     remarks = list(contents.notes[:_MOST_NAMES_SHOWN])
     if contents.placeholders:
-        names = _listed(sorted(contents.placeholders))
+        names = listed(sorted(contents.placeholders), _MOST_NAMES_SHOWN)
         remarks.insert(0, f"no code from a file is run, so placeholders stand for {names}")
     if remarks:
         warnings.warn(f"{path}: {'; '.join(remarks)}", stacklevel=2)
@@ -86,10 +87,3 @@ def read(
     if path.name.endswith(folders.INDEX_SUFFIX):
         return folders.read_shards(path, options)
     return read_file(path, options)
-
-
-def _listed(names: list[str]) -> str:
-    shown = ", ".join(names[:_MOST_NAMES_SHOWN])
-    if len(names) > _MOST_NAMES_SHOWN:
-        return f"{shown} and {len(names) - _MOST_NAMES_SHOWN} more"
-    return shown

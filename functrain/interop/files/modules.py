@@ -16,14 +16,12 @@ from functrain.interop.files.limits import MAX_DEPTH, BadFile, Budget, measure, 
 from functrain.interop.files.placeholder import Placeholder
 
 _BYTES_PER_ENTRY = 256
-_PLACEHOLDER_FIELDS = ("name", "args", "kwargs", "state", "elements", "contents")
 
 
 class StateDict(collections.OrderedDict[str, Any]):
     """The tensors of a pickled module.
 
-    It also answers as the module's `Placeholder`, so that `module["_parameters"]` and
-    `module.state` give what the pickle holds.
+    Any other key is looked up among the module's attributes, as in `module["training"]`.
     """
 
     placeholder: Placeholder | None = None
@@ -32,11 +30,6 @@ class StateDict(collections.OrderedDict[str, Any]):
         if self.placeholder is None:
             raise KeyError(key)
         return self.placeholder[key]
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in _PLACEHOLDER_FIELDS:
-            raise AttributeError(f"a state_dict has no attribute {name!r}")
-        return getattr(self.placeholder, name)
 
 
 def _flatten(state_dict: StateDict) -> tuple[list[tuple[Any, Any]], tuple[str, ...]]:
@@ -50,7 +43,7 @@ jax.tree_util.register_pytree_with_keys(
 
 
 @dataclass(frozen=True)
-class Slot:
+class TensorPlace:
     """Where a module keeps one of its tensors."""
 
     owner: dict[str, Any]
@@ -60,7 +53,7 @@ class Slot:
 class Members(NamedTuple):
     """What one module adds to a state_dict, in order."""
 
-    tensors: list[Slot]
+    tensors: list[TensorPlace]
     children: dict[str, Placeholder]
 
 
@@ -68,7 +61,7 @@ class OpaqueModule(BadFile):
     """Only the module's own code could tell its state_dict."""
 
 
-_Tree: TypeAlias = dict[str, "Slot | _Tree"]
+_Tree: TypeAlias = dict[str, "TensorPlace | _Tree"]
 
 
 def state_dict_of(
@@ -164,8 +157,8 @@ def _members(module: Placeholder) -> Members:
         raise OpaqueModule(f"it holds {module!r}, which pickles itself in its own way")
     parameters, buffers = module.state["_parameters"], module.state["_buffers"]
     not_persistent = module.state.get("_non_persistent_buffers_set", ())
-    slots = [Slot(parameters, key) for key in parameters]
-    slots += [Slot(buffers, key) for key in buffers if key not in not_persistent]
+    slots = [TensorPlace(parameters, key) for key in parameters]
+    slots += [TensorPlace(buffers, key) for key in buffers if key not in not_persistent]
     children = {key: child for key, child in module.state["_modules"].items() if child is not None}
     return Members(slots, children)
 
@@ -190,9 +183,9 @@ def _tree(root: Placeholder, members_of: Callable[[Placeholder], Members]) -> _T
     return branch(root, ())
 
 
-def _slots(tree: _Tree, prefix: str = "") -> Iterator[tuple[str, Slot]]:
+def _slots(tree: _Tree, prefix: str = "") -> Iterator[tuple[str, TensorPlace]]:
     for name, member in tree.items():
-        if isinstance(member, Slot):
+        if isinstance(member, TensorPlace):
             yield prefix + name, member
         else:
             yield from _slots(member, f"{prefix}{name}.")

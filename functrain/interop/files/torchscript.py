@@ -57,7 +57,7 @@ def _members(classes: dict[str, _Declared], module: Placeholder) -> modules.Memb
         )
     slots = []
     for declared in classes[module.name]:
-        slots += [modules.Slot(attributes, name) for name in attributes if name in declared]
+        slots += [modules.TensorPlace(attributes, name) for name in attributes if name in declared]
     children = {}
     for name, value in attributes.items():
         if isinstance(value, Placeholder) and value.name in classes:
