@@ -1,0 +1,5 @@
+"""Why a module cannot be converted."""
+
+
+class ConversionError(Exception):
+    """The module does something that JAX cannot follow, or the result differs from the module."""

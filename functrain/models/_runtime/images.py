@@ -1,0 +1,216 @@
+"""Convolutions, pools and resizing. Arrays are (batch, channels, *space), as in torch."""
+
+# mypy: disable-error-code="no-any-return"
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from functrain.models._runtime.norms import affine, widened
+
+PerAxis: TypeAlias = int | tuple[int, ...]
+
+
+def per_axis(value: PerAxis, axes: int) -> tuple[int, ...]:
+    return (value,) * axes if isinstance(value, int) else value
+
+
+def conv(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis | str = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Array:
+    axes = x.ndim - 2
+    y = jax.lax.conv_general_dilated(
+        x.astype(weight.dtype),
+        weight,
+        per_axis(stride, axes),
+        padding if isinstance(padding, str) else [(n, n) for n in per_axis(padding, axes)],
+        rhs_dilation=per_axis(dilation, axes),
+        feature_group_count=groups,
+    )
+    return affine(y, None, bias, axes)
+
+
+def conv_transpose(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Array:
+    axes, (inputs, outputs, *window) = x.ndim - 2, weight.shape
+    kernel = weight.reshape(groups, inputs // groups, outputs, *window).swapaxes(1, 2)
+    kernel = jnp.flip(kernel.reshape(groups * outputs, -1, *window), tuple(range(2, x.ndim)))
+    before = np.multiply(dilation, np.subtract(window, 1)) - padding
+    y = jax.lax.conv_general_dilated(
+        x.astype(weight.dtype),
+        kernel,
+        (1,) * axes,
+        list(zip(before, before + output_padding, strict=True)),
+        lhs_dilation=per_axis(stride, axes),
+        rhs_dilation=per_axis(dilation, axes),
+        feature_group_count=groups,
+    )
+    return affine(y, None, bias, axes)
+
+
+def pool_padding(
+    x: Array, span: Any, stride: PerAxis, padding: PerAxis, ceil_mode: bool
+) -> list[tuple[int, int]]:
+    """For each axis of `x`. With `ceil_mode`, a last window may reach past the padding."""
+    axes = len(span)
+    widths = [(0, 0)] * (x.ndim - axes)
+    for length, size, step, pad in zip(
+        x.shape[-axes:], span, per_axis(stride, axes), per_axis(padding, axes), strict=True
+    ):
+        overhang = -(length + 2 * pad - size) % step
+        fits = ceil_mode and pad + overhang < size
+        widths.append((pad, pad + int(overhang) if fits else pad))
+    return widths
+
+
+def pool_windows(
+    x: Array,
+    size: tuple[int, ...],
+    stride: PerAxis,
+    padding: PerAxis,
+    dilation: PerAxis,
+    ceil_mode: bool,
+    fill: Any,
+) -> list[Array]:
+    """For each place in the window, the elements of `x` that it meets."""
+    span = np.multiply(dilation, np.subtract(size, 1)) + 1
+    x = jnp.pad(x, pool_padding(x, span, stride, padding, ceil_mode), constant_values=fill)
+    leading, windows = x.ndim - len(size), []
+    for place in np.ndindex(size):
+        starts = np.multiply(place, dilation)
+        ends = starts + x.shape[leading:] - span + 1
+        steps = (1,) * leading + per_axis(stride, len(size))
+        windows.append(
+            jax.lax.slice(x, [0] * leading + [*starts], [*x.shape[:leading], *ends], steps)
+        )
+    return windows
+
+
+def max_pool(
+    x: Array,
+    size: tuple[int, ...],
+    stride: PerAxis,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+) -> Array:
+    """The first of equal elements gets the whole gradient."""
+    lowest = -np.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
+    best, *others = pool_windows(x, size, stride, padding, dilation, ceil_mode, lowest)
+    for other in others:
+        best = jnp.where((other > best) | jnp.isnan(other), other, best)
+    return best
+
+
+def max_pool_indices(
+    x: Array,
+    size: tuple[int, ...],
+    stride: PerAxis,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+) -> Array:
+    space = x.shape[-len(size) :]
+    places = jnp.broadcast_to(jnp.arange(np.prod(space)).reshape(space), x.shape)
+    values = jnp.stack(pool_windows(x, size, stride, padding, dilation, ceil_mode, -np.inf))
+    indices = jnp.stack(pool_windows(places, size, stride, padding, dilation, ceil_mode, 0))
+    return jnp.take_along_axis(indices, values.argmax(0, keepdims=True), 0)[0]
+
+
+def avg_pool(
+    x: Array,
+    size: tuple[int, ...],
+    stride: PerAxis,
+    padding: PerAxis = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor: int | None = None,
+) -> Array:
+    axes, leading = len(size), (1,) * (x.ndim - len(size))
+    steps, widths = per_axis(stride, axes), pool_padding(x, size, stride, padding, ceil_mode)
+    sums = jax.lax.reduce_window(
+        widened(x), 0.0, jax.lax.add, leading + size, leading + steps, widths
+    )
+    counts = np.ones(())
+    for axis in range(-axes, 0):
+        pad, starts = widths[axis][0], np.arange(sums.shape[axis]) * steps[axis]
+        low, high = (0, 2 * pad) if count_include_pad else (pad, pad)
+        inside = np.minimum(starts + size[axis], x.shape[axis] + high) - np.maximum(starts, low)
+        counts = np.multiply.outer(counts, inside)
+    return (sums / (divisor or counts)).astype(x.dtype)
+
+
+def weighted_along(x: Array, axis: int, positions: Any, weights: Any) -> Array:
+    """Element `i` along `axis` is the sum of `x[positions[i, j]] * weights[i, j]`."""
+    taken = jnp.take(x, np.clip(positions, 0, x.shape[axis] - 1), axis)
+    weights = weights.reshape(weights.shape + (1,) * (x.ndim - axis - 1))
+    return (taken * weights).sum(axis + 1).astype(x.dtype)
+
+
+def adaptive_avg_pool(x: Array, size: tuple[int, ...]) -> Array:
+    for axis, new in enumerate(size, x.ndim - len(size)):
+        edges = np.arange(new + 1) * x.shape[axis]
+        starts, ends = edges[:-1, None] // new, -(-edges[1:, None] // new)
+        positions = starts + np.arange((ends - starts).max())
+        x = weighted_along(x, axis, positions, (positions < ends) / (ends - starts))
+    return x
+
+
+def resampling_weight(distance: Any, mode: str) -> Any:
+    t = abs(distance)
+    if mode.startswith("linear"):
+        return np.maximum(1 - t, 0)
+    a = -0.5 if mode.endswith("antialias") else -0.75
+    near, far = ((a + 2) * t - a - 3) * t * t + 1, a * (((t - 5) * t + 8) * t - 4)
+    return np.where(t < 1, near, np.where(t < 2, far, 0))
+
+
+def interpolate(
+    x: Array,
+    size: tuple[int, ...],
+    mode: str,
+    scales: tuple[float, ...] | None = None,
+    align_corners: bool = False,
+) -> Array:
+    """torch's resizing, which `jax.image.resize` does not match."""
+    for axis, new in enumerate(size, 2):
+        old, places = x.shape[axis], np.arange(new)
+        step = old / new if scales is None else 1 / scales[axis - 2]
+        if mode.startswith("nearest"):
+            if mode == "nearest" and new in (old, 2 * old):
+                x = jnp.repeat(x, new // old, axis)
+                continue
+            middles = (places + 0.5 * (mode == "nearest-exact")).astype(np.float32)
+            x = jnp.take(x, np.minimum((middles * np.float32(step)).astype(int), old - 1), axis)
+            continue
+        if align_corners:
+            step = (old - 1) / max(new - 1, 1) * (new > 1)
+        antialias = mode.endswith("antialias")
+        if mode == "linear" and new == old:
+            continue
+        centers = places * step if align_corners and not antialias else (places + 0.5) * step - 0.5
+        width = max(step, 1) if antialias else 1
+        reach = int(np.ceil(width * (1 if mode.startswith("linear") else 2)))
+        positions = np.floor(centers).astype(int)[:, None] + np.arange(1 - reach, reach + 1)
+        weights = resampling_weight((positions - centers[:, None]) / width, mode)
+        if antialias:
+            weights *= (positions >= 0) & (positions < old)
+            weights /= weights.sum(1, keepdims=True)
+        x = weighted_along(x, axis, positions, weights)
+    return x

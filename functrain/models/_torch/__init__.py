@@ -1,0 +1,1 @@
+"""All that imports torch: running a module on tensors without data, and on real ones."""

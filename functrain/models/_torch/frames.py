@@ -1,0 +1,56 @@
+"""Where in the user's code something happens."""
+
+import linecache
+import os
+import sys
+import traceback
+from collections.abc import Iterable
+from types import FrameType
+
+import torch
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_LAYERS = os.path.join(_TORCH, "nn", "modules", "")
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD = os.path.dirname(os.__file__)
+
+
+def is_users(filename: str) -> bool:
+    if filename.startswith((_TORCH, _OURS, "<frozen")) or f"{os.sep}sympy{os.sep}" in filename:
+        return False
+    return os.path.dirname(filename) != _STANDARD
+
+
+def _is_layers(filename: str) -> bool:
+    return filename.startswith(_LAYERS) and not filename.endswith("module.py")
+
+
+def model_frame() -> FrameType | None:
+    """The innermost frame of the user's code or of one of torch's layers."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "_run_forward":
+        if is_users(frame.f_code.co_filename) or _is_layers(frame.f_code.co_filename):
+            return frame
+        frame = frame.f_back
+    return None
+
+
+def _line(innermost_first: Iterable[tuple[FrameType, int]]) -> str:
+    places = []
+    for frame, number in innermost_first:
+        if frame.f_code.co_name == "_run_forward":
+            break
+        places.append((frame.f_code.co_filename, number))
+    for is_wanted in (is_users, _is_layers):
+        for filename, number in places:
+            if is_wanted(filename):
+                return f"{filename}:{number}: {linecache.getline(filename, number).strip()}"
+    return "the module's forward"
+
+
+def current_line() -> str:
+    return _line(traceback.walk_stack(sys._getframe()))
+
+
+def line_of(error: BaseException) -> str:
+    return _line(reversed(list(traceback.walk_tb(error.__traceback__))))
