@@ -140,10 +140,9 @@ def _require_names(what: str, given: Mapping[str, Any], expected: Mapping[str, A
         unknown = [name for name in given if name not in expected]
         raise ValueError(f"{what} lacks {missing[:5]}, and has the unknown names {unknown[:5]}")
     for name, array in given.items():
-        if np.shape(array) != expected[name].shape:
-            raise ValueError(
-                f"{what}[{name!r}] must have the shape {expected[name].shape}, got {np.shape(array)}"
-            )
+        shape = expected[name].shape
+        if np.shape(array) != shape:
+            raise ValueError(f"{what}[{name!r}] must have the shape {shape}, got {np.shape(array)}")
 
 
 def _as_arrays(tensors: Mapping[str, Any], groups: Mapping[str, str | list[str]]) -> Weights:

@@ -23,7 +23,7 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from functrain._core.extras import require
-from functrain._core.jaxprs import all_equations, bind, inner_jaxprs, scan_counts, walk
+from functrain._core.jaxprs import all_equations, bind, inner_jaxprs, walk
 
 DrawKind: TypeAlias = Literal[
     "bernoulli", "uniform", "normal", "exponential", "randint", "permutation", "other"
@@ -178,7 +178,7 @@ def _sampler(equation: JaxprEqn, inputs: list[Any]) -> tuple[list[Any], list[Any
 
 
 def _scan(equation: JaxprEqn, inputs: list[Any]) -> tuple[list[Any], list[Any]]:
-    (constants, carried), params = scan_counts(equation), equation.params
+    (constants, carried), params = _scan_counts(equation), equation.params
 
     def body(carry: list[Any], slices: list[Any]) -> Any:
         outputs, records = _run(params["jaxpr"], [*inputs[:constants], *carry, *slices])
@@ -191,6 +191,15 @@ def _scan(equation: JaxprEqn, inputs: list[Any]) -> tuple[list[Any], list[Any]]:
     if params["reverse"]:
         records = jax.tree.map(lambda stack: stack[::-1], records)
     return [*carry, *outputs], [_Passes(records, jnp.ones(params["length"], bool))]
+
+
+def _scan_counts(equation: JaxprEqn) -> tuple[int, int]:
+    """How many of its inputs are constants, and how many after those are the carry."""
+    params = equation.params
+    if "num_carry" in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carry, _ = params["ft_in"].unpack()  # jax 0.12 keeps the three groups as a tree
+    return len(constants), len(carry)
 
 
 def _cond(branches: list[ClosedJaxpr], inputs: list[Any]) -> tuple[list[Any], list[Any]]:

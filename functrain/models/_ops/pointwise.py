@@ -177,7 +177,7 @@ for _name, _operator in {
 
 @rule("to _to_copy type_as convert_element_type")
 def _to(x: Value, out: Value, other: Value | None = None) -> str:
-    # Under `precision.autocast`, a float32 array may be half, and this cast then widens it.
+    # It still matters if the model is called with weights in half precision.
     if x.dtype == out.dtype == "float32" and x.differentiable and other is None:
         return f"{x}.astype(jnp.float32)"
     return f"{cast(x, out.dtype)}"
