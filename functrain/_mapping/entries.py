@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from functrain._core import checks
+from functrain._core.selectors import listed
 from functrain._mapping.layouts import LAYOUT_NAMES, Layout
+from functrain._mapping.link import Link
 from functrain._mapping.patterns import Patterns, with_stars
-from functrain._mapping.resolved import ResolvedLayout, ResolvedMapping
 
-NameMapping: TypeAlias = Mapping[str, str | Sequence[str | Layout] | None]
+WrittenMapping: TypeAlias = Mapping[str, str | Sequence[str | Layout] | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +25,10 @@ class MappingEntry:
     ours: tuple[str, ...]
     layout: Layout | str | None
     stack_depth: int = 0
+    link: Link | None = None
+    """All that is known of the leaves, if `resolve_mapping` made the entry."""
+    root: str = ""
+    """In such an entry, the start of our names, such as `params.`, that another tree may lack."""
 
     @property
     def joins(self) -> bool:
@@ -31,6 +36,37 @@ class MappingEntry:
 
     def __str__(self) -> str:
         return f"{' + '.join(self.torch)!r}: {' + '.join(self.ours)!r}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ResolvedMapping:
+    """What `interop.resolve_mapping` returns. `resolved | {...}` adds or replaces entries."""
+
+    entries: Mapping[str, MappingEntry]
+    """By torch's side, as a key of a mapping would spell it."""
+    ties: Mapping[str, str]
+    given: "NameMapping | None"
+    """The mapping that was resolved. It also serves the leaves that have no entry here."""
+    added: WrittenMapping
+
+    @property
+    def names(self) -> dict[str, str]:
+        """Our side of each resolved entry, by torch's."""
+        return {key: " + ".join(entry.ours) for key, entry in self.entries.items()}
+
+    def __or__(self, other: "NameMapping") -> "ResolvedMapping":
+        if isinstance(other, ResolvedMapping):
+            added = {key: self.added[key] for key in self.added if key not in other.entries}
+            entries, ties = {**self.entries, **other.entries}, {**self.ties, **other.ties}
+            return replace(self, entries=entries, ties=ties, added=added) | other.added
+        entries = {key: entry for key, entry in self.entries.items() if key not in other}
+        return replace(self, entries=entries, added={**self.added, **other})
+
+    def __repr__(self) -> str:
+        return f"<resolved mapping of {listed(list(self.entries))}>"
+
+
+NameMapping: TypeAlias = WrittenMapping | ResolvedMapping
 
 
 class Fit(NamedTuple):
@@ -48,16 +84,20 @@ class Fit(NamedTuple):
 
 class ParsedMapping:
     def __init__(self, mapping: NameMapping | None) -> None:
-        if mapping is not None and not isinstance(mapping, Mapping):
+        if mapping is not None and not isinstance(mapping, Mapping | ResolvedMapping):
             raise TypeError(f"mapping must be a dict from torch's names to ours, got {mapping!r}")
         self.entries: list[MappingEntry] = []
         self._ignored: Patterns[str] = Patterns()
         self._written: Patterns[MappingEntry] = Patterns()
-        self._resolved: dict[str, list[tuple[MappingEntry, str]]] = {}
+        self._resolved: dict[str, list[MappingEntry]] = {}
         self._fallback = None
         self.ties: Mapping[str, str] = {}
         if isinstance(mapping, ResolvedMapping):
             self._fallback, self.ties = ParsedMapping(mapping.given), mapping.ties
+            for entry in mapping.entries.values():
+                for leaf in entry.ours:
+                    self._resolved.setdefault(leaf.removeprefix(entry.root), []).append(entry)
+            mapping = mapping.added
         for torch, target in (mapping or {}).items():
             if target is None:
                 self._ignore(torch)
@@ -74,8 +114,7 @@ class ParsedMapping:
 
     def fits(self, name: str, root: str) -> list[Fit]:
         """The entries for a leaf, most specific first. They may leave out its `root`."""
-        resolved = self._resolved_fits(name, root)
-        fits = list(resolved)
+        fits = self._resolved_fits(name, root)
         for prefix in dict.fromkeys(("", root)):
             for match in self._written.matches(name.removeprefix(prefix)):
                 entry = match.value
@@ -91,14 +130,14 @@ class ParsedMapping:
 
     def _resolved_fits(self, name: str, root: str) -> list[Fit]:
         """The tree that was resolved may have had another root, such as `params.`, or none."""
-        found = self._resolved.get(name.removeprefix(root), [])
-        roots = [its_root for _, its_root in found]
-        if len(set(roots)) > 1:
+        entries = self._resolved.get(name.removeprefix(root), [])
+        roots = {entry.root for entry in entries}
+        if len(roots) > 1:
             wanted = root if root in roots else "params."
-            found = [(entry, its_root) for entry, its_root in found if its_root == wanted]
+            entries = [entry for entry in entries if entry.root == wanted]
         fits = []
-        for entry, its_root in found:
-            leaves = tuple(root + leaf.removeprefix(its_root) for leaf in entry.ours)
+        for entry in entries:
+            leaves = tuple(root + leaf.removeprefix(entry.root) for leaf in entry.ours)
             fits.append(Fit(entry, name, entry.torch, leaves, ""))
         return fits
 
@@ -107,11 +146,6 @@ class ParsedMapping:
             self._ignored.add(part.replace("#", "*"), key)
 
     def _add(self, entry: MappingEntry) -> None:
-        if isinstance(entry.layout, ResolvedLayout):
-            root = entry.layout.root
-            for leaf in entry.ours:
-                self._resolved.setdefault(leaf.removeprefix(root), []).append((entry, root))
-            return
         self.entries.append(entry)
         for part in entry.ours:
             self._written.add(part, entry)
@@ -134,26 +168,11 @@ def _entry(key: object, target: object) -> MappingEntry:
         raise TypeError(
             f"mapping[{key!r}] must be a name, a (name, layout) pair or None, got {target!r}"
         )
-    if isinstance(layout, ResolvedLayout) and "*" not in key:
-        resolved = _resolved_entry(key, ours, layout)
-        if resolved is not None:
-            return resolved
-    if isinstance(layout, ResolvedLayout):  # borrowed for other leaves
-        layout = Layout(*layout)
     if layout is not None and not isinstance(layout, Layout):
         checks.one_of(f"the layout of mapping[{key!r}]", layout, LAYOUT_NAMES)
     torch_parts, our_parts = _parts(key), _parts(ours)
     _check_parts(key, torch_parts, ours, our_parts)
     return MappingEntry(torch_parts, our_parts, layout, torch_parts[0].count("#"))
-
-
-def _resolved_entry(key: str, ours: str, layout: ResolvedLayout) -> MappingEntry | None:
-    """Names are taken as they are, even if a leaf has a `+` or a `#` in its own."""
-    if ours != " + ".join(layout.link.leaves):
-        return None
-    packing = layout.link.packing
-    torch = tuple(key.split(" + ")) if packing.parts > 1 else (key,)
-    return MappingEntry(torch, layout.link.leaves, layout, len(packing.stack))
 
 
 def _check_parts(key: str, torch: tuple[str, ...], target: str, ours: tuple[str, ...]) -> None:

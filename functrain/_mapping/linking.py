@@ -20,7 +20,6 @@ from functrain._mapping.equinox_statistics import find_statistics, is_model_with
 from functrain._mapping.layouts import NAMED, SAME, Layout
 from functrain._mapping.link import Link
 from functrain._mapping.packing import Packing, with_length
-from functrain._mapping.resolved import ResolvedLayout
 
 _COLLECTIONS = {"params", "batch_stats", "buffers"}
 _WEIGHTS = {"kernel", "embedding", "scale"}
@@ -28,7 +27,7 @@ _UNCHANGED = MappingEntry(("",), ("",), None)
 _WITHOUT_MAPPING: "weakref.WeakKeyDictionary[object, Linker]" = weakref.WeakKeyDictionary()
 
 
-class Choice(NamedTuple):
+class LayoutChoice(NamedTuple):
     """A leaf's layout, with the fields of `Packing` and `Link` that follow from it."""
 
     layout: Layout
@@ -71,10 +70,9 @@ class Linker:
         shapes = tuple(shape[depth:] for shape in whole_shapes)
         patterns = self.patterns(name)
         is_as_resolved = depth == entry.stack_depth and name not in self.statistics.renamed
-        if isinstance(entry.layout, ResolvedLayout) and is_as_resolved:
-            known = entry.layout.link
-            packing = replace(known.packing, stack=stack, shapes=shapes)
-            return replace(known, leaves=leaves, patterns=patterns, packing=packing)
+        if entry.link is not None and is_as_resolved:
+            packing = replace(entry.link.packing, stack=stack, shapes=shapes)
+            return replace(entry.link, leaves=leaves, patterns=patterns, packing=packing)
         choices = [
             self.choice(leaf, depth, _given_layout(fits, shape))
             for leaf, shape in zip(leaves, shapes, strict=True)
@@ -99,6 +97,9 @@ class Linker:
 
     def root(self, name: str) -> str:
         return next(root for root in self._roots if name.startswith(root))
+
+    def without_root(self, name: str) -> str:
+        return name.removeprefix(self.root(name))
 
     def torch_field(self, name: str) -> str:
         name = self.on_its_layer(name)
@@ -134,12 +135,12 @@ class Linker:
     def _best_fits(self, name: str) -> list[Fit]:
         """The most specific entries for the leaf. Several make a tie."""
         fits = self._mapping.fits(name, self.root(name))
-        is_resolved = fits and isinstance(fits[0].entry.layout, ResolvedLayout)
+        is_resolved = fits and fits[0].entry.link is not None
         if name in self.statistics.renamed and not is_resolved:
             name = self.on_its_layer(name)
             fits = self._mapping.fits(name, self.root(name))
         if not fits:
-            return [Fit(_UNCHANGED, "", ("",), (name,), name.removeprefix(self.root(name)))]
+            return [Fit(_UNCHANGED, "", ("",), (name,), self.without_root(name))]
         first = fits[0]
         best = [fit for fit in fits if fit.pattern == first.pattern]
         for fit in best:
@@ -174,17 +175,15 @@ class Linker:
                 continue
             raise ValueError(f"mapping: {entry} joins {name!r} with {other!r}, but {problem}")
 
-    def choice(self, name: str, depth: int, given: Layout | str | None) -> Choice:
+    def choice(self, name: str, depth: int, given: Layout | str | None) -> LayoutChoice:
         """The layout for a leaf with `depth` stacked axes, if the mapping has `given` for it."""
         shape = np.shape(self.leaves[name])[depth:]
         if not shape:
-            return Choice(SAME)
+            return LayoutChoice(SAME)
         if name in self.statistics.renamed:
-            return Choice(self.statistics.renamed[name][1])
-        if isinstance(given, ResolvedLayout):  # it was resolved without the stack that is here
-            given = None
+            return LayoutChoice(self.statistics.renamed[name][1])
         if isinstance(given, Layout):
-            return Choice(given)
+            return LayoutChoice(given)
 
         layer, _, field = name.rpartition(".")
         module = self.modules.get(layer)
@@ -203,12 +202,14 @@ class Linker:
         if given is not None:
             if given in ("conv1d", "conv_transpose") and len(shape) > 1 and field != "bias":
                 axis = 1
-            return Choice(NAMED[given], axis, may_have_heads)
+            return LayoutChoice(NAMED[given], axis, may_have_heads)
         doubt = self._stack_doubt(name) if unmapped_stack and field == "kernel" else ""
-        return Choice(layouts.default_layout(name, shape, module), axis, may_have_heads, doubt)
+        return LayoutChoice(
+            layouts.default_layout(name, shape, module), axis, may_have_heads, doubt
+        )
 
     def _stack_doubt(self, name: str) -> str:
-        branch = name.removeprefix(self.root(name)).rpartition(".")[0].partition(".")[0]
+        branch = self.without_root(name).rpartition(".")[0].partition(".")[0]
         return (
             f"{quoted(name)}, of shape {np.shape(self.leaves[name])}, is the kernel of a stack of "
             "layers and not of one convolution. Say in mapping where torch numbers them, as in "
@@ -225,12 +226,12 @@ def _given_layout(fits: Sequence[Fit], shape: Shape) -> Layout | str | None:
     return given
 
 
-def _linear(field: str, shape: Shape, input_axes: int, given: str | None) -> Choice:
+def _linear(field: str, shape: Shape, input_axes: int, given: str | None) -> LayoutChoice:
     if field == "bias":
-        return Choice(layouts.flattened(shape))
+        return LayoutChoice(layouts.flattened(shape))
     if given == "conv1d":
-        return Choice(layouts.with_heads(shape, input_axes, transposed=False), axis=1)
-    return Choice(layouts.with_heads(shape, input_axes))
+        return LayoutChoice(layouts.with_heads(shape, input_axes, transposed=False), axis=1)
+    return LayoutChoice(layouts.with_heads(shape, input_axes))
 
 
 def _form(fit: Fit) -> tuple[int, int, tuple[str, ...]]:
@@ -273,15 +274,13 @@ def _weights(leaves: Leaves) -> Leaves:
     """The leaves that a `state_dict` would hold: no settings, functions or random streams."""
     floating = leaves.floating()
     nodes = dict(zip(leaves.source.names, leaves.source.nodes, strict=True))
-    return leaves.only(
-        name
-        for name, leaf in leaves.items()
-        if (
-            name in floating
-            or (is_array(leaf) and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
-        )
-        and not is_instance(nodes[name], "flax.nnx", "RngState")
-    )
+    names = []
+    for name, leaf in leaves.items():
+        has_numbers = is_array(leaf) and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        is_stream = is_instance(nodes[name], "flax.nnx", "RngState")
+        if (has_numbers or name in floating) and not is_stream:
+            names.append(name)
+    return leaves.only(names)
 
 
 def _collection_roots(names: Iterable[str], root: str = "") -> list[str]:
@@ -290,11 +289,8 @@ def _collection_roots(names: Iterable[str], root: str = "") -> list[str]:
     heads = {name.partition(".")[0] if "." in name else "" for name in names}
     if not heads or not heads <= _COLLECTIONS:
         return [root]
-    return [
-        found
-        for head in heads
-        for found in _collection_roots(
-            (name.partition(".")[2] for name in names if name.startswith(f"{head}.")),
-            f"{root}{head}.",
-        )
-    ] + [root]
+    roots = []
+    for head in heads:
+        below = [name.partition(".")[2] for name in names if name.startswith(f"{head}.")]
+        roots += _collection_roots(below, f"{root}{head}.")
+    return [*roots, root]

@@ -75,8 +75,7 @@ def torch_offers(tensors: Mapping[str, Shape]) -> list[Offer]:
 
 
 def _short_name(linker: Linker, name: str) -> str:
-    name = linker.on_its_layer(name)
-    return name.removeprefix(linker.root(name))
+    return linker.without_root(linker.on_its_layer(name))
 
 
 def _our_offer(

@@ -9,7 +9,7 @@ from functrain._core.leaves import ancestors
 _Value = TypeVar("_Value")
 
 
-class Match(NamedTuple, Generic[_Value]):
+class PatternMatch(NamedTuple, Generic[_Value]):
     position: int
     """Where the pattern stands among those that were added."""
     pattern: str
@@ -37,18 +37,18 @@ class Patterns(Generic[_Value]):
             self._exact.setdefault(pattern, []).append((self._count, value))
         self._count += 1
 
-    def matches(self, name: str) -> list[Match[_Value]]:
+    def matches(self, name: str) -> list[PatternMatch[_Value]]:
         """In the order in which the patterns were added."""
         found = []
         for branch in ancestors(name):
             rest = name.removeprefix(branch).removeprefix(".") if branch else name
             for position, value in self._exact.get(branch, ()):
-                found.append(Match(position, branch, value, (), rest))
+                found.append(PatternMatch(position, branch, value, (), rest))
             for position, pattern, expression, value in self._starred.get(branch, ()):
                 match = expression.fullmatch(name)
                 if match is not None:
                     *stars, below = match.groups("")
-                    found.append(Match(position, pattern, value, tuple(stars), below))
+                    found.append(PatternMatch(position, pattern, value, tuple(stars), below))
         return sorted(found, key=lambda match: match.position)
 
 

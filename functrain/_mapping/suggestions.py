@@ -3,10 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
 
 from functrain._core.types import Shape
-from functrain._mapping.entries import joined
+from functrain._mapping.entries import NameMapping, ResolvedMapping, joined
 from functrain._mapping.link import Link
 from functrain._mapping.offers import Offer, our_offers, torch_offers
 from functrain._mapping.pairing import likeliest_pairs
@@ -99,13 +100,23 @@ def _effect(translation: Translation, drafts: Sequence[_Draft]) -> dict[str, obj
     """Each leaf's tensors and layout if these entries are added, unless that is an error."""
     entries = _entries(drafts)
     named = {" + ".join(draft.ours) for draft in drafts}
-    kept = {}
-    for torch, target in (translation.given or {}).items():
-        ours = target[0] if isinstance(target, tuple | list) else target
-        if ours not in named:
-            kept[torch] = target
+    mapping = _without(translation.given, named) | entries
     try:
-        trial = Translation(translation.tree, kept | entries, translation.ties)
+        trial = Translation(translation.tree, mapping, translation.ties)
     except ValueError:
         return None
     return {name: (link.tensors, link.packing) for name, link in trial.links.items()}
+
+
+def _without(mapping: NameMapping | None, named: set[str]) -> dict[str, Any] | ResolvedMapping:
+    """The entries whose side of ours is not among `named`."""
+    if isinstance(mapping, ResolvedMapping):
+        names = mapping.names
+        entries = {key: entry for key, entry in mapping.entries.items() if names[key] not in named}
+        return replace(mapping, entries=entries, added={}) | _without(mapping.added, named)
+    kept = {}
+    for torch, target in (mapping or {}).items():
+        ours = target[0] if isinstance(target, tuple | list) else target
+        if ours not in named:
+            kept[torch] = target
+    return kept

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from functrain._core.leaves import quoted, refuse
 from functrain._core.ties import check_ties
 from functrain._core.types import HostArray, PyTree, Shape
 from functrain._io.streaming import to_host
-from functrain._mapping.entries import NameMapping, ParsedMapping
+from functrain._mapping.entries import MappingEntry, NameMapping, ParsedMapping, ResolvedMapping
 from functrain._mapping.link import Link
 from functrain._mapping.linking import Linker
 
@@ -48,11 +48,7 @@ class Translation:
         refuse("the mapping has entries that do nothing", unused)
 
     def unwrapped(self, torch_name: str) -> str:
-        """The name without what DistributedDataParallel and `torch.compile` put into it."""
-        parts = [part for part in torch_name.split(".") if part != "_orig_mod"]
-        while ".".join(parts) not in self._places and "module" in parts[:-1]:
-            parts.remove("module")
-        return ".".join(parts)
+        return without_wrappers(torch_name, self._places)
 
     def is_known(self, torch_name: str) -> bool:
         return torch_name in self._places
@@ -137,6 +133,20 @@ class Translation:
         present = dict.fromkeys(names)
         return [name for name in present if self.ties.get(name) not in present]
 
+    def resolved(self) -> ResolvedMapping:
+        """The mapping with all that has been worked out, for other trees with these leaves."""
+        entries = {}
+        for link in self.links_of(self.links):
+            root, depth = self.linker.root(link.leaves[0]), len(link.packing.stack)
+            for parts in self.linker.patterns(link.leaves[0]):
+                entry = MappingEntry(parts, link.leaves, None, depth, link, root)
+                entries[" + ".join(parts)] = entry
+        ties = {}
+        for alias, source in self.ties.items():
+            ties[self.linker.without_root(alias)] = self.linker.without_root(source)
+        given = dict(self.given) if isinstance(self.given, Mapping) else self.given
+        return ResolvedMapping(entries, ties, given, added={})
+
     def torch_order(self, order: Iterable[str], required: Iterable[str]) -> list[str]:
         """The tensors of `order`, which must cover the `required` leaves."""
         problems, tensors = [], []
@@ -156,10 +166,6 @@ class Translation:
         problems += [f"{name!r} is named twice" for name, count in counts.items() if count > 1]
         refuse("order does not fit the parameters", problems)
         return tensors
-
-    def ordered(self, order: Iterable[str], required: Iterable[str]) -> list[str]:
-        """For each tensor of `order`, the first of our leaves that holds it."""
-        return [self._places[name][0] for name in self.torch_order(order, required)]
 
     def split(self, vector: HostArray, names: Sequence[str], what: str) -> dict[str, HostArray]:
         """A flat vector cut into torch's tensors `names`."""
@@ -224,6 +230,17 @@ class Translation:
                 for name in names:
                     places[name] = link.leaves[0], index
         return places
+
+
+def without_wrappers(torch_name: str, known: Container[str] = ()) -> str:
+    """The name without what DistributedDataParallel and `torch.compile` put into it.
+
+    A model may have a `module` of its own, which stays in a name that is `known`.
+    """
+    parts = [part for part in torch_name.split(".") if part != "_orig_mod"]
+    while ".".join(parts) not in known and "module" in parts[:-1]:
+        parts.remove("module")
+    return ".".join(parts)
 
 
 def check_complete(whole: str, pieces: Sequence[str], given: Mapping[str, Any]) -> None:

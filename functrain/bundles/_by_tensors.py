@@ -10,7 +10,6 @@ import numpy as np
 from functrain._mapping.entries import NameMapping, ParsedMapping
 from functrain._mapping.link import Link
 from functrain._mapping.linking import Linker
-from functrain._mapping.resolved import ResolvedLayout
 
 Predicate: TypeAlias = Callable[[str, Any], bool]
 
@@ -48,9 +47,8 @@ def _link_of(name: str, leaf: Any, mapping: ParsedMapping) -> Link:
     linker = Linker({name: leaf}, mapping)
     fits = mapping.fits(name, linker.root(name))
     if fits and len(fits[0].leaves) > 1:
-        layout = fits[0].entry.layout
-        if isinstance(layout, ResolvedLayout):
-            return layout.link
+        if fits[0].entry.link is not None:
+            return fits[0].entry.link
         raise ValueError(
             f"mapping: a bundle cannot tell the shape of the tensor that {fits[0].entry} splits. "
             "Pass it interop.resolve_mapping(like, mapping)."

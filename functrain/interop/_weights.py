@@ -16,9 +16,7 @@ from functrain._core.types import HostArray, PyTree
 from functrain._io.deferred import Deferred
 from functrain._io.streaming import to_host
 from functrain._mapping.deferring import deferred_leaf
-from functrain._mapping.entries import NameMapping
-from functrain._mapping.layouts import Layout
-from functrain._mapping.resolved import ResolvedLayout, ResolvedMapping
+from functrain._mapping.entries import NameMapping, ResolvedMapping
 from functrain._mapping.suggestions import suggest_entries
 from functrain._mapping.translation import Translation
 from functrain.checkpoint import LeftOut
@@ -194,11 +192,12 @@ def resolve_mapping(
     *,
     state_dict: Mapping[str, Any] | None = None,
     ties: Mapping[str, str] | None = None,
-) -> dict[str, tuple[str, Layout]]:
+) -> ResolvedMapping:
     """The mapping that `like` ends up with, leaf by leaf, to use in place of `mapping`.
 
     It remembers the types of the modules in `like`, for trees that have lost them, such as an
     `nnx.State`. It also serves a part of `like`, and keeps the effect of `None` entries and ties.
+    `|` adds entries to it, and its `names` has our names by torch's.
 
     Args:
         like: The model, or a tree with its shapes.
@@ -207,7 +206,7 @@ def resolve_mapping(
             parts that `+` joins, which an export, Muon and Adafactor cannot know otherwise.
         ties: As for `import_weights`.
 
-    >>> {torch: ours for torch, (ours, _) in resolve_mapping({"fc": {"scale": 1.0}}).items()}
+    >>> resolve_mapping({"fc": {"scale": 1.0}}).names
     {'fc.weight': 'fc.scale'}
     >>> like, saved = {"kv": jnp.arange(3.0)}, {"k": np.zeros(1), "v": np.zeros(2)}
     >>> export_weights(like, resolve_mapping(like, {"k + v": "kv"}, state_dict=saved))["v"]
@@ -218,21 +217,7 @@ def resolve_mapping(
         shapes = tensor_shapes(state_dict, translation)
         translation.learn(shapes)
         _refuse_unfitting_parts(translation, shapes)
-    resolved, linker = ResolvedMapping(), translation.linker
-    resolved.given = None if mapping is None else _copied(mapping)
-    resolved.ties = {
-        alias.removeprefix(linker.root(alias)): source.removeprefix(linker.root(source))
-        for alias, source in translation.ties.items()
-    }
-    for link in translation.links_of(translation.links):
-        layout = ResolvedLayout.of(link, linker.root(link.leaves[0]))
-        for parts in linker.patterns(link.leaves[0]):
-            resolved[" + ".join(parts)] = " + ".join(link.leaves), layout
-    return resolved
-
-
-def _copied(mapping: NameMapping) -> NameMapping:
-    return mapping.copy() if isinstance(mapping, ResolvedMapping) else dict(mapping)
+    return translation.resolved()
 
 
 def _refuse_unfitting_parts(translation: Translation, shapes: Mapping[str, Any]) -> None:

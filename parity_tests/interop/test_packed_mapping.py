@@ -85,7 +85,7 @@ def test_both_directions(case):
     saved, mapping, expected = CASES[case]
     like = jax.tree.map(np.zeros_like, expected)
     resolved = interop.resolve_mapping(like, mapping, state_dict=saved)
-    for how in (mapping, resolved, dict(resolved)):
+    for how in (mapping, resolved, resolved | {}, resolved | resolved):
         np.testing.assert_equal(jax.device_get(interop.import_weights(saved, like, how)), expected)
     np.testing.assert_equal(interop.export_weights(expected, resolved), saved)
 
@@ -104,20 +104,19 @@ def test_a_resolved_mapping_keeps_none_and_ties_and_serves_a_part_of_the_tree():
     mapping = {"a + b": ("ab", "linear"), "lm_head": "head", "junk": None}
     ties = {"params.head.kernel": "params.wte.embedding"}
     resolved = interop.resolve_mapping(like, mapping, state_dict=saved, ties=ties)
-    assert {name: ours for name, (ours, _) in resolved.items()}["mask"] == "buffers.mask"
+    assert resolved.names["mask"] == "buffers.mask"
     exported = interop.export_weights(interop.import_weights(saved, params, resolved), resolved)
     expected = {"wte.weight": A, "lm_head.weight": A, "a.weight": A, "b.weight": B}
     np.testing.assert_equal(exported, expected)
     interop.import_weights(saved | {"more": A}, {"params": params}, resolved | {"more": None})
 
 
-def test_a_resolved_mapping_can_be_edited():
+def test_an_added_entry_replaces_a_resolved_one_in_a_copy():
     params = {"fc": {"kernel": A.T}}
     resolved = interop.resolve_mapping(params)
-    renamed = {f"model.{name}": target for name, target in resolved.items()}
-    np.testing.assert_equal(interop.export_weights(params, renamed), {"model.fc.weight": A})
-    layout = resolved["fc.weight"][1]
-    np.testing.assert_equal(interop.export_weights({"w": A.T}, {"x": ("w", layout)}), {"x": A})
+    edited = resolved | {"fc.weight": ("fc.kernel", "same")}
+    np.testing.assert_equal(interop.export_weights(params, edited), {"fc.weight": A.T})
+    np.testing.assert_equal(interop.export_weights(params, resolved), {"fc.weight": A})
 
 
 def test_a_stacked_leaf_can_be_tied():

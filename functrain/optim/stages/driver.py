@@ -29,7 +29,7 @@ from functrain._core.tracing import once_per_shape
 from functrain._core.types import Arrays, DType, Flag, PyTree, Scalar, Schedule, Selector, Shape
 from functrain._mapping.packing import Packing
 from functrain.optim.stages.applying import ViewValues, apply_rule
-from functrain.optim.stages.hidden_tensors import warn_of_hidden_tensors
+from functrain.optim.stages.hidden_tensors import refuse_hidden_tensors
 from functrain.optim.stages.optax_state import OptaxFields
 from functrain.optim.stages.rule import Options, Rule
 from functrain.optim.stages.stage import (
@@ -59,7 +59,7 @@ class Driver(Innermost):
     def init(self, params: Leaves) -> Any:
         self.undecayed(params)  # a bad glob fails here, before the first step
         shapes = self._slot_shapes(params, views_of(self.rule, params))
-        warn_of_hidden_tensors(self.rule, params)
+        refuse_hidden_tensors(self.rule, params)
         trees = dict.fromkeys(self.rule.slots)
         for field, slot in self.rule.slots.items():
             if slot is None:

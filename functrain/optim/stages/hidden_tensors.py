@@ -8,7 +8,7 @@ from functrain._mapping.linking import Linker
 from functrain.optim.stages.rule import Rule
 
 
-def warn_of_hidden_tensors(rule: Rule, params: Leaves) -> None:
+def refuse_hidden_tensors(rule: Rule, params: Leaves) -> None:
     """Raise if a rule on whole tensors lacks the mapping that the leaves show it to need."""
     if not rule.whole_tensor or not params:
         return

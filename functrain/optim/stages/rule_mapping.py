@@ -8,7 +8,6 @@ from functrain._mapping.link import Link
 from functrain._mapping.packing import Packing
 from functrain._mapping.slot_packing import slots_follow_leaf
 from functrain._mapping.translation import Translation
-from functrain.optim.stages.driver import Driver
 from functrain.optim.stages.rule import Rule
 from functrain.optim.stages.stage import Part
 from functrain.optim.stages.tensor_view import View, slot_shapes, views_of
@@ -19,9 +18,9 @@ def check_rule_sees_tensors(part: Part, translation: Translation) -> None:
 
     On import, call it after `states_from_torch`, from which `translation` learns the file's sizes.
     """
-    if not isinstance(part.stage, Driver) or part.stage.needs_loss:
+    rule = part.rule
+    if rule is None or part.stage.needs_loss:
         return
-    rule = part.stage.rule
     views = views_of(rule, part.params)
     problems = []
     for name, view in views.items():
