@@ -15,10 +15,9 @@ from jax.typing import DTypeLike
 
 from functrain._core.arithmetic import dtype_of, working_dtype
 from functrain._core.leaves import flatten
-from functrain._core.mapped import release
 from functrain._core.tensors import on_host
 from functrain._core.tracing import is_traced
-from functrain._core.transfer import Job, put, run_jobs, sharding_of
+from functrain._core.transfer import Job, put, release, run_jobs, sharding_of
 from functrain._core.types import PyTree, Scalar, Shape
 
 _Key = TypeVar("_Key")

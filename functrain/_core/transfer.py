@@ -1,10 +1,13 @@
-"""Large arrays from the host to their devices, a few at a time."""
+"""Large arrays on their way from files to the host, and from there to their devices."""
 
 import contextlib
+import mmap
 import os
+import platform
+import sys
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -12,7 +15,6 @@ from jax.sharding import AbstractMesh, NamedSharding, Sharding
 from numpy.lib.array_utils import byte_bounds
 
 from functrain._core.progress import Progress
-from functrain._core.threads import submit
 from functrain._core.types import HostArray
 
 LARGE_BYTES = 1 << 18
@@ -20,6 +22,13 @@ LARGE_BYTES = 1 << 18
 MOST_AT_ONCE = 4
 
 _Key = TypeVar("_Key")
+
+_NORESERVE_BY_MACHINE = {"x86_64": 0x4000, "aarch64": 0x4000, "ppc64le": 0x40}
+_MAPPED_AROUND_A_READ = 2 << 20  # the most that Linux maps beside the page that was asked for
+# Bits of an entry in /proc/self/pagemap.
+_PRESENT, _SWAPPED, _FROM_FILE = np.uint64(1 << 63), np.uint64(1 << 62), np.uint64(1 << 61)
+
+Result = TypeVar("Result")
 
 
 class Job(NamedTuple):
@@ -127,3 +136,82 @@ def _under_our_settings(function: Callable[[], Any]) -> Callable[[], Any]:
             return function()
 
     return run
+
+
+class _Mapping(mmap.mmap):
+    """One that we made. `release` leaves all others alone."""
+
+
+def map_file(file: BinaryIO, *, writable: bool) -> memoryview:
+    """The file's bytes. Writing to them leaves the file alone."""
+    if not writable:
+        return memoryview(_Mapping(file.fileno(), 0, access=mmap.ACCESS_READ))
+    if sys.platform != "linux":
+        return memoryview(_Mapping(file.fileno(), 0, access=mmap.ACCESS_COPY))
+    # Without this flag, Linux refuses a file unless it has the memory for a copy of every page.
+    no_reserve = getattr(mmap, "MAP_NORESERVE", _NORESERVE_BY_MACHINE.get(platform.machine(), 0))
+    return memoryview(_Mapping(file.fileno(), 0, flags=mmap.MAP_PRIVATE | no_reserve))
+
+
+def release(array: object) -> None:
+    """If `array` lies in a mapped file, stop holding its pages. Its values stay the same."""
+    if not isinstance(array, np.ndarray) or not array.size or not hasattr(mmap, "MADV_DONTNEED"):
+        return
+    mapping = _mapping_of(array)
+    if mapping is None:
+        return
+    whole = np.frombuffer(mapping, np.uint8)
+    origin = whole.ctypes.data
+    start, stop = (address - origin for address in byte_bounds(array))
+    if whole.flags.writeable:
+        # Dropping a page would undo any write to it. So take only pages that are this array's
+        # alone, and only if none of them has been written to.
+        start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
+        if stop <= start or not _is_unchanged(origin + start, stop - start):
+            return
+    else:
+        start = max(0, start - start % mmap.PAGESIZE - _MAPPED_AROUND_A_READ)
+        stop = min(len(mapping), stop + _MAPPED_AROUND_A_READ)
+    with contextlib.suppress(OSError):  # as for a process whose memory is locked
+        mapping.madvise(mmap.MADV_DONTNEED, start, stop - start)
+
+
+def _mapping_of(array: HostArray) -> _Mapping | None:
+    owner: object = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    return owner if isinstance(owner, _Mapping) else None
+
+
+def _is_unchanged(address: int, size: int) -> bool:
+    """Whether Linux says that these pages are still the file's own. False if it does not tell."""
+    entries = np.empty(size // mmap.PAGESIZE, np.uint64)
+    try:
+        with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
+            pagemap.seek(address // mmap.PAGESIZE * entries.itemsize)
+            if pagemap.readinto(entries.data) != entries.nbytes:
+                return False
+    except OSError:
+        return False
+    in_use = entries[entries & (_PRESENT | _SWAPPED) != 0]
+    return bool(in_use.size and (in_use & _FROM_FILE).all())
+
+
+def submit(
+    pool: ThreadPoolExecutor, function: Callable[..., Result], *args: object
+) -> Future[Result]:
+    """`pool.submit`, which runs `function` right here once the program has begun to exit.
+
+    Pools take no work from then on, but the last background save, or one from `atexit`, must end.
+    """
+    try:
+        return pool.submit(function, *args)
+    except RuntimeError as error:
+        if "shutdown" not in str(error):
+            raise
+    future: Future[Result] = Future()
+    try:
+        future.set_result(function(*args))
+    except Exception as error:
+        future.set_exception(error)
+    return future

@@ -13,8 +13,8 @@ from typing import Any, BinaryIO, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from functrain._core.mapped import map_file
 from functrain._core.progress import Progress
+from functrain._core.transfer import map_file
 from functrain._io.files import StrPath, atomic_write, foreign_format, local_path
 from functrain._io.streaming import AnyArray, blocks
 

@@ -1,21 +1,45 @@
-"""An array's bytes a block at a time, from a device, a mapped file or anywhere else."""
+"""An array's bytes a block at a time: from a device, a mapped file, or a deferred computation."""
 
 import gc
-from collections.abc import Iterator
-from typing import TypeAlias
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
-from functrain._core.mapped import release
-from functrain._core.types import HostArray
+from functrain._core.transfer import release
+from functrain._core.types import HostArray, Shape
 from functrain._io.checksums import crc32
-from functrain._io.deferred import Deferred
-
-AnyArray: TypeAlias = HostArray | np.generic | jax.Array | Deferred
 
 BLOCK_BYTES = 8 << 20
 _COLUMNS_AT_ONCE = 64
+
+
+class Deferred:
+    """It stands in a state for an array, so that the host need not hold all of them at once.
+
+    `np.asarray` calls `make` each time, and the result is not kept. No public function returns one.
+    """
+
+    def __init__(self, shape: Shape, dtype: DTypeLike, make: Callable[[], Any]) -> None:
+        self.shape, self.dtype, self.make = tuple(shape), np.dtype(dtype), make
+        self.ndim, self.size = len(shape), math.prod(shape)
+        self.nbytes = self.size * self.dtype.itemsize
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
+        values = np.asarray(self.make(), self.dtype)
+        if values.shape != self.shape:
+            raise ValueError(f"a layout gave the shape {values.shape} in place of {self.shape}")
+        return np.asarray(values, dtype, copy=copy)
+
+
+AnyArray: TypeAlias = HostArray | np.generic | jax.Array | Deferred
+
+
+def unless_deferred(convert: Callable[[Any], HostArray], value: Any) -> HostArray | Deferred:
+    return value if isinstance(value, Deferred) else convert(value)
 
 
 def to_host(array: AnyArray) -> HostArray:

@@ -1,5 +1,14 @@
-"""The arithmetic between some of our leaves and the tensors of torch's that they hold."""
+"""The arithmetic between some of our leaves and the tensors of torch's that they hold.
 
+A conversion can be deferred until its result is used, and is then made for one array alone.
+
+Some slots, such as Adafactor's row and column averages, are not shaped like their tensors. If a
+layer is one leaf and one tensor, such a slot takes the leaf's layout where it can. Otherwise it
+keeps torch's: the slots of several parts are joined if they have a row for each output, and else
+stacked, and each leaf has a copy.
+"""
+
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -9,9 +18,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import DTypeLike
 
-from functrain._core.types import Shape
-from functrain._mapping.layouts import NAMED, Layout, torch_shape
+from functrain._core.transfer import release
+from functrain._core.types import HostArray, Shape
+from functrain._io.streaming import Deferred, to_host
+from functrain._mapping.layouts import NAMED, SAME, Layout, our_shape, torch_shape
 
 
 @dataclass(frozen=True)
@@ -122,3 +134,135 @@ def concatenated(arrays: Sequence[Any], axis: int) -> Any:
 def cut(array: Any, sizes: Sequence[int], axis: int) -> list[Any]:
     split = jnp.split if isinstance(array, jax.Array) else np.split
     return list(split(array, list(itertools.accumulate(sizes[:-1])), axis))
+
+
+def slot_from_torch(packing: Packing, slots: Sequence[Any]) -> Any:
+    """The slots of one layer's tensors, as one array."""
+    if packing.parts == 1:
+        return _slot_layout(packing, np.ndim(slots[0])).from_torch(slots[0])
+    if all(map(functools.partial(_has_rows, packing), slots, packing.sizes or ())):
+        return concatenated(slots, packing.axis)
+    return jnp.stack(slots) if isinstance(slots[0], jax.Array) else np.stack(slots)
+
+
+def slot_to_torch(packing: Packing, slot: Any) -> list[Any]:
+    """The inverse of `slot_from_torch`."""
+    if packing.parts == 1:
+        return [_slot_layout(packing, np.ndim(slot)).to_torch(slot)]
+    sizes = packing.sizes or ()
+    if _has_rows(packing, slot, sum(sizes)):
+        return cut(slot, sizes, packing.axis)
+    return list(slot)
+
+
+def _has_rows(packing: Packing, slot: Any, outputs: int) -> bool:
+    rank = len(packing.joined_shape())
+    # An average over one of the last axes may have dropped that axis, and still has the first.
+    lacks_an_axis = packing.axis == 0 and np.ndim(slot) == rank - 1 > 0
+    return (np.ndim(slot) == rank or lacks_an_axis) and slot.shape[packing.axis] == outputs
+
+
+def slots_follow_leaf(packing: Packing) -> bool:
+    """Whether a slot with as many axes as the one leaf takes that leaf's layout."""
+    return len(packing.shapes) == 1 and _serves_averages(packing.layouts[0], packing.shapes[0])
+
+
+def _slot_layout(packing: Packing, rank: int) -> Layout:
+    if rank == len(packing.shapes[0]) and slots_follow_leaf(packing):
+        return packing.layouts[0]
+    return SAME
+
+
+@functools.lru_cache(maxsize=1024)
+def _serves_averages(layout: Layout, shape: Shape) -> bool:
+    """Whether the layout also serves the averages over the rows or the columns."""
+    theirs = torch_shape(layout, shape)
+    for axis in range(len(theirs))[-2:]:
+        reduced = with_length(theirs, axis, 1)
+        try:
+            ours = our_shape(layout, reduced)
+        except (ValueError, IndexError):  # it reshapes or indexes by the weight's own sizes
+            return False
+        if sorted(ours) != sorted(reduced):
+            return False
+    return len(theirs) == len(shape)
+
+
+def deferred_leaf(
+    packing: Packing, tensors: Sequence[HostArray | Deferred], number: int, dtype: DTypeLike
+) -> Deferred:
+    """`packing.from_torch(tensors)[number]`, in `dtype`."""
+    shape = (*packing.stack, *packing.shapes[number])
+    return Deferred(shape, dtype, functools.partial(_leaf, packing, tensors, number, dtype))
+
+
+def deferred_tensors(packing: Packing, leaves: Sequence[Any]) -> list[Deferred]:
+    """`packing.to_torch(leaves)`. Each tensor brings only its own layer to the host."""
+    leaves = [leaf if isinstance(leaf, jax.Array) else np.asarray(leaf) for leaf in leaves]
+    for leaf in leaves:
+        _check_readable(leaf)
+    dtype = np.result_type(*(leaf.dtype for leaf in leaves))
+    shapes = packing.part_shapes()
+    tensors = []
+    for layer in np.ndindex(packing.stack):
+        for part, shape in enumerate(shapes):
+            make = functools.partial(_tensor, packing, leaves, layer, part)
+            tensors.append(Deferred(shape, dtype, make))
+    return tensors
+
+
+def _check_readable(leaf: object) -> None:
+    """Now, and not when some of a run's files are written already."""
+    if not isinstance(leaf, jax.Array):
+        return
+    if leaf.is_deleted():
+        raise ValueError("the state was donated. Export the state that the step returned.")
+    if not (leaf.is_fully_addressable or leaf.is_fully_replicated):
+        raise ValueError(
+            "the state is split over several hosts, and one process must reach all of it. Save it "
+            "with checkpoint.save, and export from a process that loads that checkpoint."
+        )
+
+
+def _leaf(
+    packing: Packing, tensors: Sequence[HostArray | Deferred], number: int, dtype: DTypeLike
+) -> HostArray:
+    stacked = None
+    for index, layer_tensors in enumerate(packing.by_layer(tensors)):
+        arrays = [np.asarray(tensor) for tensor in layer_tensors]
+        layer = np.asarray(packing.layer_from_torch(arrays)[number])
+        if packing.stack:
+            if stacked is None:
+                stacked = _empty_stack(math.prod(packing.stack), layer, dtype)
+            stacked[index] = layer
+        else:
+            layer = np.asarray(layer, dtype)
+        for array in arrays:
+            if packing.stack or not np.may_share_memory(array, layer):
+                release(array)
+    return layer if stacked is None else stacked.reshape(*packing.stack, *layer.shape)
+
+
+def _empty_stack(count: int, layer: HostArray, dtype: DTypeLike) -> HostArray:
+    """Each layer lies in memory as `layer` does, since JAX transposes faster than numpy."""
+    axes = np.argsort([-abs(stride) for stride in layer.strides], kind="stable")
+    memory = np.empty((count, *(layer.shape[axis] for axis in axes)), dtype)
+    return memory.transpose(0, *(1 + np.argsort(axes)))
+
+
+def _tensor(packing: Packing, leaves: Sequence[Any], layer: Shape, part: int) -> Any:
+    return packing.layer_to_torch([_layer_on_host(leaf, layer) for leaf in leaves])[part]
+
+
+def _layer_on_host(leaf: jax.Array | HostArray, layer: Shape) -> HostArray:
+    if not layer or not isinstance(leaf, jax.Array) or not leaf.is_fully_addressable:
+        return np.asarray(to_host(leaf)[layer])
+    values = np.empty(leaf.shape[len(layer) :], leaf.dtype)
+    for shard in leaf.addressable_shards:
+        spans = [range(*span.indices(n)) for span, n in zip(shard.index, leaf.shape, strict=True)]
+        held = list(zip(layer, spans, strict=False))
+        if shard.replica_id == 0 and all(index in span for index, span in held):
+            with jax.set_mesh(None):  # a shard lies on one device
+                piece = shard.data[tuple(span.index(index) for index, span in held)]
+            values[shard.index[len(layer) :]] = piece
+    return values

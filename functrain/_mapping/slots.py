@@ -12,11 +12,14 @@ import numpy as np
 from functrain._core.arithmetic import dtype_of
 from functrain._core.leaves import refuse
 from functrain._core.types import DType, HostArray, Shape
-from functrain._io.deferred import Deferred, unless_deferred
-from functrain._io.streaming import to_host
-from functrain._mapping.deferring import deferred_leaf, deferred_tensors
+from functrain._io.streaming import Deferred, to_host, unless_deferred
 from functrain._mapping.link import Link
-from functrain._mapping.slot_packing import slot_from_torch, slot_to_torch
+from functrain._mapping.packing import (
+    deferred_leaf,
+    deferred_tensors,
+    slot_from_torch,
+    slot_to_torch,
+)
 from functrain._mapping.translation import Translation, check_complete
 
 States: TypeAlias = Mapping[str, Mapping[str, Any]]

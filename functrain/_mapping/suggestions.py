@@ -9,8 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from functrain._core.types import Shape
 from functrain._mapping.entries import NameMapping, ResolvedMapping, joined
 from functrain._mapping.link import Link
-from functrain._mapping.offers import Offer, our_offers, torch_offers
-from functrain._mapping.pairing import likeliest_pairs
+from functrain._mapping.offers import Offer, likeliest_pairs, our_offers, torch_offers
 from functrain._mapping.translation import Translation
 
 Entries: TypeAlias = dict[str, str | tuple[str, str]]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from functrain._io.files import make_folders, remove_temporaries, sync_folder, temporary_of
-from functrain.checkpoint._history import Saved, Settings, assumed_origin
+from functrain.checkpoint._history import Retention, Saved, assumed_origin
 from functrain.checkpoint._latest import parse_name, paths_in
 from functrain.checkpoint._load import opened, take_loads, verify
 from functrain.checkpoint._save import Snapshot
@@ -22,7 +22,7 @@ class Folder:
 
     directory: Path
     prefix: str
-    settings: Settings
+    settings: Retention
 
     def path(self, step: int) -> Path:
         return self.directory / f"{self.prefix}{step}.safetensors"

@@ -14,14 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from functrain._core.leaves import quoted
-from functrain._core.threads import submit
-from functrain._core.transfer import LARGE_BYTES, lies_in, staging_buffer
+from functrain._core.transfer import LARGE_BYTES, lies_in, staging_buffer, submit
 from functrain._core.types import PyTree
 from functrain._io import safetensors_file, streaming
 from functrain._io.checksums import crc32
 from functrain._io.files import atomic_write
 from functrain._io.safetensors_file import Array, ArrayEntry, Header
-from functrain.checkpoint._history import Origin, Settings
+from functrain.checkpoint._history import Retention, RunOrigin
 from functrain.checkpoint._leaf import StoredLeaf, stored_as
 from functrain.checkpoint._migrations import migrated
 from functrain.checkpoint._structure import decode
@@ -53,7 +52,7 @@ class Index(NamedTuple):
     leaves: dict[str, StoredLeaf]
     metric: float | None = None
     shards: Shards | None = None
-    origin: Origin | None = None
+    origin: RunOrigin | None = None
 
 
 def write(path: Path, index: Index, arrays: Mapping[str, Any], *, replace: bool = True) -> None:
@@ -113,14 +112,14 @@ def _decode_index(text: str) -> Index:
     return Index(**{**fields, "leaves": leaves})
 
 
-def _encode_origin(origin: Origin) -> str:
+def _encode_origin(origin: RunOrigin) -> str:
     return _json({**origin._asdict(), "settings": [each._asdict() for each in origin.settings]})
 
 
-def _decode_origin(text: str) -> Origin:
+def _decode_origin(text: str) -> RunOrigin:
     fields = json.loads(text)
-    settings = tuple(Settings(each["keep_last"], each["keep_best"]) for each in fields["settings"])
-    return Origin(fields["prefix"], fields["branch"], fields["lineage"], settings)
+    settings = tuple(Retention(each["keep_last"], each["keep_best"]) for each in fields["settings"])
+    return RunOrigin(fields["prefix"], fields["branch"], fields["lineage"], settings)
 
 
 def _start_flush(file: BinaryIO, flushed: int) -> int:

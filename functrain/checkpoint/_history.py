@@ -16,18 +16,18 @@ UNRECORDED = ""
 """The branch of all files that record no origin."""
 
 
-class Settings(NamedTuple):
+class Retention(NamedTuple):
     keep_last: int | None
     keep_best: Mode | None
 
 
-class Origin(NamedTuple):
+class RunOrigin(NamedTuple):
     """What a manager records in each file."""
 
     prefix: str
     branch: str
     lineage: Lineage  # It includes `branch`, at this file's step.
-    settings: tuple[Settings, ...]  # Several, if the same state was saved again under others.
+    settings: tuple[Retention, ...]  # Several, if the same state was saved again under others.
 
 
 class Saved(NamedTuple):
@@ -35,7 +35,7 @@ class Saved(NamedTuple):
 
     step: int
     metric: float | None = None
-    origin: Origin | None = None
+    origin: RunOrigin | None = None
 
     def leads_to(self, lineage: Lineage) -> bool:
         if self.origin is None:
@@ -54,7 +54,7 @@ class Verdict(NamedTuple):
 def judge(
     checkpoints: Sequence[Saved],
     lineage: Lineage,
-    settings: Settings,
+    settings: Retention,
     branched_after: int | None = None,
 ) -> Verdict:
     """The fate of `checkpoints`, for the run that has this lineage and these settings.
@@ -109,15 +109,15 @@ def cost(metric: float, mode: Mode) -> float:
     return metric if mode == "min" else -metric
 
 
-def assumed_origin(prefix: str, step: int, settings: Settings) -> Origin:
+def assumed_origin(prefix: str, step: int, settings: Retention) -> RunOrigin:
     """For a file that records none. Its metric may have been kept as the lowest or the highest."""
-    possible: tuple[Settings, ...] = (settings,)
+    possible: tuple[Retention, ...] = (settings,)
     if settings.keep_best is None:
         possible = (settings._replace(keep_best="min"), settings._replace(keep_best="max"))
-    return Origin(prefix, UNRECORDED, {UNRECORDED: step}, possible)
+    return RunOrigin(prefix, UNRECORDED, {UNRECORDED: step}, possible)
 
 
-def saved_again(old: Origin, new: Origin) -> Origin:
+def saved_again(old: RunOrigin, new: RunOrigin) -> RunOrigin:
     """The origin of a state that was saved twice. It keeps both pasts, and both protections."""
     lineage = dict(old.lineage)
     for branch, step in new.lineage.items():
@@ -126,7 +126,7 @@ def saved_again(old: Origin, new: Origin) -> Origin:
     return old._replace(lineage=lineage, settings=settings)
 
 
-def _settings(saved: Saved) -> tuple[Settings, ...]:
+def _settings(saved: Saved) -> tuple[Retention, ...]:
     return saved.origin.settings if saved.origin else ()
 
 

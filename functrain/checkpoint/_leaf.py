@@ -12,8 +12,8 @@ from jax.extend.core.primitives import convert_element_type_p
 from functrain._core.leaves import is_array, quoted
 from functrain._core.tensors import is_tensor
 from functrain._core.transfer import sharding_of, start_put
-from functrain._io.deferred import Deferred
 from functrain._io.safetensors_file import CODES, Array, as_bytes
+from functrain._io.streaming import Deferred
 from functrain.checkpoint._tree_checks import holds_arrays
 
 # Each plain type as text and back. JSON's own numbers have no NaN, and other parsers round them.

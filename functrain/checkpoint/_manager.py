@@ -14,12 +14,12 @@ import jax
 import numpy as np
 
 from functrain._core import checks
-from functrain._core.threads import submit
+from functrain._core.transfer import submit
 from functrain._core.types import PyTree, Scalar
 from functrain._io.files import StrPath, local_path
 from functrain.checkpoint import _history, _hosts
 from functrain.checkpoint._folder import Folder
-from functrain.checkpoint._history import Lineage, Origin, Saved, Settings
+from functrain.checkpoint._history import Lineage, Retention, RunOrigin, Saved
 from functrain.checkpoint._latest import first_whole
 from functrain.checkpoint._load import read_tree
 from functrain.checkpoint._save import Snapshot, take_snapshot
@@ -80,7 +80,7 @@ class Manager:
             raise ValueError(f"prefix must be the start of a file name, got {prefix!r}")
         if keep_last is not None:
             keep_last = checks.integer("keep_last", keep_last, at_least=1)
-        self._settings = Settings(keep_last, keep_best)
+        self._settings = Retention(keep_last, keep_best)
         self._folder = Folder(local_path(directory).absolute(), prefix, self._settings)
         self._every = checks.integer("every", every, at_least=1)
         self._background = background
@@ -258,7 +258,7 @@ class Manager:
         """Set aside what is in the way. Returns what to write, and whether it replaces a file."""
         value = _finite_metric(metric)
         lineage = {**branch.lineage, branch.name: step}
-        origin = Origin(self._folder.prefix, branch.name, lineage, (self._settings,))
+        origin = RunOrigin(self._folder.prefix, branch.name, lineage, (self._settings,))
         in_the_way = []
         if branch.branched_after is not None:
             checkpoints = self._folder.checkpoints()

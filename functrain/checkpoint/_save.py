@@ -14,7 +14,7 @@ from functrain._core.types import PyTree
 from functrain._io.files import StrPath, atomic_write, local_path
 from functrain._io.streaming import to_host
 from functrain.checkpoint import _format, _hosts, _leaf, _structure, _tree_checks
-from functrain.checkpoint._history import Origin
+from functrain.checkpoint._history import RunOrigin
 
 
 class Snapshot(NamedTuple):
@@ -32,7 +32,7 @@ class Snapshot(NamedTuple):
         copies = {name: np.array(to_host(array)) for name, array in self.arrays.items()}
         return self._replace(arrays=copies)
 
-    def recording(self, metric: float | None, origin: Origin) -> "Snapshot":
+    def recording(self, metric: float | None, origin: RunOrigin) -> "Snapshot":
         return self._replace(contents=self.contents._replace(metric=metric, origin=origin))
 
     def write(self, path: Path, *, replace: bool = True) -> None:

@@ -12,13 +12,13 @@ import numpy as np
 
 from functrain import checkpoint
 from functrain._io import safetensors_file
-from functrain._io.deferred import Deferred
 from functrain._io.files import local_path, make_folders
+from functrain._io.streaming import Deferred
 from functrain.cli import _reading
 from functrain.cli._terminal import progress
 from functrain.interop.files import distributed, folders, limits, own_format, saving
 from functrain.interop.files.contents import Contents, Omission
-from functrain.interop.files.plain import describe_change, plain_data
+from functrain.interop.files.placeholder import describe_change, plain_data
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _LEAST_HEADER_BYTES = 16  # that a checkpoint's header spends on any entry, its name apart

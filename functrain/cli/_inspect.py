@@ -10,11 +10,11 @@ import jax
 import numpy as np
 
 from functrain._core.tables import aligned
-from functrain._io.deferred import Deferred
+from functrain._io.streaming import Deferred
 from functrain.cli import _reading
 from functrain.cli._terminal import printable
 from functrain.interop.files.limits import MAX_DEPTH, MAX_ENTRIES
-from functrain.interop.files.plain import plain_data
+from functrain.interop.files.placeholder import plain_data
 
 _ARRAYS = (np.ndarray, jax.Array, Deferred)
 _STEP_NAMES = ("step", "global_step", "iteration", "iter_num", "last_epoch")

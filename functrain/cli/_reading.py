@@ -6,7 +6,7 @@ import warnings
 from functrain.cli._terminal import progress
 from functrain.interop.files import limits, loading
 from functrain.interop.files.contents import Contents
-from functrain.interop.files.plain import plain_data
+from functrain.interop.files.placeholder import plain_data
 
 
 def add_memory_argument(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,7 @@ from functrain._core.arithmetic import COUNT_LIMIT, widest_float
 from functrain._core.types import Scalar, ScalarOrSchedule, Schedule
 
 
-class _Decay:
+class _DecaySchedule:
     """A schedule that also knows `1 - decay`, of which a float32 near 1 keeps three digits."""
 
     def __init__(self, weight: Schedule, start: int, every: int) -> None:
@@ -34,7 +34,7 @@ class _Decay:
         return 1 - self.weight(step)
 
 
-class _EqualWeights(_Decay):
+class _EqualWeights(_DecaySchedule):
     def _is_due(self, step: jax.Array) -> jax.Array:
         return (step <= self._start) | _is_multiple(step - self._start, self._every)
 
@@ -102,7 +102,7 @@ def decay_schedule(
             return jnp.clip(elementary.power(1 + k / scale, -power), least_weight, most_weight)
         return jnp.clip(9 / (10 + k), least_weight, most_weight)
 
-    return _Decay(weight, start, every)
+    return _DecaySchedule(weight, start, every)
 
 
 def equal_weights(*, start: int = 0, every: int = 1) -> Schedule:
@@ -132,7 +132,7 @@ def weight_of(decay: ScalarOrSchedule, step: Scalar | None) -> Scalar:
     if callable(decay):
         if step is None:
             raise ValueError("decay is a schedule, so update needs step=...")
-        if isinstance(decay, _Decay):
+        if isinstance(decay, _DecaySchedule):
             return decay.weight(step)
         decay = decay(step)
     weight: Scalar = 1 - checks.number("decay", decay, at_least=0, at_most=1)

@@ -11,7 +11,7 @@ from functrain import optim
 from functrain._core import checks
 from functrain._core.leaves import unbox
 from functrain._core.types import PyTree
-from functrain._io.deferred import unless_deferred
+from functrain._io.streaming import unless_deferred
 from functrain._mapping.entries import NameMapping
 from functrain._mapping.slots import states_to_torch
 from functrain._mapping.translation import Translation
@@ -33,10 +33,10 @@ from functrain.interop.classes.optimizers import (
     row_of_rule,
 )
 from functrain.optim.stages import positions
-from functrain.optim.stages.optax_state import OptaxFields, schedule_count
 from functrain.optim.stages.optimizer import as_stage, trained_leaves
+from functrain.optim.stages.plain_optax import schedule_count
 from functrain.optim.stages.rule_mapping import check_rule_sees_tensors
-from functrain.optim.stages.stage import Part, parts
+from functrain.optim.stages.stage import OptaxFields, Part, parts
 from functrain.optim.stages.states import LBFGSState
 
 _KEPT = {*FLAG_DEFAULTS, "initial_lr"}

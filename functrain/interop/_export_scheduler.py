@@ -15,9 +15,8 @@ from functrain.interop._optimizer_parts import StateDict, check_optimizer_dict, 
 from functrain.interop._plateau import export_plateau, is_plateau
 from functrain.interop.classes.schedulers import Scheduled, schedule_for
 from functrain.interop.classes.timm_schedulers import is_timm_s
-from functrain.optim.stages.optax_state import OptaxFields
 from functrain.optim.stages.optimizer import as_stage, trained_leaves
-from functrain.optim.stages.stage import Part, Stage
+from functrain.optim.stages.stage import OptaxFields, Part, Stage
 from functrain.optim.stages.states import PlateauState
 from functrain.schedules import Plateau
 

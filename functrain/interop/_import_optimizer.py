@@ -24,10 +24,9 @@ from functrain.interop.classes.groups import refuse_other_rules
 from functrain.interop.classes.schedulers import position_of
 from functrain.interop.classes.timm_schedulers import is_timm_s
 from functrain.optim.stages import positions
-from functrain.optim.stages.optax_state import OptaxFields
 from functrain.optim.stages.optimizer import as_stage, trained_leaves
 from functrain.optim.stages.rule_mapping import check_rule_sees_tensors
-from functrain.optim.stages.stage import Part, Stage, parts, replace_parts
+from functrain.optim.stages.stage import OptaxFields, Part, Stage, parts, replace_parts
 from functrain.optim.stages.states import PlateauState
 
 

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from functrain._core.arithmetic import dtype_of, working_dtype
-from functrain._core.mapped import release
 from functrain._core.selectors import listed
 from functrain._core.tensors import on_host
+from functrain._core.transfer import release
 from functrain._core.types import DType, HostArray, Shape
-from functrain._io.deferred import Deferred, unless_deferred
+from functrain._io.streaming import Deferred, unless_deferred
 from functrain._mapping.link import Link
 from functrain._mapping.translation import Translation
 from functrain.interop._tensors import memory_of

@@ -8,8 +8,8 @@ from functrain._core.leaves import is_instance, refuse
 from functrain._core.types import PyTree
 from functrain._mapping.entries import NameMapping
 from functrain._mapping.translation import Translation
-from functrain.optim.stages.optax_state import OptaxFields, unnamed_fields
-from functrain.optim.stages.stage import Part
+from functrain.optim.stages.plain_optax import unnamed_fields
+from functrain.optim.stages.stage import OptaxFields, Part
 
 Order: TypeAlias = Sequence[str] | Sequence[Sequence[str]]
 StateDict: TypeAlias = Mapping[str, Any]

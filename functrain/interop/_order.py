@@ -14,7 +14,7 @@ import numpy as np
 
 from functrain._core.leaves import refuse
 from functrain._core.types import Shape
-from functrain._io.deferred import Deferred
+from functrain._io.streaming import Deferred
 from functrain._mapping.slots import shapes_with_all_axes
 from functrain.interop._optimizer_parts import StateDict, flat_order
 from functrain.interop.classes.live import named_parameters

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from functrain._core.tensors import on_host, plain
-from functrain._io.deferred import unless_deferred
+from functrain._io.streaming import unless_deferred
 from functrain._mapping.translation import Translation
 from functrain.interop._matching import Tensor
 from functrain.interop._optimizer_parts import StateDict, check_optimizer_dict

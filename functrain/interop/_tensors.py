@@ -9,8 +9,7 @@ import numpy as np
 
 from functrain._core.extras import require
 from functrain._core.types import HostArray
-from functrain._io.deferred import Deferred
-from functrain._io.streaming import AnyArray, row_major, to_host
+from functrain._io.streaming import AnyArray, Deferred, row_major, to_host
 
 
 def owned(array: AnyArray) -> HostArray:

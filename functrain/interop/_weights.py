@@ -13,10 +13,9 @@ from functrain._core.placement import copies_like
 from functrain._core.tensors import on_host
 from functrain._core.transfer import sharding_of
 from functrain._core.types import HostArray, PyTree
-from functrain._io.deferred import Deferred
-from functrain._io.streaming import to_host
-from functrain._mapping.deferring import deferred_leaf
+from functrain._io.streaming import Deferred, to_host
 from functrain._mapping.entries import NameMapping, ResolvedMapping
+from functrain._mapping.packing import deferred_leaf
 from functrain._mapping.suggestions import suggest_entries
 from functrain._mapping.translation import Translation
 from functrain.checkpoint import LeftOut
@@ -55,7 +54,7 @@ def import_strictly(
     state_dict: Mapping[str, Any], translation: Translation, *, needs_every_leaf: bool = True
 ) -> PyTree:
     matching = match_strictly(state_dict, translation, needs_every_leaf=needs_every_leaf)
-    return filled(translation, converted(matching, translation))
+    return filled_tree(translation, values_for_leaves(matching, translation))
 
 
 def match_strictly(
@@ -117,7 +116,7 @@ def import_partial(
         for name in link.leaves:  # the report starts each line with the name
             problem = problems[0].removeprefix(f"{name!r}: ").replace(f" for {name!r},", ",")
             left_out.mismatched[name] = problem
-    return filled(translation, converted(matching, translation)), left_out
+    return filled_tree(translation, values_for_leaves(matching, translation)), left_out
 
 
 def export_weights(
@@ -162,7 +161,9 @@ def import_flat(
     translation = Translation(like, mapping)
     tensors = translation.split(on_host(vector), translation.torch_order(order, ()), "vector")
     values = translation.from_torch(tensors)
-    return filled(translation, {n: (value, translation.leaves[n]) for n, value in values.items()})
+    return filled_tree(
+        translation, {n: (value, translation.leaves[n]) for n, value in values.items()}
+    )
 
 
 def export_flat(
@@ -263,7 +264,7 @@ def _suggestion(matching: Matching, translation: Translation) -> list[str]:
     return lines
 
 
-def converted(
+def values_for_leaves(
     matching: Matching, translation: Translation, wide: Collection[str] = ()
 ) -> dict[str, tuple[Deferred, jax.ShapeDtypeStruct]]:
     """For each leaf that the file fills, its values, and the form in which they are to lie."""
@@ -277,7 +278,7 @@ def converted(
     return pairs
 
 
-def filled(
+def filled_tree(
     translation: Translation,
     pairs: Mapping[str, tuple[Any, Any]],
     activity: str = "loading the weights",

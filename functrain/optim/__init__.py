@@ -2,7 +2,7 @@
 
 from functrain.optim._by_name import read_state, write_state
 from functrain.optim._from_rule import from_rule
-from functrain.optim._lbfgs.factory import lbfgs
+from functrain.optim._lbfgs.driver import lbfgs
 from functrain.optim._rules.adadelta import adadelta
 from functrain.optim._rules.adafactor import adafactor
 from functrain.optim._rules.adagrad import adagrad

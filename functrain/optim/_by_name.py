@@ -14,9 +14,8 @@ from functrain._core.placement import copies_like
 from functrain._core.selectors import near_names
 from functrain._core.tracing import is_traced
 from functrain._core.types import PyTree
-from functrain.optim.stages.optax_state import OptaxFields
 from functrain.optim.stages.optimizer import as_stage, trained_leaves
-from functrain.optim.stages.stage import Part, parts, replace_parts, vector_order
+from functrain.optim.stages.stage import OptaxFields, Part, parts, replace_parts, vector_order
 
 ByName = Mapping[str, Mapping[str, Any]]
 

@@ -10,9 +10,8 @@ from functrain._core.selectors import check_selector
 from functrain._core.stored_types import own_named_tuple
 from functrain._core.types import Selector
 from functrain._mapping.entries import NameMapping, ParsedMapping
-from functrain.optim.stages.driver import Driver
+from functrain.optim.stages.driver import Driver, OnPlateau
 from functrain.optim.stages.optimizer import Optimizer, as_optimizer
-from functrain.optim.stages.plateau import OnPlateau
 from functrain.optim.stages.rule import Precompute, Rule, Slot, Update
 from functrain.schedules import Plateau
 

@@ -10,9 +10,8 @@ import optax
 from functrain import optim
 from functrain._core.types import PyTree
 from functrain.interop.classes.optimizers import row_of_rule
-from functrain.optim.stages.optax_state import OptaxFields
 from functrain.optim.stages.optimizer import as_stage, trained_leaves
-from functrain.optim.stages.stage import Part, parts
+from functrain.optim.stages.stage import OptaxFields, Part, parts
 from functrain.parity._trace import Options, Step, updates_so_far
 
 # The fields of optax's states, and the slots of torch's that hold the same thing.

@@ -9,15 +9,17 @@ import numpy as np
 from functrain._core import checks
 from functrain._core.types import Scalar, Schedule
 from functrain.schedules._described import schedule_factory
-from functrain.schedules._periods import Progress, as_period, cosine_wave
 from functrain.schedules._steps import (
     LAST_STEP,
     NEVER,
+    Shares,
     as_float,
+    as_period,
     between,
     check_length,
     check_rate,
     cosine_fall,
+    cosine_wave,
     count_reached,
     until,
 )
@@ -110,7 +112,7 @@ def swa_lr(
 
     def value_at(step: jax.Array) -> jax.Array:
         steps_left = until(length, step)
-        progress = Progress(as_float(step) / max(length, 1), steps_left / max(length, 1))
+        progress = Shares(as_float(step) / max(length, 1), steps_left / max(length, 1))
         return jnp.where(steps_left > 0, anneal(lr, end, progress, anneal_strategy), end)
 
     return value_at
@@ -120,7 +122,7 @@ def check_strategy(strategy: str) -> None:
     checks.one_of("anneal_strategy", strategy, ("cos", "linear"))
 
 
-def anneal(start: Scalar, end: Scalar, progress: Progress, strategy: str) -> jax.Array:
+def anneal(start: Scalar, end: Scalar, progress: Shares, strategy: str) -> jax.Array:
     """From `start` to `end`. Each is weighted apart, so that the smaller keeps its digits."""
     if strategy == "cos":
         return start * cosine_fall(progress.remaining) + end * cosine_fall(progress.done)

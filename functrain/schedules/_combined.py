@@ -9,10 +9,16 @@ import jax.numpy as jnp
 from functrain._core import checks
 from functrain._core.arithmetic import is_zero
 from functrain._core.types import Scalar, Schedule
-from functrain.schedules._described import Curve, Described, schedule_factory
+from functrain.schedules._described import Described, ScheduleValues, schedule_factory
 from functrain.schedules._factors import check_milestones, constant_lr
-from functrain.schedules._powers import Factor
-from functrain.schedules._steps import LAST_STEP, NEVER, as_float, check_fixed_length, whole_periods
+from functrain.schedules._steps import (
+    LAST_STEP,
+    NEVER,
+    Factor,
+    as_float,
+    check_fixed_length,
+    whole_periods,
+)
 
 
 @schedule_factory
@@ -49,7 +55,7 @@ def sequential_lr(schedules: Sequence[Schedule], milestones: Sequence[int]) -> S
         momentum = getattr(piece, "momentum", None)
         if momentum is not None:
             momenta.append((momentum, steps))
-    return Curve(_joined(rates), _joined(momenta) if momenta else None)
+    return ScheduleValues(_joined(rates), _joined(momenta) if momenta else None)
 
 
 def _joined(pieces: list[tuple[Schedule, range]]) -> Schedule:

@@ -10,16 +10,19 @@ from functrain._core import checks
 from functrain._core.arithmetic import select
 from functrain._core.types import Scalar, Schedule
 from functrain.schedules._annealing import anneal, check_strategy
-from functrain.schedules._described import Curve, schedule_factory
+from functrain.schedules._described import ScheduleValues, schedule_factory
 from functrain.schedules._functions import as_schedule
-from functrain.schedules._periods import Period, Progress, as_period, progress_in_period
-from functrain.schedules._powers import power
 from functrain.schedules._steps import (
     LAST_STEP,
+    Period,
+    Shares,
     as_float,
+    as_period,
     between,
     check_length,
     check_rate,
+    power,
+    progress_in_period,
     until,
     whole_periods,
 )
@@ -85,7 +88,7 @@ def one_cycle_lr(
         rates, momenta = [first, peak, last], [high, low, high]
     rate = _through(steps, rates, anneal_strategy)
     momentum = _through(steps, momenta, anneal_strategy)
-    return Curve(rate, momentum if cycle_momentum else None)
+    return ScheduleValues(rate, momentum if cycle_momentum else None)
 
 
 def _through(steps: list[Scalar], values: list[Scalar], strategy: str) -> Schedule:
@@ -104,13 +107,13 @@ def _through(steps: list[Scalar], values: list[Scalar], strategy: str) -> Schedu
     return value_at
 
 
-def _progress_between(begin: Scalar, end: Scalar, step: jax.Array) -> Progress:
+def _progress_between(begin: Scalar, end: Scalar, step: jax.Array) -> Shares:
     """A phase of no length, for which torch divides by zero, is over at once."""
     is_empty = end == begin
     length = select(is_empty, 1.0, end - begin)
     done = jnp.where(is_empty, 1, -until(begin, step) / length)
     remaining = jnp.where(is_empty, 0, until(end, step) / length)
-    return Progress(done, remaining)
+    return Shares(done, remaining)
 
 
 @schedule_factory
@@ -189,7 +192,7 @@ def cyclic_lr(
     def momentum(step: jax.Array) -> jax.Array:
         return between(low, high, height(step))
 
-    return Curve(rate, momentum if cycle_momentum else None)
+    return ScheduleValues(rate, momentum if cycle_momentum else None)
 
 
 def _cycles_before(step: jax.Array, period: Period, done: jax.Array) -> jax.Array:

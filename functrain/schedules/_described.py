@@ -11,14 +11,13 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from functrain._core.types import Scalar, Schedule
-from functrain.schedules._powers import Factor
-from functrain.schedules._steps import as_float, as_step
+from functrain.schedules._steps import Factor, as_float, as_step
 
 _Arguments = ParamSpec("_Arguments")
 
 
 @dataclass(frozen=True)
-class Curve:
+class ScheduleValues:
     """A schedule's values, for a factory that has more to say about them."""
 
     value_at: Schedule
@@ -35,7 +34,7 @@ class Curve:
 class Described:
     """A schedule that takes any kind of step, and prints as the call that made it."""
 
-    def __init__(self, curve: Curve, name: str, arguments: dict[str, Any]) -> None:
+    def __init__(self, curve: ScheduleValues, name: str, arguments: dict[str, Any]) -> None:
         self._curve = curve
         self._name = name
         self._arguments = arguments
@@ -49,7 +48,7 @@ class Described:
         """The momentum that goes with this rate, if it cycles one. Optimizers use it."""
         if self._curve.momentum is None:
             return None
-        return Described(Curve(self._curve.momentum), "momentum_of", {"schedule": self})
+        return Described(ScheduleValues(self._curve.momentum), "momentum_of", {"schedule": self})
 
     @property
     def initial_lr(self) -> Scalar | None:
@@ -72,8 +71,8 @@ def schedule_factory(factory: Callable[_Arguments, Schedule]) -> Callable[_Argum
     @functools.wraps(factory)
     def build(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Schedule:
         curve = factory(*args, **kwargs)
-        if not isinstance(curve, Curve):
-            curve = Curve(curve)
+        if not isinstance(curve, ScheduleValues):
+            curve = ScheduleValues(curve)
         arguments = dict(inspect.signature(factory).bind(*args, **kwargs).arguments)
         further_keywords = arguments.pop("kwargs", {})
         return Described(curve, factory.__name__, arguments | further_keywords)

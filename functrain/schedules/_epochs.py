@@ -7,9 +7,8 @@ import jax.numpy as jnp
 
 from functrain._core import checks
 from functrain._core.types import Schedule
-from functrain.schedules._described import Curve, schedule_factory
-from functrain.schedules._periods import as_fraction
-from functrain.schedules._steps import LAST_STEP
+from functrain.schedules._described import ScheduleValues, schedule_factory
+from functrain.schedules._steps import LAST_STEP, as_fraction
 
 
 @schedule_factory
@@ -36,7 +35,7 @@ def per_epoch(schedule: Schedule, steps_per_epoch: float) -> Schedule:
         return whole_periods(step, length)
 
     momentum = getattr(schedule, "momentum", None)
-    return Curve(
+    return ScheduleValues(
         lambda step: schedule(epoch_of(step)),
         momentum=None if momentum is None else lambda step: momentum(epoch_of(step)),
     )

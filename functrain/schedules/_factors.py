@@ -9,16 +9,18 @@ import jax.numpy as jnp
 from functrain._core import checks
 from functrain._core.arithmetic import select
 from functrain._core.types import Scalar, Schedule
-from functrain.schedules._described import Curve, schedule_factory
-from functrain.schedules._periods import Progress
-from functrain.schedules._powers import Factor, polynomial_fall, power
+from functrain.schedules._described import ScheduleValues, schedule_factory
 from functrain.schedules._steps import (
     NEVER,
+    Factor,
+    Shares,
     as_float,
     check_fixed_length,
     check_length,
     check_rate,
     count_reached,
+    polynomial_fall,
+    power,
     until,
     whole_periods,
 )
@@ -158,7 +160,7 @@ def check_milestones(milestones: Iterable[float]) -> list[float]:
     return [check_fixed_length("milestones", milestone) for milestone in milestones]
 
 
-def scaled(lr: Scalar, factor: Schedule) -> Curve:
+def scaled(lr: Scalar, factor: Schedule) -> ScheduleValues:
     """`lr * factor(step)`, as a schedule that can be chained."""
     lr = check_rate(lr)
 
@@ -166,25 +168,25 @@ def scaled(lr: Scalar, factor: Schedule) -> Curve:
         before = jnp.where(since < 0, 1, factor(since))
         return Factor(jnp.where(before == 0, 1, factor(step) / before))
 
-    return Curve(lambda step: lr * factor(step), growth=growth)
+    return ScheduleValues(lambda step: lr * factor(step), growth=growth)
 
 
-def _geometric(lr: Scalar, gamma: Scalar, decays: Schedule) -> Curve:
+def _geometric(lr: Scalar, gamma: Scalar, decays: Schedule) -> ScheduleValues:
     """`lr * gamma**decays(step)`, as a schedule that can be chained."""
     lr, gamma = check_rate(lr), check_rate(gamma, "gamma")
 
     def growth(since: jax.Array, step: jax.Array) -> Factor:
         return power(gamma, decays(step) - jnp.maximum(decays(since), 0))
 
-    return Curve(lambda step: power(gamma, decays(step)).of(lr), growth=growth)
+    return ScheduleValues(lambda step: power(gamma, decays(step)).of(lr), growth=growth)
 
 
-def _progress(total: Scalar, step: jax.Array) -> Progress:
+def _progress(total: Scalar, step: jax.Array) -> Shares:
     """torch stops at the last whole step within `total`, and never starts if that is 0."""
     divisor = select(total > 0, total, 1)
     done = jnp.minimum(as_float(step), total // 1) / divisor
     remaining = jnp.maximum(until(total, step), total % 1) / divisor
-    return Progress(done, select(total > 0, remaining, 1.0))
+    return Shares(done, select(total > 0, remaining, 1.0))
 
 
 def _warn_of_fraction(name: str, value: float, effect: str) -> None:

@@ -13,7 +13,6 @@ from functrain._core import checks, elementary
 from functrain._core.types import Scalar, Schedule
 from functrain.schedules._described import schedule_factory
 from functrain.schedules._epochs import simple_length, whole_periods
-from functrain.schedules._powers import power as whole_power
 from functrain.schedules._steps import (
     LAST_STEP,
     as_float,
@@ -23,6 +22,7 @@ from functrain.schedules._steps import (
     count_reached,
     until,
 )
+from functrain.schedules._steps import power as whole_power
 
 # These change no rate while there is no noise.
 _WITHOUT_EFFECT = ("t_in_epochs", "initialize", "noise_pct", "noise_std", "noise_seed")
@@ -89,7 +89,7 @@ def _multistep(lr: Scalar, decay_t: Sequence[float], decay_rate: Scalar = 1.0) -
     return lambda t: whole_power(decay_rate, count_reached(milestones, t)).of(lr)
 
 
-class _Place(NamedTuple):
+class _PlaceInCycle(NamedTuple):
     """Where `t` is: the number of its cycle, and the shares of that cycle behind and ahead."""
 
     cycle: jax.Array
@@ -99,7 +99,7 @@ class _Place(NamedTuple):
 
 def _cycles(
     lr: Scalar,
-    shape: Callable[[_Place], jax.Array],
+    shape: Callable[[_PlaceInCycle], jax.Array],
     t_initial: int,
     lr_min: Scalar = 0.0,
     cycle_mul: float = 1.0,
@@ -119,15 +119,15 @@ def _cycles(
     return value_at
 
 
-def _equal_cycles(length: int) -> Callable[[jax.Array], _Place]:
-    def place_of(t: jax.Array) -> _Place:
+def _equal_cycles(length: int) -> Callable[[jax.Array], _PlaceInCycle]:
+    def place_of(t: jax.Array) -> _PlaceInCycle:
         cycle, elapsed = jnp.divmod(t, length)
-        return _Place(cycle, as_float(elapsed) / length, until(length, elapsed) / length)
+        return _PlaceInCycle(cycle, as_float(elapsed) / length, until(length, elapsed) / length)
 
     return place_of
 
 
-def _growing_cycles(length: int, growth: float, limit: int) -> Callable[[jax.Array], _Place]:
+def _growing_cycles(length: int, growth: float, limit: int) -> Callable[[jax.Array], _PlaceInCycle]:
     def start_of(cycle: int) -> float:
         return (1 - growth**cycle) / (1 - growth) * length
 
@@ -146,19 +146,19 @@ def _growing_cycles(length: int, growth: float, limit: int) -> Callable[[jax.Arr
     fractions = np.array([start_of(cycle) for cycle in range(len(firsts))]) - wholes
     lengths = length * growth ** np.arange(len(firsts))
 
-    def place_of(t: jax.Array) -> _Place:
+    def place_of(t: jax.Array) -> _PlaceInCycle:
         def since_start(cycle: jax.Array) -> jax.Array:
             return as_float(t - jnp.asarray(wholes)[cycle]) - as_float(fractions)[cycle]
 
         cycle = count_reached(firsts[1:], t)
         size, following = as_float(lengths)[cycle], jnp.minimum(cycle + 1, len(firsts) - 1)
         done, remaining = since_start(cycle) / size, -since_start(following) / size
-        return _Place(cycle, jnp.maximum(done, 0), jnp.maximum(remaining, 0))
+        return _PlaceInCycle(cycle, jnp.maximum(done, 0), jnp.maximum(remaining, 0))
 
     return place_of
 
 
-def _bent(place: _Place, k_decay: float) -> jax.Array:
+def _bent(place: _PlaceInCycle, k_decay: float) -> jax.Array:
     """`1 - done**k_decay`, with its digits near the end of a cycle."""
     if k_decay == 1:
         return place.remaining
@@ -179,7 +179,7 @@ def _poly(
 
 
 def _tanh(lr: Scalar, t_initial: int, lb: float = -7.0, ub: float = 3.0, **cycles: Any) -> Schedule:
-    def shape(place: _Place) -> jax.Array:
+    def shape(place: _PlaceInCycle) -> jax.Array:
         # This is (1 - tanh(x)) / 2, without the cancellation.
         return elementary.sigmoid(-2 * (lb * place.remaining + ub * place.done))
 

@@ -13,22 +13,20 @@ from functrain._core import checks
 from functrain._core.arithmetic import is_zero
 from functrain._core.types import Scalar, Schedule
 from functrain.schedules._described import schedule_factory
-from functrain.schedules._periods import (
-    Period,
-    as_fraction,
-    as_period,
-    cosine_wave,
-    progress_in_period,
-)
-from functrain.schedules._powers import polynomial_fall
 from functrain.schedules._steps import (
     LAST_STEP,
+    Period,
     as_float,
+    as_fraction,
+    as_period,
     between,
     check_fixed_length,
     check_length,
     check_rate,
     cosine_fall,
+    cosine_wave,
+    polynomial_fall,
+    progress_in_period,
     until,
 )
 from functrain.schedules._warmup import linear_warmup_decay

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from functrain._core import checks
 from functrain._core.arithmetic import select
 from functrain._core.types import Scalar, Schedule
-from functrain.schedules._described import Curve, schedule_factory
+from functrain.schedules._described import ScheduleValues, schedule_factory
 from functrain.schedules._steps import (
     as_float,
     at_least,
@@ -101,7 +101,7 @@ def switch(schedule: Schedule, mult: Scalar, switch_step: Scalar) -> Schedule:
     """
     checks.function("schedule", schedule)
     mult, end = check_rate(mult, "mult"), check_length("switch_step", switch_step)
-    return Curve(
+    return ScheduleValues(
         lambda step: as_float(schedule(step)) * jnp.where(until(end, step) > 0, mult, 1.0),
         momentum=getattr(schedule, "momentum", None),
     )

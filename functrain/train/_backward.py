@@ -1,24 +1,25 @@
-"""The forward and backward passes of one step."""
+"""The forward and backward passes of one step, over its microbatches."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from functrain import precision
 from functrain._core import checks
-from functrain._core.arithmetic import replace_if, select, widen, working_dtype
-from functrain._core.leaves import Leaves, flatten, is_array
+from functrain._core.arithmetic import replace_if, select, widen, widest_float, working_dtype
+from functrain._core.leaves import Leaves, flatten, is_array, path_name, quoted, refuse
 from functrain._core.placement import filled_like
 from functrain._core.tracing import scan
 from functrain._core.types import Arrays, Flag, PyTree, Scalar
-from functrain.train._microbatches import Microbatches, shares_of, weight_of
 from functrain.train._settings import TrainerSettings
 from functrain.train._state import TrainerState
 
 
-class Backward(NamedTuple):
+class BackwardResult(NamedTuple):
     loss: jax.Array
     grads: Arrays
     """Still scaled."""
@@ -28,6 +29,30 @@ class Backward(NamedTuple):
     """False if every weight was 0."""
     weight: Scalar = 1.0
     """The sum of the microbatches' weights, or 1 without `microbatch_weight`."""
+
+
+class Microbatches:
+    """`count` consecutive slices of every array's first axis. Scalars go to each unchanged."""
+
+    def __init__(self, batch: PyTree, count: int) -> None:
+        pairs, self._treedef = jax.tree_util.tree_flatten_with_path(batch)
+        self._leaves = [leaf for _, leaf in pairs]
+        sizes = {path_name(path): np.shape(leaf)[0] for path, leaf in pairs if np.ndim(leaf)}
+        _check_sizes(sizes, count)
+        self.stacked = [_stack(leaf, count) if np.ndim(leaf) else None for leaf in self._leaves]
+
+    def assemble(self, pieces: list[jax.Array | None]) -> PyTree:
+        """One microbatch, from one row of `stacked`."""
+        pairs = zip(self._leaves, pieces, strict=True)
+        leaves = [whole if piece is None else piece for whole, piece in pairs]
+        return jax.tree.unflatten(self._treedef, leaves)
+
+    def weights(self, weigh: Callable[[PyTree], Any]) -> jax.Array:
+        def weigh_row(_: None, row: PyTree) -> tuple[None, jax.Array]:
+            return None, weight_of(weigh, self.assemble(row))
+
+        weights: jax.Array = scan(weigh_row, None, self.stacked)[1]
+        return weights
 
 
 @dataclass(frozen=True)
@@ -44,7 +69,7 @@ class Objective:
             return 1
         return self.settings.accumulate or 1
 
-    def backward(self, state: TrainerState, trained: Leaves, batch: PyTree) -> Backward:
+    def backward(self, state: TrainerState, trained: Leaves, batch: PyTree) -> BackwardResult:
         checks.function("loss_fn", self.settings.loss_fn)  # not before: apply_gradients needs none
         leaves = flatten(self._model_params(state.params)).only(trained)
         key = _key_of_call(state) if self.settings.has_key else None
@@ -80,7 +105,7 @@ class Objective:
 
     def _many_passes(
         self, state: TrainerState, leaves: Leaves, batches: Microbatches, key: jax.Array | None
-    ) -> Backward:
+    ) -> BackwardResult:
         weigh = self.settings.microbatch_weight
         weights = None if weigh is None else batches.weights(weigh)
         shares = None if weights is None else shares_of(weights)
@@ -105,8 +130,10 @@ class Objective:
             add_microbatch, (zeros, state.buffers), (batches.stacked, shares, keys)
         )
         if weights is None or shares is None:
-            return Backward(losses.sum(), grads, buffers, aux, has_data=True)
-        return Backward(losses.sum(), grads, buffers, aux, jnp.any(shares != 0), weights.sum())
+            return BackwardResult(losses.sum(), grads, buffers, aux, has_data=True)
+        return BackwardResult(
+            losses.sum(), grads, buffers, aux, jnp.any(shares != 0), weights.sum()
+        )
 
     def _one_pass(
         self,
@@ -116,7 +143,7 @@ class Objective:
         key: jax.Array | None,
         share: Scalar,
         has_data: Flag,
-    ) -> Backward:
+    ) -> BackwardResult:
         def forward(values: Arrays) -> tuple[jax.Array, PyTree, PyTree]:
             return self._call(leaves.merge(values), batch, key, state.buffers)
 
@@ -136,7 +163,7 @@ class Objective:
 
         grads, (loss, buffers, aux) = jax.grad(scaled_loss, has_aux=True)(dict(leaves))
         # A mean over no tokens is NaN, and so are its gradients: select, since 0 * NaN is NaN.
-        return Backward(
+        return BackwardResult(
             select(has_data, loss, 0),
             {name: select(has_data, grad, 0) for name, grad in grads.items()},
             replace_if(has_data, buffers, state.buffers),
@@ -191,3 +218,37 @@ def _is_scalar_loss(value: Any) -> bool:
     if isinstance(value, float):
         return True
     return is_array(value) and value.shape == () and bool(jnp.issubdtype(value.dtype, jnp.floating))
+
+
+def _check_sizes(sizes: dict[str, int], count: int) -> None:
+    if not sizes:
+        raise ValueError(f"the batch has no array to divide into microbatches={count}")
+    first, size = next(iter(sizes.items()))
+    problems = []
+    for name, rows in sizes.items():
+        if rows != size:
+            problems.append(f"{quoted(name)} has {rows} rows, but {quoted(first)} has {size}")
+        elif rows == 0 or rows % count:
+            problems.append(f"{quoted(name)} has {rows} rows")
+    refuse(f"the batch does not divide into microbatches={count}", problems)
+
+
+def _stack(leaf: Any, count: int) -> jax.Array:
+    shape = (count, leaf.shape[0] // count, *leaf.shape[1:])
+    sharding = jax.typeof(leaf).sharding
+    if not sharding.mesh.explicit_axes:
+        return jnp.reshape(leaf, shape)
+    # Each microbatch is split as the batch was.
+    return jnp.reshape(leaf, shape, out_sharding=sharding.update(spec=jax.P(None, *sharding.spec)))
+
+
+def weight_of(weigh: Callable[[PyTree], Any], batch: PyTree) -> jax.Array:
+    weight = jnp.asarray(weigh(batch), widest_float())
+    if weight.shape != ():
+        raise ValueError(f"microbatch_weight must return a scalar, got shape {weight.shape}")
+    return weight
+
+
+def shares_of(weights: jax.Array) -> jax.Array:
+    total = jnp.sum(weights)
+    return weights / jnp.where(total == 0, 1, total)

@@ -26,7 +26,7 @@ from functrain.optim.stages.optimizer import (
     as_stage,
     trained_leaves,
 )
-from functrain.optim.stages.stage import EVALUATE, Stage, refuse_with_lbfgs
+from functrain.optim.stages.stage import EVALUATE, Stage, refuse_if_it_needs_loss
 from functrain.optim.stages.window import empty_window
 from functrain.precision import LossScale, StaticScale
 from functrain.train._accumulation import Accumulator, Contribution
@@ -353,7 +353,7 @@ def _check_optimizer_fits(stage: Stage, settings: TrainerSettings) -> None:
     }
     for option in is_used:
         if is_used[option]:
-            refuse_with_lbfgs(stage, option)
+            refuse_if_it_needs_loss(stage, option)
 
 
 def _check_precision(

@@ -27,7 +27,7 @@ from safetensors.torch import save_file
 
 from functrain import interop
 from functrain._core.tensors import to_numpy
-from functrain.interop.files.dtypes import DTYPES, STORAGE_CLASSES
+from functrain.interop.files.tensors import DTYPES, STORAGE_CLASSES
 
 FIELDS = "model_dict optimizer_dict scheduler_dict offset epoch encoder_params"
 CheckpointState = collections.namedtuple("CheckpointState", FIELDS)

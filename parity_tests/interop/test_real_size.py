@@ -21,7 +21,6 @@ from benchmarks.torch_runs import STACKED, flax_like, loss_fn
 from functrain import checkpoint, cli, interop, optim
 from functrain._core import placement, progress, transfer
 from functrain._io import safetensors_file, streaming
-from functrain.interop.files import spilling
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -274,7 +273,9 @@ def test_a_distributed_checkpoint_is_joined_a_tensor_at_a_time(run, tmp_path, mo
     assert host_peak(lambda: cli.main(converting)) < 8
     np.testing.assert_equal(checkpoint.load(tmp_path / "back.safetensors")["model"], run["model"])
 
-    monkeypatch.setattr(spilling, "memory_size", lambda: LAYERS * LEAF_BYTES)
+    monkeypatch.setattr(
+        "functrain.interop.files.distributed.memory_size", lambda: LAYERS * LEAF_BYTES
+    )
     loaded = {}
     assert host_peak(lambda: loaded.update(interop.load(tmp_path / "back"))) < 8
     states = loaded["optimizer"]["state"]

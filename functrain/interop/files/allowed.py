@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from functrain.interop.files import numpy_values, tensors
-from functrain.interop.files.dtypes import DTYPES, STORAGE_DTYPES
+from functrain.interop.files import tensors
 from functrain.interop.files.limits import BadFile, Budget, check_keys
 from functrain.interop.files.placeholder import Placeholder
+from functrain.interop.files.tensors import DTYPES, STORAGE_DTYPES
 
 
 class CheckpointState(NamedTuple):
@@ -81,10 +81,10 @@ def with_state(budget: Budget, target: Any, state: Any) -> Any:
         target.state = state
         made: Any = None
         if target.name == "numpy.dtype":
-            made = numpy_values.dtype_from(target.args, state)
+            made = tensors.dtype_from(target.args, state)
         elif target.name == _RECONSTRUCT and isinstance(state, tuple) and len(state) == 5:
             _, shape, dtype, fortran, data = state
-            made = numpy_values.array_from(budget, data, dtype, shape, bool(fortran))
+            made = tensors.array_from(budget, data, dtype, shape, bool(fortran))
         return target if made is None else made
     if type(target) in (argparse.Namespace, collections.OrderedDict) and isinstance(state, dict):
         budget.charge(64 * len(state), "its attributes")
@@ -127,12 +127,12 @@ def _first(_budget: Budget, value: Any, *_: Any) -> Any:
 
 
 def _scalar(budget: Budget, dtype: Any, data: Any) -> Any:
-    array = numpy_values.array_from(budget, data, dtype, (), False)
+    array = tensors.array_from(budget, data, dtype, (), False)
     return None if array is None else array[()]
 
 
 def _from_buffer(budget: Budget, data: Any, dtype: Any, shape: Any, order: Any, *axes: Any) -> Any:
-    array = numpy_values.array_from(budget, data, dtype, shape, order == "F")
+    array = tensors.array_from(budget, data, dtype, shape, order == "F")
     if array is None or not axes:
         return array
     return array.transpose(tensors.checked_sizes(axes[0], "order of axes"))

@@ -5,8 +5,11 @@ a tensor is cut, and the bytes of a `.distcp` file where each chunk or plain val
 bytes are a whole `torch.save` file.
 """
 
+import errno
 import itertools
 import math
+import os
+import tempfile
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -17,14 +20,14 @@ from typing import Any
 import numpy as np
 
 from functrain._core.leaves import refuse
-from functrain._io.deferred import Deferred
+from functrain._core.progress import Progress
+from functrain._core.transfer import map_file
+from functrain._io.streaming import Deferred, blocks
 from functrain.interop.files import limits, reading
 from functrain.interop.files.contents import Contents, Options
-from functrain.interop.files.dtypes import Array
 from functrain.interop.files.limits import BadFile, Budget
 from functrain.interop.files.placeholder import Placeholder
-from functrain.interop.files.spilling import made
-from functrain.interop.files.tensors import checked_sizes, is_size
+from functrain.interop.files.tensors import Array, checked_sizes, is_size
 from functrain.interop.files.unpickler import Cursor, Unpickler
 
 METADATA = ".metadata"
@@ -32,6 +35,8 @@ SHARD_SUFFIX = ".distcp"
 _BYTES_PER_LIST_PLACE = 1024  # with the time that it takes whoever walks the list
 
 _Sizes = tuple[int, ...]
+
+_ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ class _Piece:
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _ShardPlan:
     paths: dict[str, tuple[str | int, ...]]  # each entry's place in the nest, in the saved order
     tensors: dict[str, tuple[_Sizes, np.dtype[Any]]]
     pieces: list[_Piece]
@@ -102,7 +107,7 @@ def read(folder: Path, options: Options) -> Contents:
 
 
 def _read_piece(
-    data: memoryview, piece: _Piece, plan: _Plan, options: Options, budget: Budget
+    data: memoryview, piece: _Piece, plan: _ShardPlan, options: Options, budget: Budget
 ) -> Contents:
     try:
         part = reading.read_torch(data[piece.start : piece.stop], options, budget)
@@ -121,7 +126,7 @@ def _read_piece(
 
 
 def _tensors(
-    folder: Path, plan: _Plan, options: Options, cap: int
+    folder: Path, plan: _ShardPlan, options: Options, cap: int
 ) -> Mapping[str, Array | Deferred]:
     """Each tensor, joined from its chunks now or when it is used."""
     by_name = defaultdict(list)
@@ -142,12 +147,12 @@ def _tensors(
 
     tensors = {n: Deferred(*spec, partial(joined, n)) for n, spec in plan.tensors.items()}
     if not options.passing_through:
-        return made(tensors)
+        return _real_arrays(tensors)
     numbers = {name: np.asarray(tensor) for name, tensor in tensors.items() if tensor.size <= 1}
     return {**tensors, **numbers}
 
 
-def _read_plan(folder: Path, budget: Budget) -> _Plan:
+def _read_plan(folder: Path, budget: Budget) -> _ShardPlan:
     metadata = _read_metadata(folder, budget)
     locations = {}
     for index, location in metadata["storage_data"].items():
@@ -169,7 +174,7 @@ def _read_plan(folder: Path, budget: Budget) -> _Plan:
     saved_paths = metadata.get("planner_data") or {}
     paths = {name: tuple(path) for name, path in saved_paths.items() if name in entries}
     paths |= {name: (name,) for name in entries if name not in paths}
-    return _Plan(paths, tensors, pieces)
+    return _ShardPlan(paths, tensors, pieces)
 
 
 def _read_metadata(folder: Path, budget: Budget) -> dict[str, Any]:
@@ -299,3 +304,43 @@ def _make_room(parent: Any, key: Any, budget: Budget) -> None:
         added = key + 1 - len(parent)
         budget.charge(added * _BYTES_PER_LIST_PLACE, "its lists")
         parent.extend([None] * added)
+
+
+def _real_arrays(arrays: Mapping[str, Deferred]) -> dict[str, Array]:
+    """Writable arrays. If they would take over half of the memory, a temporary file holds them."""
+    total, memory = sum(array.nbytes for array in arrays.values()), memory_size()
+    if memory is None or total <= memory // 2:
+        return {name: np.asarray(array) for name, array in arrays.items()}
+    try:
+        return _in_temporary_file(arrays, total)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise OSError(
+            error.errno,
+            f"the joined tensors take {total:,} bytes, too many for memory and for the disk of "
+            f"{tempfile.gettempdir()}. Set TMPDIR to a folder with more room.",
+        ) from error
+
+
+def memory_size() -> int | None:
+    if not hasattr(os, "sysconf"):
+        return None
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def _in_temporary_file(arrays: Mapping[str, Deferred], total: int) -> dict[str, Array]:
+    """The file has no name, and is gone with the last of the arrays."""
+    starts = {}
+    with Progress("joining shards", total) as progress, tempfile.TemporaryFile() as file:
+        for name, array in arrays.items():
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            starts[name] = file.tell()
+            for block in blocks(array):
+                progress.advance(file.write(block))
+        file.flush()
+        data = np.frombuffer(map_file(file, writable=True), np.uint8)
+    return {
+        name: np.ndarray(array.shape, array.dtype, data, starts[name])
+        for name, array in arrays.items()
+    }

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from functrain.interop.files.dtypes import Array
 from functrain.interop.files.limits import BadFile, Budget, cut_off
-from functrain.interop.files.tensors import StorageId
+from functrain.interop.files.tensors import Array, StorageId
 from functrain.interop.files.unpickler import Cursor, Unpickler
 
 _MAGIC_NUMBER = 0x1950A86A20F9469CFC6C

@@ -1,16 +1,36 @@
-"""What a file may ask of the reader. docs/pytorch-files.md states these numbers."""
+"""What a file may ask of the reader. docs/pytorch-files.md states these numbers.
 
+A pickle's instructions are counted before it is built: stepping over one is many times faster than
+running it, and allocates nothing.
+"""
+
+import pickle
+import pickletools
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from functrain._io.deferred import Deferred
+from functrain._io.streaming import Deferred
 
 MAX_DEPTH = 100
 MAX_ENTRIES = 20_000_000
 MAX_KEY_PARTS = 1_000
 MAX_KEY_BITS = 4_096
+
+BYTES_PER_READ = 64  # about what one opcode or one argument leaves in memory
+NEWLINE = re.compile(b"\n")
+
+_OPCODES = {ord(opcode.code): opcode for opcode in pickletools.opcodes}
+# How many bytes hold the length of an argument whose size is not fixed.
+_LENGTH_SIZES = {
+    pickletools.TAKEN_FROM_ARGUMENT1: 1,
+    pickletools.TAKEN_FROM_ARGUMENT4: 4,
+    pickletools.TAKEN_FROM_ARGUMENT4U: 4,
+    pickletools.TAKEN_FROM_ARGUMENT8U: 8,
+}
+_BATCH = 100_000  # instructions between two checks
 
 
 class BadFile(ValueError):
@@ -138,3 +158,63 @@ def _children(data: object) -> Iterable[tuple[object, object]]:
     if isinstance(data, list | tuple | set | frozenset):
         return enumerate(data)
     return [(0, data)]
+
+
+def check_instructions(data: memoryview, budget: Budget) -> None:
+    """Raise if the pickle that `data` starts with has too many values or instructions.
+
+    A malformed one passes, since the unpickler can say better what is wrong with it.
+    """
+    if len(data) <= min(MAX_ENTRIES, budget.left // BYTES_PER_READ):
+        return  # too short to hold that many
+    sizes, adds_value = _FIXED_SIZES, _ADDS_VALUE  # local names, for the loop's speed
+    position, values, instructions = 0, 0, 0
+    try:
+        while True:
+            for _ in range(_BATCH):
+                code = data[position]
+                values += adds_value[code]
+                position += sizes[code] or _variable_size(data, position)
+            instructions += _BATCH
+            if values > MAX_ENTRIES:
+                raise too_many_entries()
+            if instructions * BYTES_PER_READ > budget.left:
+                raise budget.exceeded("its pickle")
+    except (LookupError, EOFError):
+        return
+
+
+def _variable_size(data: memoryview, position: int) -> int:
+    argument = _OPCODES[data[position]].arg
+    if argument is None:  # STOP
+        raise EOFError
+    start = position + 1
+    if argument.n in _LENGTH_SIZES:
+        size = _LENGTH_SIZES[argument.n]
+        return 1 + size + int.from_bytes(data[start : start + size], "little")
+    for _ in range(2 if argument.name == "stringnl_noescape_pair" else 1):
+        newline = NEWLINE.search(data, start)
+        if newline is None:
+            raise EOFError
+        start = newline.end()
+    return start - position
+
+
+def _fixed_size(code: int) -> int:
+    """The length of the instruction, or 0 if it takes a closer look."""
+    if code not in _OPCODES or code == pickle.STOP[0]:
+        return 0
+    argument = _OPCODES[code].arg
+    if argument is None:
+        return 1
+    return 1 + argument.n if argument.n >= 0 else 0
+
+
+def _adds_value(code: int) -> int:
+    if code not in _OPCODES or code == pickle.MARK[0]:
+        return 0
+    return int(len(_OPCODES[code].stack_after) > len(_OPCODES[code].stack_before))
+
+
+_FIXED_SIZES = [_fixed_size(code) for code in range(256)]
+_ADDS_VALUE = [_adds_value(code) for code in range(256)]

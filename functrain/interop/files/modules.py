@@ -1,6 +1,12 @@
-"""The `state_dict` of a module that was saved whole, taken from its data alone."""
+"""The `state_dict` of a module that was saved whole, taken from its data alone.
+
+The pickle of a TorchScript archive holds every attribute of every module. Which of them are
+parameters and buffers is said only in the source text beside it, which is searched and never run.
+"""
 
 import collections
+import functools
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -9,13 +15,20 @@ import jax
 import numpy as np
 
 from functrain._core.tensors import on_host
-from functrain._io.deferred import unless_deferred
+from functrain._io.streaming import unless_deferred
 from functrain.interop.files import originals
 from functrain.interop.files.contents import Omission
-from functrain.interop.files.limits import MAX_DEPTH, BadFile, Budget, measure, too_deep
+from functrain.interop.files.limits import MAX_DEPTH, BadFile, Budget, cut_off, measure, too_deep
 from functrain.interop.files.placeholder import Placeholder
+from functrain.interop.files.zip_format import Archive
 
 _BYTES_PER_ENTRY = 256
+
+_MODULE_CLASS = re.compile(
+    rb"^class (\w+)\(Module\):\n  __parameters__ = \[(.*)\]\n(?:  __buffers__ = \[(.*)\]\n)?", re.M
+)
+_QUOTED = re.compile(rb'"([^"]*)"')
+_BYTES_PER_CHARACTER = 64  # at most, once a list of names is split
 
 
 class StateDict(collections.OrderedDict[str, Any]):
@@ -189,3 +202,66 @@ def _slots(tree: _Tree, prefix: str = "") -> Iterator[tuple[str, TensorPlace]]:
             yield prefix + name, member
         else:
             yield from _slots(member, f"{prefix}{name}.")
+
+
+class _Declared(NamedTuple):
+    parameters: frozenset[str]
+    buffers: frozenset[str]
+
+
+def is_torchscript(archive: Archive) -> bool:
+    return "constants.pkl" in archive.names
+
+
+def torchscript_state_dict(archive: Archive, root: object, budget: Budget) -> StateDict:
+    """What `torch.jit.load(path).state_dict()` gives, for the archive's unpickled `root`."""
+    classes = _module_classes(archive, budget)
+    if not isinstance(root, Placeholder) or root.name not in classes:
+        raise cut_off("it is a TorchScript archive without the source of its module")
+    return state_dict_of(root, functools.partial(_declared_members, classes), budget)
+
+
+def torchscript_notes(archive: Archive) -> list[str]:
+    if any(name.startswith("constants/") for name in archive.names):
+        note = Omission(
+            "the tensors that TorchScript made constants, as it does with a frozen module's "
+            "weights, are not in its state_dict"
+        )
+        return [note]
+    return []
+
+
+def _declared_members(classes: dict[str, _Declared], module: Placeholder) -> Members:
+    attributes = module.state
+    if not isinstance(attributes, dict):
+        raise OpaqueModule(
+            f"it is a TorchScript archive whose {module.name} restores itself with code. "
+            "Save torch.jit.load(path).state_dict() with torch.save instead"
+        )
+    slots = []
+    for declared in classes[module.name]:
+        slots += [TensorPlace(attributes, name) for name in attributes if name in declared]
+    children = {}
+    for name, value in attributes.items():
+        if isinstance(value, Placeholder) and value.name in classes:
+            children[name] = value
+    return Members(slots, children)
+
+
+def _module_classes(archive: Archive, budget: Budget) -> dict[str, _Declared]:
+    """By their full names. The file `code/a/b.py` holds the classes `a.b.*`."""
+    classes = {}
+    for name in archive.names:
+        if not (name.startswith("code/") and name.endswith(".py")):
+            continue
+        package = name.removeprefix("code/").removesuffix(".py").replace("/", ".")
+        for match in _MODULE_CLASS.finditer(archive.checked_record(name)):
+            budget.charge(_BYTES_PER_CHARACTER * (match.end() - match.start()), "its source")
+            class_name, parameters, buffers = match.groups(b"")
+            declared = _Declared(_quoted_names(parameters), _quoted_names(buffers))
+            classes[f"{package}.{class_name.decode()}"] = declared
+    return classes
+
+
+def _quoted_names(text: bytes) -> frozenset[str]:
+    return frozenset(name.decode() for name in _QUOTED.findall(text))

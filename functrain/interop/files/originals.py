@@ -9,10 +9,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from functrain._io.deferred import Deferred
+from functrain._io.streaming import Deferred
 from functrain.interop.files import allowed
-from functrain.interop.files.dtypes import DTYPES, Array, DType
 from functrain.interop.files.placeholder import Global, Placeholder
+from functrain.interop.files.tensors import DTYPES, Array, DType
 
 _TORCH_DTYPE = {"torch": True}
 

@@ -15,11 +15,10 @@ import jax
 import numpy as np
 
 from functrain._core.tensors import is_tensor, to_numpy
-from functrain._io.deferred import Deferred
-from functrain._io.streaming import AnyArray
+from functrain._io.streaming import AnyArray, Deferred
 from functrain.interop.files import modules, originals
-from functrain.interop.files.dtypes import DTYPES, STORAGE_CLASSES
-from functrain.interop.files.placeholder import Call, Global, Placeholder, call_of
+from functrain.interop.files.placeholder import Global, PickledCall, Placeholder, call_of
+from functrain.interop.files.tensors import DTYPES, STORAGE_CLASSES
 
 _PROTOCOL = 2  # torch's default, and the only one that `weights_only=True` reads in full
 
@@ -104,7 +103,7 @@ class Pickler(pickle._Pickler):
     def _save_call(self, obj: object, recipe: Placeholder) -> None:
         """As `save_reduce`, which would insist on the real class."""
         call = recipe._origin
-        if not isinstance(call, Call):
+        if not isinstance(call, PickledCall):
             raise TypeError(f"{recipe!r} was not read from a file, so its class is not known")
         self.save(call.function)
         self.save(recipe.args if call.args is None else call.args)

@@ -1,8 +1,14 @@
-"""What stands in for an object whose class is not on the allow-list."""
+"""What stands in for an object whose class is not on the allow-list, and its plain data."""
 
+import argparse
+import pathlib
 import pickle
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
+
+from functrain._core.records import Record
 
 
 @dataclass(frozen=True)
@@ -14,7 +20,7 @@ class Global:
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class PickledCall:
     """How a pickle makes an object. `args` is set only where they are not the placeholder's."""
 
     function: "Global | Placeholder"
@@ -48,7 +54,7 @@ class Placeholder:
     state: Any = None
     items: dict[Any, Any] = field(default_factory=dict)
     elements: list[Any] = field(default_factory=list)
-    _origin: Global | Call | None = field(default=None, init=False)
+    _origin: Global | PickledCall | None = field(default=None, init=False)
 
     @property
     def contents(self) -> Any:
@@ -78,5 +84,29 @@ def call_of(
 ) -> Placeholder:
     """The placeholder for what a pickle gets from `function(*args)`."""
     placeholder = Placeholder(function.name, args)
-    placeholder._origin = Call(function, opcode)
+    placeholder._origin = PickledCall(function, opcode)
     return placeholder
+
+
+def plain_data(value: Any) -> Any:
+    """One level of `value` in built-in types, or `value` itself if there is nothing to change."""
+    if isinstance(value, Placeholder):
+        contents = value.contents
+        has_no_data = isinstance(contents, tuple) and not contents
+        return value.name if has_no_data else contents
+    if isinstance(value, argparse.Namespace | Record):
+        return vars(value)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return dict(zip(value._fields, value, strict=True))
+    if isinstance(value, pathlib.PurePath | np.dtype):
+        return str(value)
+    if isinstance(value, frozenset):
+        return set(value)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OSU":
+        return value.tolist()
+    return value
+
+
+def describe_change(value: Any, plain: Any) -> str:
+    name = value.name if isinstance(value, Placeholder) else type(value).__name__
+    return f"{name} as {type(plain).__name__}"

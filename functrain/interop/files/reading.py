@@ -7,10 +7,10 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from functrain._core.mapped import map_file
+from functrain._core.transfer import map_file
 from functrain._io import safetensors_file
 from functrain._io.files import foreign_format
-from functrain.interop.files import legacy_format, modules, own_format, torchscript, zip_format
+from functrain.interop.files import legacy_format, modules, own_format, zip_format
 from functrain.interop.files.contents import Contents, Options
 from functrain.interop.files.limits import BadFile, Budget, cut_off, measure, memory_cap
 
@@ -63,9 +63,9 @@ def read_torch(data: memoryview, options: Options, budget: Budget) -> Contents:
         archive = zip_format.Archive(data, budget)
         kind, verified = "torch zip", options.verify and archive.verify()
         value, unknown = archive.load(options.remember_classes)
-        if torchscript.is_torchscript(archive):
-            weights = torchscript.state_dict(archive, value, budget)
-            remarks = tuple(torchscript.notes(archive))
+        if modules.is_torchscript(archive):
+            weights = modules.torchscript_state_dict(archive, value, budget)
+            remarks = tuple(modules.torchscript_notes(archive))
             return Contents(weights, "TorchScript", len(data), verified=verified, notes=remarks)
     elif legacy_format.is_legacy(head):
         kind, verified = "torch legacy", False

@@ -1,16 +1,53 @@
-"""torch's tensors, rebuilt as numpy views of their storages."""
+"""torch's tensors as numpy views of their storages, and pickled numpy values.
+
+Both are rebuilt from checked parts: numpy's own `__setstate__` trusts its input.
+"""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
-from functrain.interop.files.dtypes import DTYPES, STORAGE_DTYPES, Array, DType
 from functrain.interop.files.limits import BadFile, Budget
 from functrain.interop.files.placeholder import Placeholder
 
+Array = np.ndarray[Any, Any]
+DType = np.dtype[Any]
+
+# The older dtypes each have a storage class. The newer ones are stored as untyped bytes.
+STORAGE_CLASSES = {
+    "bool": "BoolStorage",
+    "uint8": "ByteStorage",
+    "int8": "CharStorage",
+    "int16": "ShortStorage",
+    "int32": "IntStorage",
+    "int64": "LongStorage",
+    "bfloat16": "BFloat16Storage",
+    "float16": "HalfStorage",
+    "float32": "FloatStorage",
+    "float64": "DoubleStorage",
+    "complex64": "ComplexFloatStorage",
+    "complex128": "ComplexDoubleStorage",
+}
+_UNTYPED = (
+    *("uint16", "uint32", "uint64"),
+    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+)
+DTYPES: dict[str, DType] = {
+    name: np.dtype(getattr(jnp, name)) for name in (*STORAGE_CLASSES, *_UNTYPED)
+}
+STORAGE_DTYPES = {
+    f"{module}.{storage}": DTYPES[name]
+    for name, storage in STORAGE_CLASSES.items()
+    for module in ("torch", "torch.cuda")
+}
+
 _MAX_AXES = 64  # numpy's own limit
+
+_PLAIN_CODE = re.compile(r"[biufcSU][1-9]\d{0,7}|O[48]")
 
 
 def is_size(value: Any) -> bool:
@@ -103,3 +140,36 @@ def densified(budget: Budget, layout: Any, parts: Any) -> Array:
     dense = np.zeros(shape, values.dtype)
     np.add.at(dense, tuple(indices), values)
     return dense
+
+
+def dtype_from(args: tuple[Any, ...], state: Any) -> DType | None:
+    """`None` for records, dates and whatever else is left as a placeholder."""
+    match args, state:
+        case (str(code), *_), (_, str(order), None, None, None, *_):
+            if _PLAIN_CODE.fullmatch(code) and order in ("<", ">", "|", "="):
+                return np.dtype(order + code)
+        case (Placeholder(name), *_), _ if name.startswith("ml_dtypes."):
+            return DTYPES.get(name.removeprefix("ml_dtypes."))
+    return None
+
+
+def array_from(budget: Budget, data: Any, dtype: Any, shape: Any, fortran: bool) -> Array | None:
+    if not isinstance(dtype, np.dtype):
+        return None
+    shape = checked_sizes(shape, "shape")
+    count = math.prod(shape)
+    if isinstance(data, str):  # Python 2 wrote bytes as text
+        data = data.encode("latin1")
+    if dtype.hasobject:
+        fits = isinstance(data, list) and len(data) == count
+    else:
+        fits = isinstance(data, bytes | bytearray) and len(data) == count * dtype.itemsize
+    if not fits:
+        raise BadFile(f"a numpy array's data does not fit its shape {shape} and dtype {dtype}")
+    budget.charge(count * dtype.itemsize, "its numpy arrays")
+    if isinstance(data, list):
+        return np.fromiter(data, object, count).reshape(shape)
+    flat = np.frombuffer(data, dtype).astype(dtype if dtype.isnative else dtype.newbyteorder())
+    if dtype.kind == "U" and flat.view(np.uint32).max(initial=0) > 0x10FFFF:
+        raise BadFile("a numpy string is not Unicode")
+    return flat.reshape(shape, order="F" if fortran else "C")

@@ -8,11 +8,10 @@ import pickle
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from functrain.interop.files import allowed, originals, prescan
-from functrain.interop.files.dtypes import DTYPES, Array
+from functrain.interop.files import allowed, limits, originals
 from functrain.interop.files.limits import BadFile, Budget, check_keys, cut_off
-from functrain.interop.files.placeholder import Call, Global, Placeholder, call_of
-from functrain.interop.files.tensors import StorageId
+from functrain.interop.files.placeholder import Global, PickledCall, Placeholder, call_of
+from functrain.interop.files.tensors import DTYPES, Array, StorageId
 
 _BYTES_PER_OBJECT = 256
 _MAX_NAME = 1_000
@@ -40,11 +39,11 @@ class Cursor:
 
     def read(self, size: int) -> bytes:
         view = self.take(size)
-        self.budget.charge(size + prescan.BYTES_PER_READ, "its pickle")
+        self.budget.charge(size + limits.BYTES_PER_READ, "its pickle")
         return bytes(view)
 
     def readline(self) -> bytes:
-        newline = prescan.NEWLINE.search(self.data, self.position)
+        newline = limits.NEWLINE.search(self.data, self.position)
         if newline is None:
             raise cut_off("a line of its pickle has no end")
         return self.read(newline.end() - self.position)
@@ -89,7 +88,7 @@ class Unpickler(pickle._Unpickler):
         self.unknown: set[str] = set()
 
     def load(self) -> Any:
-        prescan.check(self._cursor.data[self._cursor.position :], self._budget)
+        limits.check_instructions(self._cursor.data[self._cursor.position :], self._budget)
         return super().load()
 
     def find_class(self, module: str, name: str) -> Any:
@@ -121,7 +120,7 @@ class Unpickler(pickle._Unpickler):
         made = allowed.call(self._budget, function, args)
         if isinstance(made, Placeholder):
             if made._origin is None:  # else the call only handed on one of its arguments
-                made._origin = Call(function, opcode, None if made.args is args else args)
+                made._origin = PickledCall(function, opcode, None if made.args is args else args)
             if made.name not in allowed.AWAITING_STATE:
                 self.unknown.add(made.name)
         elif self._remember_classes:

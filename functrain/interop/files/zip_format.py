@@ -9,12 +9,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from functrain._core.mapped import release
 from functrain._core.progress import Progress
+from functrain._core.transfer import release
 from functrain._io.streaming import AnyArray, blocks, checksum
-from functrain.interop.files.dtypes import Array
 from functrain.interop.files.limits import BadFile, Budget, cut_off
-from functrain.interop.files.tensors import StorageId
+from functrain.interop.files.tensors import Array, StorageId
 from functrain.interop.files.unpickler import Cursor, Unpickler
 
 MAGIC = b"PK\x03\x04"

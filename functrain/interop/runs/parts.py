@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from functrain._io.deferred import Deferred
+from functrain._io.streaming import Deferred
 from functrain.interop.files.placeholder import Placeholder
 
 Kind = Literal["weights", "average", "optimizer", "scheduler", "scaler", "other"]

@@ -8,17 +8,17 @@ import numpy as np
 
 from functrain._core.leaves import refuse
 from functrain._core.types import HostArray, PyTree
-from functrain._io.deferred import Deferred
-from functrain._mapping.deferring import deferred_tensors
+from functrain._io.streaming import Deferred
 from functrain._mapping.entries import NameMapping, joined
+from functrain._mapping.packing import deferred_tensors
 from functrain._mapping.translation import Translation
 from functrain.interop._matching import Matching
 from functrain.interop._tensors import memory_of, owned
 from functrain.interop._weights import (
-    converted,
-    filled,
+    filled_tree,
     match_strictly,
     resolve_mapping,
+    values_for_leaves,
 )
 from functrain.interop.files import originals
 from functrain.interop.runs.saved_run import SavedRun
@@ -74,17 +74,19 @@ class Mapped:
         master, and keeps that dtype.
         """
         wide = self._wide() - {joined("params", name) for name in frozen}
-        pairs = converted(matching, self._whole, wide)
+        pairs = values_for_leaves(matching, self._whole, wide)
         new = [name.removeprefix("params.") for name in pairs if name.startswith("params.")]
-        return Model(**filled(self._whole, pairs)), new
+        return Model(**filled_tree(self._whole, pairs)), new
 
     def averaged(self, tensors: Mapping[str, HostArray], start: Model) -> Model:
         """`start`, which is used up, with the values of an average of all or a part of it."""
         translation = Translation(start.as_tree(), self.mapping)
-        pairs = converted(match_strictly(tensors, translation, needs_every_leaf=False), translation)
+        pairs = values_for_leaves(
+            match_strictly(tensors, translation, needs_every_leaf=False), translation
+        )
         for name in pairs:
             translation.leaves[name].delete()
-        return Model(**filled(translation, pairs, "loading the average"))
+        return Model(**filled_tree(translation, pairs, "loading the average"))
 
     def exported(self, model: Model) -> dict[str, Deferred]:
         """The tensors that the original has a place for. Under adapters, it lacks the base."""

@@ -1,7 +1,7 @@
-"""The stage that runs L-BFGS. It has a driver's options, schedule, counts and slots."""
+"""L-BFGS (Liu and Nocedal, 1989), as torch has it, with a driver's options, counts and slots."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -20,13 +20,67 @@ from functrain._core.arithmetic import (
 from functrain._core.leaves import Leaves
 from functrain._core.placement import counter, filled_like
 from functrain._core.sharding import in_place_of, typed_like
-from functrain._core.types import Arrays, DType
-from functrain.optim._lbfgs.history import History
-from functrain.optim._lbfgs.iterations import Position, Run, iterated
+from functrain._core.types import Arrays, DType, Scalar, ScalarOrSchedule
+from functrain.optim._from_rule import checked_options, with_plateau
+from functrain.optim._lbfgs.iterations import Descent, History, Iterate, iterated
 from functrain.optim.stages.driver import Driver, check_not_split
-from functrain.optim.stages.rule import Options
+from functrain.optim.stages.optimizer import Optimizer
+from functrain.optim.stages.rule import Options, Rule, Slot
 from functrain.optim.stages.stage import EVALUATE, Call, Evaluate
 from functrain.optim.stages.states import LBFGSState
+
+
+def lbfgs(
+    lr: ScalarOrSchedule = 1.0,
+    *,
+    max_iter: int = 20,
+    max_eval: int | None = None,
+    tolerance_grad: Scalar = 1e-7,
+    tolerance_change: Scalar = 1e-9,
+    history_size: int = 100,
+    line_search_fn: Literal["strong_wolfe"] | None = None,
+) -> Optimizer:
+    """`torch.optim.LBFGS`: each step makes up to `max_iter` iterations on one loss.
+
+    A trainer gives it the loss. Without one, pass `step` or `update` the keywords `value`, the loss
+    at `params`, and `value_fn`, the loss as a function of `params`. Other keywords go to
+    `value_fn`. The state holds `2 * history_size + 2` copies of the weights from the start.
+
+    Args:
+        lr: The length of a step, or a schedule of it. A line search tries it first.
+        max_iter: The most iterations in one step.
+        max_eval: A step ends once it has evaluated the loss this often. By default, it is
+            `max_iter * 5 // 4`.
+        tolerance_grad: A step ends once no element of the gradient is larger than this.
+        tolerance_change: A step ends once the weights or the loss change by less than this.
+        history_size: How many past iterations the estimate of the curvature rests on.
+        line_search_fn: `"strong_wolfe"` searches for each iteration's step length.
+
+    >>> def loss(w):
+    ...     return jnp.sum((w - 3) ** 2)
+    >>> opt, w = lbfgs(line_search_fn="strong_wolfe"), jnp.zeros(2)
+    >>> w, state = opt.step(jax.grad(loss)(w), opt.init(w), w, value=loss(w), value_fn=loss)
+    >>> print(f"{w[0]:.4f}")
+    3.0000
+    """
+    checks.one_of("line_search_fn", line_search_fn, (None, "strong_wolfe"))
+    max_iter = checks.integer("max_iter", max_iter, at_least=1)
+    if max_eval is None:
+        max_eval = max_iter * 5 // 4
+    size = checks.integer("history_size", history_size, at_least=1)
+    options = {
+        "lr": lr,
+        "max_iter": max_iter,
+        "max_eval": checks.integer("max_eval", max_eval, at_least=1),
+        "tolerance_grad": checks.number("tolerance_grad", tolerance_grad),
+        "tolerance_change": checks.number("tolerance_change", tolerance_change),
+        "history_size": size,
+        "line_search_fn": line_search_fn,
+    }
+    ring = Slot(shape=lambda name, shape: (size, *shape))
+    slots = {"d": Slot(), "prev_flat_grad": Slot(), "old_dirs": ring, "old_stps": ring}
+    rule = Rule("lbfgs", None, slots, checked_options("lbfgs", options), LBFGSState)
+    return with_plateau(LBFGSDriver(rule, ()), lr)
 
 
 class LBFGSDriver(Driver):
@@ -76,7 +130,7 @@ class LBFGSDriver(Driver):
         dtype = _scalar_dtype(params)
         options = Options(**self.options_at(state.count))
         options.lr = jnp.asarray(options.lr, dtype)
-        start = Position(
+        start = Iterate(
             weights={name: widen(param) for name, param in params.items()},
             loss=jnp.asarray(call.extra["value"], dtype),
             grad=_counted(grads, grads, params, call),
@@ -91,9 +145,11 @@ class LBFGSDriver(Driver):
         return moved, _written(counted, run, trees, call)
 
 
-def _first_run(start: Position, state: LBFGSState, trees: Mapping[str, Leaves], call: Call) -> Run:
+def _first_run(
+    start: Iterate, state: LBFGSState, trees: Mapping[str, Leaves], call: Call
+) -> Descent:
     rings = dict(trees["old_dirs"]), dict(trees["old_stps"])
-    return Run(
+    return Descent(
         position=start,
         history=History(*rings, state.ro, state.H_diag, state.pairs, state.next_pair),
         d=dict(trees["d"]),
@@ -105,7 +161,9 @@ def _first_run(start: Position, state: LBFGSState, trees: Mapping[str, Leaves], 
     )
 
 
-def _written(state: LBFGSState, run: Run, trees: Mapping[str, Leaves], call: Call) -> LBFGSState:
+def _written(
+    state: LBFGSState, run: Descent, trees: Mapping[str, Leaves], call: Call
+) -> LBFGSState:
     fields = {**run.history._asdict(), "d": run.d, "prev_flat_grad": run.prev_flat_grad}
     for field, tree in trees.items():
         placed = {name: in_place_of(new, tree[name]) for name, new in fields[field].items()}

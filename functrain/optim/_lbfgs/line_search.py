@@ -29,7 +29,7 @@ class Trial(NamedTuple):
     grad: Arrays
 
 
-class _Search(NamedTuple):
+class _LineSearch(NamedTuple):
     length: jax.Array
     """Of the next trial."""
     trials: jax.Array
@@ -56,7 +56,7 @@ def strong_wolfe(
     than `reach`.
     """
 
-    def one_trial(search: _Search) -> _Search:
+    def one_trial(search: _LineSearch) -> _LineSearch:
         trial = try_length(search.length)
         # A rate of 0 has no longer step to offer. torch divides by zero there.
         is_last = (search.trials >= retries) | (length == 0)
@@ -72,12 +72,12 @@ def strong_wolfe(
         return search._replace(trials=search.trials + 1, is_done=is_done)
 
     no = jnp.zeros((), bool)
-    search = _Search(length, jnp.zeros_like(retries), start, start, no, no, no, no)
+    search = _LineSearch(length, jnp.zeros_like(retries), start, start, no, no, no, no)
     search = while_loop(lambda search: ~search.is_done, one_trial, search)
     return _choose(search.first_is_best, search.first, search.second), search.trials
 
 
-def _lengthened(search: _Search, start: Trial, trial: Trial, is_last: jax.Array) -> _Search:
+def _lengthened(search: _LineSearch, start: Trial, trial: Trial, is_last: jax.Array) -> _LineSearch:
     before = search.second
     has_risen = _falls_too_little(start, trial)
     has_risen |= (search.trials > 1) & (trial.loss >= before.loss)
@@ -94,7 +94,7 @@ def _lengthened(search: _Search, start: Trial, trial: Trial, is_last: jax.Array)
     )
 
 
-def _narrowed(search: _Search, start: Trial, trial: Trial) -> _Search:
+def _narrowed(search: _LineSearch, start: Trial, trial: Trial) -> _LineSearch:
     best = _choose(search.first_is_best, search.first, search.second)
     other = _choose(search.first_is_best, search.second, search.first)
     is_worse = _falls_too_little(start, trial) | (trial.loss >= best.loss)
@@ -111,7 +111,7 @@ def _narrowed(search: _Search, start: Trial, trial: Trial) -> _Search:
     )
 
 
-def _with_inner_length(search: _Search) -> _Search:
+def _with_inner_length(search: _LineSearch) -> _LineSearch:
     """The next trial lies inside the bracket, and not near an end twice in a row."""
     low = jnp.minimum(search.first.length, search.second.length)
     high = jnp.maximum(search.first.length, search.second.length)

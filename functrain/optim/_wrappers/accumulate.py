@@ -16,7 +16,7 @@ from functrain._core.sharding import in_place_of
 from functrain._core.tracing import apply_if
 from functrain._core.types import Arrays
 from functrain.optim.stages.optimizer import Optimizer, as_optimizer, as_stage
-from functrain.optim.stages.stage import Call, Stage, Wrapper, parts, refuse_with_lbfgs
+from functrain.optim.stages.stage import Call, Stage, Wrapper, parts, refuse_if_it_needs_loss
 from functrain.optim.stages.states import AccumulateState
 from functrain.optim.stages.window import (
     Window,
@@ -33,7 +33,7 @@ class _Accumulate(Wrapper):
     state_type = AccumulateState
 
     def __init__(self, inner: Stage, every: int, reduce: str, first: int) -> None:
-        refuse_with_lbfgs(inner, "accumulate")
+        refuse_if_it_needs_loss(inner, "accumulate")
         super().__init__(inner)
         self.window = every
         self.first_window = first

@@ -6,12 +6,12 @@ from functrain._core import norms
 from functrain._core.leaves import Leaves
 from functrain._core.types import Arrays, Scalar
 from functrain.optim.stages.optimizer import Optimizer, as_optimizer, as_stage
-from functrain.optim.stages.stage import Call, Stage, Wrapper, refuse_with_lbfgs
+from functrain.optim.stages.stage import Call, Stage, Wrapper, refuse_if_it_needs_loss
 
 
 class _Clipped(Wrapper):
     def __init__(self, inner: Stage, max_norm: Scalar, norm_type: float) -> None:
-        refuse_with_lbfgs(inner, "clipped")
+        refuse_if_it_needs_loss(inner, "clipped")
         super().__init__(inner)
         self.max_norm, self.norm_type = max_norm, norm_type
 

@@ -16,7 +16,7 @@ from functrain.optim.stages.stage import (
     Stage,
     check_state_type,
     join_groups,
-    refuse_with_lbfgs,
+    refuse_if_it_needs_loss,
     with_grad_norms,
 )
 
@@ -29,7 +29,7 @@ class _Groups(Stage):
 
     def __init__(self, selectors: dict[str, Selector], stages: dict[str, Stage]) -> None:
         for stage in stages.values():
-            refuse_with_lbfgs(stage, "groups")
+            refuse_if_it_needs_loss(stage, "groups")
         self.selectors, self.stages = selectors, stages
 
     def _split(self, params: Leaves) -> dict[str, Leaves]:

@@ -1,5 +1,7 @@
 """The driver that all rules share: dtypes, schedules, counters, and leaves that do not move."""
 
+import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from functrain._core import placement
 from functrain._core.arithmetic import (
     any_of,
     both,
@@ -20,27 +23,35 @@ from functrain._core.arithmetic import (
     widest_float,
     working_dtype,
 )
-from functrain._core.leaves import Leaves, flatten, quoted, refuse, unbox
-from functrain._core.per_leaf import PerLeaf
+from functrain._core.cpu import PerLeaf
+from functrain._core.leaves import Leaves, flatten, is_box, quoted, refuse, unbox
 from functrain._core.placement import counter, filled_like
 from functrain._core.sharding import in_place_of, kept_whole, varying_axes
 from functrain._core.tensors import plain
 from functrain._core.tracing import once_per_shape
 from functrain._core.types import Arrays, DType, Flag, PyTree, Scalar, Schedule, Selector, Shape
 from functrain._mapping.packing import Packing
-from functrain.optim.stages.applying import ViewValues, apply_rule
-from functrain.optim.stages.hidden_tensors import refuse_hidden_tensors
-from functrain.optim.stages.optax_state import OptaxFields
 from functrain.optim.stages.rule import Options, Rule
 from functrain.optim.stages.stage import (
     Call,
+    Child,
     Innermost,
+    OptaxFields,
+    Wrapper,
     check_state_type,
     vector_order,
     with_grad_norms,
 )
-from functrain.optim.stages.states import in_place_of_counter
-from functrain.optim.stages.tensor_view import View, slot_shapes, views_of
+from functrain.optim.stages.states import PlateauState, in_place_of_counter
+from functrain.optim.stages.tensor_view import (
+    View,
+    ViewValues,
+    apply_rule,
+    refuse_hidden_tensors,
+    slot_shapes,
+    views_of,
+)
+from functrain.schedules import Plateau
 
 
 class Driver(Innermost):
@@ -79,7 +90,7 @@ class Driver(Innermost):
         if self.rule.needs_grad_norm and params:
             norms = with_grad_norms(self, grads, params, call).grad_norms
             options["grad_norm"] = norms[next(iter(params))]
-        step = _Step(self.rule, options, state, grads, params, slot_trees, call)
+        step = _DriverStep(self.rule, options, state, grads, params, slot_trees, call)
 
         undecayed = self.undecayed(params)
         for position, name in enumerate(vector_order(params)):
@@ -186,7 +197,7 @@ class Driver(Innermost):
         return f"{self.rule.name}({', '.join(f'{k}={v!r}' for k, v in options.items())})"
 
 
-class _Step:
+class _DriverStep:
     """One call of a driver, which gathers the new parameters and slots view by view."""
 
     def __init__(
@@ -343,3 +354,39 @@ def _cast(value: Any, dtype: DType) -> Any:
     if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.floating):
         return value.astype(dtype)
     return value
+
+
+class OnPlateau(Wrapper):
+    """Its child is the rule at the plateau's current rate, so whoever walks it sees that rate."""
+
+    state_type = PlateauState
+
+    def __init__(self, driver: Driver, plateau: Plateau) -> None:
+        super().__init__(driver)
+        self.driver, self.plateau = driver, plateau
+
+    def init(self, params: Leaves) -> PlateauState:
+        return PlateauState(jax.tree.map(placement.copy, self.plateau), self.driver.init(params))
+
+    def children(self, state: Any, params: Leaves) -> list[Child]:
+        inner_state = self._inner_state(state)
+        return [Child("", self._at_rate(state), inner_state, params)]
+
+    def step(self, grads: Arrays, state: Any, params: Leaves, call: Call) -> tuple[Arrays, Any]:
+        (child,) = self.children(state, params)
+        moved, inner = child.stage.step(grads, child.state, params, call)
+        return moved, state._replace(inner=inner)
+
+    def rates(self, state: Any) -> dict[str, jax.Array]:
+        return self._at_rate(state).rates(self._inner_state(state))
+
+    def _at_rate(self, state: PlateauState) -> Driver:
+        rate = jax.tree.map(unbox, state.plateau.lr, is_leaf=is_box)
+        if isinstance(rate, jax.ShapeDtypeStruct):  # `describe` has a state without values
+            return self.driver
+        driver, rule = copy.copy(self.driver), self.driver.rule
+        driver.rule = dataclasses.replace(rule, options={**rule.options, "lr": rate})
+        return driver
+
+    def __repr__(self) -> str:
+        return f"{self.driver!r} on {self.plateau!r}"

@@ -1,5 +1,7 @@
 """The public face of every optimizer: trees in, trees out."""
 
+import math
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,11 +14,13 @@ from jax.typing import ArrayLike
 from functrain._core.arithmetic import both, widen, working_dtype
 from functrain._core.leaves import Leaves, ancestors, flatten, is_array, quoted, refuse
 from functrain._core.placement import replicate_uncommitted
+from functrain._core.tables import aligned
 from functrain._core.types import Arrays, Flag, PyTree, Shape
-from functrain.optim.stages.description import table
 from functrain.optim.stages.plain_optax import OUTER_ACTIVE, PlainOptax
 from functrain.optim.stages.rule import Rule
-from functrain.optim.stages.stage import Call, Innermost, Stage
+from functrain.optim.stages.stage import Call, Innermost, Stage, parts
+
+_HEADER = ("group", "rule", "leaves", "elements", "window", "weight_decay", "lr")
 
 
 class Optimizer(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
@@ -92,7 +96,7 @@ class Optimizer(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
         Args:
             params: The parameters to train. Only their names, shapes and dtypes matter.
         """
-        return table(as_stage(self), params)
+        return _table(as_stage(self), params)
 
     def __repr__(self) -> str:
         return repr(as_stage(self))
@@ -273,3 +277,43 @@ def _no_change(leaf: Any) -> jax.Array:
     if _is_integral(leaf):
         return jnp.zeros_like(leaf)
     return jnp.full_like(leaf, -0.0, working_dtype(leaf))
+
+
+def _table(stage: Stage, params: PyTree) -> str:
+    floating = flatten(params).floating()
+    trained = stage.trained(floating)
+    rows: list[tuple[tuple[str, ...], Leaves]] = []
+
+    def add(group: str, rule: str, leaves: Leaves, *settings: object) -> None:
+        if leaves:
+            elements = sum(math.prod(np.shape(leaf)) for leaf in leaves.values())
+            cells = (group or "-", rule, str(len(leaves)), f"{elements:,}", *map(_text, settings))
+            rows.append((cells, leaves))
+
+    state = jax.eval_shape(lambda values: stage.init(trained.holding(values)), dict(trained))
+    for part in parts(stage, state, trained):
+        if part.rule is not None:
+            rule = part.rule
+            lr = rule.options.get("lr", "-")
+            decay = rule.options.get("weight_decay", 0.0)
+            undecayed = part.stage.undecayed(part.params)
+            add(part.group, rule.name, part.params.without(undecayed), part.window, decay, lr)
+            add(part.group, rule.name, undecayed, part.window, 0.0, lr)
+        else:
+            add(part.group, "optax", part.params, part.window, "?", "?")
+    add("", "frozen", floating.without(trained), "-", "-", "-")
+
+    header, *texts = aligned([_HEADER, *(cells for cells, _ in rows)])
+    lines = [header]
+    for text, (_, leaves) in zip(texts, rows, strict=True):
+        names = textwrap.wrap(", ".join(leaves), 96, break_long_words=False, break_on_hyphens=False)
+        lines.append(text)
+        for line in names:
+            lines.append(f"    {line}")
+    return "\n".join(lines)
+
+
+def _text(setting: object) -> str:
+    if isinstance(setting, float):
+        return f"{setting:g}"
+    return str(getattr(setting, "__name__", setting))

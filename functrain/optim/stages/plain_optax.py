@@ -1,10 +1,15 @@
-"""A plain optax transformation as a stage."""
+"""A plain optax transformation as a stage, and its state as slots and counts.
 
-from collections.abc import Mapping
+optax keeps NamedTuples. A field that the user names is a slot, and a `count` beside such a field
+is the step of all leaves. Any other `count` is a schedule's position.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from functrain._core.arithmetic import (
@@ -22,9 +27,7 @@ from functrain._core.placement import copy
 from functrain._core.stored_types import stored_name
 from functrain._core.tracing import is_traced
 from functrain._core.types import Arrays, PyTree
-from functrain.optim.stages import optax_state
-from functrain.optim.stages.optax_state import OptaxFields
-from functrain.optim.stages.stage import Call, Innermost
+from functrain.optim.stages.stage import Call, Innermost, OptaxFields
 from functrain.optim.stages.states import in_place_of_counter
 
 OUTER_ACTIVE = "functrain_active"
@@ -77,10 +80,10 @@ class PlainOptax(Innermost):
         return {}
 
     def slots(self, state: PyTree, params: Leaves, fields: OptaxFields) -> dict[str, Leaves]:
-        return optax_state.slot_trees(state, fields)
+        return slot_trees(state, fields)
 
     def update_counts(self, state: PyTree, params: Leaves, fields: OptaxFields) -> jax.Array | None:
-        shared = optax_state.step_count(state, fields)
+        shared = step_count(state, fields)
         return None if shared is None else jnp.broadcast_to(unbox(shared), len(params))
 
     def with_slots(
@@ -90,7 +93,7 @@ class PlainOptax(Innermost):
         counts: Mapping[str, Any],
         fields: OptaxFields,
     ) -> PyTree:
-        state = optax_state.with_slots(state, fields, trees)
+        state = _with_slot_trees(state, fields, trees)
         if not counts:
             return state
         first, step = next(iter(counts.items()))
@@ -100,17 +103,17 @@ class PlainOptax(Innermost):
                     f"optax keeps one count for all leaves, but {quoted(first)} is at step {step} "
                     f"and {quoted(name)} at {other}. Use a rule of functrain.optim."
                 )
-        count = in_place_of_counter(optax_state.step_count(state, fields), step)
-        return optax_state.with_step_count(state, fields, count)
+        count = in_place_of_counter(step_count(state, fields), step)
+        return with_step_count(state, fields, count)
 
     def position(self, state: PyTree, fields: OptaxFields) -> int:
-        count = optax_state.schedule_count(state, fields)
+        count = schedule_count(state, fields)
         if count is None:
-            count = optax_state.step_count(state, fields)
+            count = step_count(state, fields)
         return 0 if count is None else int(unbox(count))
 
     def with_position(self, state: PyTree, position: int, fields: OptaxFields) -> PyTree:
-        return optax_state.with_schedule_count(
+        return with_schedule_count(
             state, fields, lambda count: in_place_of_counter(count, position)
         )
 
@@ -123,3 +126,85 @@ def _holds_our_state(state: optax.OptState) -> bool:
         return stored_name(type(node)) is not None
 
     return any(map(is_ours, jax.tree.leaves(state, is_leaf=is_ours)))
+
+
+def slot_trees(state: PyTree, fields: OptaxFields) -> dict[str, Leaves]:
+    trees = {}
+    for node in _named_tuples(state):
+        for field in fields.keys() & set(node._fields):
+            if fields[field] in trees:
+                raise ValueError(f"two fields of the optax state would be {fields[field]!r}")
+            trees[fields[field]] = flatten(getattr(node, field))
+    return trees
+
+
+def step_count(state: PyTree, fields: OptaxFields) -> Any:
+    """`None` if the rule counts no steps, as `optax.trace` does not."""
+    return next((node.count for node in _named_tuples(state) if _counts_steps(node, fields)), None)
+
+
+def schedule_count(state: PyTree, fields: OptaxFields) -> Any:
+    """`None` if there is no schedule."""
+    nodes = _named_tuples(state)
+    return next((node.count for node in nodes if _counts_position(node, fields)), None)
+
+
+def _with_slot_trees(state: PyTree, fields: OptaxFields, trees: Mapping[str, PyTree]) -> PyTree:
+    def change(node: Any) -> Any:
+        named = fields.keys() & set(node._fields)
+        return node._replace(**{field: trees[fields[field]] for field in named})
+
+    return _changed(state, change)
+
+
+def with_step_count(state: PyTree, fields: OptaxFields, count: PyTree) -> PyTree:
+    return _changed(
+        state, lambda node: node._replace(count=count) if _counts_steps(node, fields) else node
+    )
+
+
+def with_schedule_count(state: PyTree, fields: OptaxFields, new: Callable[[Any], Any]) -> PyTree:
+    def change(node: Any) -> Any:
+        return node._replace(count=new(node.count)) if _counts_position(node, fields) else node
+
+    return _changed(state, change)
+
+
+def unnamed_fields(state: PyTree, fields: OptaxFields, params: Leaves) -> list[str]:
+    """The fields that hold something for each leaf, and that `fields` does not name."""
+    unnamed = []
+    for node in _named_tuples(state):
+        for field in node._fields:
+            leaves = flatten(getattr(node, field))
+            is_by_leaf = bool(leaves) and all(name in params for name in leaves)
+            is_counter = list(leaves) == [""] and np.shape(leaves[""]) == ()
+            if is_by_leaf and not is_counter and field not in fields:
+                unnamed.append(field)
+    return unnamed
+
+
+def _counts_steps(node: Any, fields: OptaxFields) -> bool:
+    return "count" in node._fields and any(field in fields for field in node._fields)
+
+
+def _counts_position(node: Any, fields: OptaxFields) -> bool:
+    return "count" in node._fields and not _counts_steps(node, fields)
+
+
+def _is_named_tuple(node: Any) -> bool:
+    return isinstance(node, tuple) and hasattr(node, "_fields")
+
+
+def _named_tuples(tree: PyTree) -> Iterator[Any]:
+    for node in filter(_is_named_tuple, jax.tree.leaves(tree, is_leaf=_is_named_tuple)):
+        yield node
+        yield from _named_tuples(tuple(node))
+
+
+def _changed(tree: PyTree, change: Callable[[Any], Any]) -> PyTree:
+    def visit(node: Any) -> Any:
+        if not _is_named_tuple(node):
+            return node
+        return change(node._make(_changed(tuple(node), change)))
+
+    return jax.tree.map(visit, tree, is_leaf=_is_named_tuple)

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from functrain._core.leaves import Leaves, unbox
-from functrain.optim.stages.optax_state import OptaxFields
-from functrain.optim.stages.stage import Part, Stage, replace_parts
+from functrain.optim.stages.stage import OptaxFields, Part, Stage, replace_parts
 from functrain.optim.stages.states import AccumulateState, FreezeState, in_place_of_counter
 
 

@@ -5,8 +5,7 @@ import numpy as np
 from functrain._core.leaves import Leaves, quoted, refuse
 from functrain._core.types import Shape
 from functrain._mapping.link import Link
-from functrain._mapping.packing import Packing
-from functrain._mapping.slot_packing import slots_follow_leaf
+from functrain._mapping.packing import Packing, slots_follow_leaf
 from functrain._mapping.translation import Translation
 from functrain.optim.stages.rule import Rule
 from functrain.optim.stages.stage import Part

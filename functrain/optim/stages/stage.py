@@ -18,7 +18,6 @@ from functrain._core.arithmetic import both, either
 from functrain._core.leaves import Leaves
 from functrain._core.norms import global_norm
 from functrain._core.types import Arrays, Flag, PyTree, Schedule
-from functrain.optim.stages.optax_state import OptaxFields
 from functrain.optim.stages.rule import Rule
 
 KNOWN_NORM = "functrain_grad_norm"
@@ -26,6 +25,8 @@ KNOWN_NORM = "functrain_grad_norm"
 EVALUATE = "functrain_evaluate"
 """The keyword by which the trainer gives an `Evaluate` to a stage that needs the loss."""
 
+OptaxFields: TypeAlias = Mapping[str, str]
+"""For fields of optax's states, such as `mu`, torch's name for the slot, such as `exp_avg`."""
 Evaluate: TypeAlias = Callable[[Arrays], tuple[jax.Array, Arrays]]
 """From values for the trained leaves to the loss and its gradients."""
 
@@ -328,7 +329,7 @@ def replace_parts(
     return rebuild(stage, state, params)
 
 
-def refuse_with_lbfgs(stage: Stage, feature: str, reason: str | None = None) -> None:
+def refuse_if_it_needs_loss(stage: Stage, feature: str, reason: str | None = None) -> None:
     if stage.needs_loss:
         reason = reason or _CLASHES_WITH_LOSS[feature]
         raise ValueError(f"lbfgs does not work with {feature}: {reason}")

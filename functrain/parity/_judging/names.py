@@ -13,8 +13,7 @@ from functrain._core.types import PyTree, Shape
 from functrain._mapping.entries import NameMapping
 from functrain._mapping.layouts import SAME
 from functrain._mapping.link import Link
-from functrain._mapping.packing import Packing
-from functrain._mapping.slot_packing import slot_from_torch
+from functrain._mapping.packing import Packing, slot_from_torch
 from functrain._mapping.slots import states_to_torch
 from functrain._mapping.translation import Translation
 from functrain.parity._measure import norm

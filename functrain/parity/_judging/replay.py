@@ -23,7 +23,7 @@ from functrain.optim.stages.stage import (
     Part,
     Stage,
     parts,
-    refuse_with_lbfgs,
+    refuse_if_it_needs_loss,
     replace_parts,
 )
 from functrain.optim.stages.states import MasterState
@@ -69,7 +69,7 @@ def replay(
     >>> replay("trace", optax.adamw(1e-3, weight_decay=0.01)).assert_ok()  # doctest: +SKIP
     """
     reason = "it needs the loss, and a trace has only gradients. Compare the weights after a step"
-    refuse_with_lbfgs(as_stage(optimizer, "optimizer"), "replay", reason)
+    refuse_if_it_needs_loss(as_stage(optimizer, "optimizer"), "replay", reason)
     trace = Trace(path)
     if mapping is not None and like is None:
         raise ValueError("mapping needs like, the parameters whose names it leads to")

@@ -19,7 +19,7 @@ NO_AUTOCAST = "functrain_no_autocast"
 """The name scope that marks a region. It costs nothing, and every transformation keeps it."""
 
 
-class _Origin(enum.IntEnum):
+class _ComputedFrom(enum.IntEnum):
     """What an array is computed from. A result has the highest origin of its inputs."""
 
     NUMBERS = enum.auto()
@@ -34,7 +34,7 @@ class HalfProducts:
     def __init__(self, jaxpr: Jaxpr, dtype: np.dtype[Any], plain_casts: bool) -> None:
         """`plain_casts` is for a custom rule, whose tangents cannot pass through another rule."""
         self._dtype, self._plain_casts = dtype, plain_casts
-        origins = _origins(jaxpr, [_Origin.DATA] * len(jaxpr.invars))
+        origins = _origins(jaxpr, [_ComputedFrom.DATA] * len(jaxpr.invars))
         self._results: set[Var] = set()
         self._readers: collections.Counter[Var] = collections.Counter()
         for equation in jaxpr.eqns:
@@ -139,7 +139,7 @@ def _overflowing_jvp(
     return primals[0], tangent + _to_half(0 * tangent, np.dtype(np.float16)).astype(tangent.dtype)
 
 
-def _runs_in_half(equation: JaxprEqn, origins: dict[Var, _Origin]) -> bool:
+def _runs_in_half(equation: JaxprEqn, origins: dict[Var, _ComputedFrom]) -> bool:
     """Whether torch would have a matrix product or a convolution here.
 
     JAX also writes as products what torch has other operations for, which autocast leaves alone.
@@ -148,7 +148,7 @@ def _runs_in_half(equation: JaxprEqn, origins: dict[Var, _Origin]) -> bool:
         return False
     if not _is_float32(equation) or _names_its_precision(equation):
         return False
-    if any(_origin(atom, origins) is _Origin.TABLE for atom in equation.invars[:2]):
+    if any(_origin(atom, origins) is _ComputedFrom.TABLE for atom in equation.invars[:2]):
         return False  # a lookup, a masked sum or an interpolation
     return equation.primitive.name != "dot_general" or _multiplies_a_matrix(equation)
 
@@ -177,7 +177,7 @@ def _multiplies_a_matrix(equation: JaxprEqn) -> bool:
     return max(len(left.shape), len(right.shape)) > len(contracted) + len(batched)
 
 
-def _origins(jaxpr: Jaxpr, of_inputs: list[_Origin]) -> dict[Var, _Origin]:
+def _origins(jaxpr: Jaxpr, of_inputs: list[_ComputedFrom]) -> dict[Var, _ComputedFrom]:
     origins = dict(zip(jaxpr.invars, of_inputs, strict=True))
     for equation in jaxpr.eqns:
         of_operands = [_origin(atom, origins) for atom in equation.invars]
@@ -186,7 +186,7 @@ def _origins(jaxpr: Jaxpr, of_inputs: list[_Origin]) -> dict[Var, _Origin]:
             inside = _origins(inner, of_operands)
             of_results = [_origin(atom, inside) for atom in inner.outvars]
         elif equation.primitive.name == "iota":
-            of_results = [_Origin.TABLE]
+            of_results = [_ComputedFrom.TABLE]
         elif equation.effects or not of_operands or inner_jaxprs(equation):
             continue
         else:
@@ -195,9 +195,9 @@ def _origins(jaxpr: Jaxpr, of_inputs: list[_Origin]) -> dict[Var, _Origin]:
     return origins
 
 
-def _origin(atom: Var | Literal, origins: dict[Var, _Origin]) -> _Origin:
+def _origin(atom: Var | Literal, origins: dict[Var, _ComputedFrom]) -> _ComputedFrom:
     if isinstance(atom, Literal):
-        return _Origin.NUMBERS
+        return _ComputedFrom.NUMBERS
     if getattr(atom.aval, "dtype", None) == np.bool:
-        return _Origin.TABLE
-    return origins.get(atom, _Origin.DATA)
+        return _ComputedFrom.TABLE
+    return origins.get(atom, _ComputedFrom.DATA)

@@ -7,8 +7,8 @@ from typing import Any
 
 from functrain._core.extras import require
 from functrain._core.progress import Progress
-from functrain._io.deferred import Deferred
 from functrain._io.files import StrPath
+from functrain._io.streaming import Deferred
 from functrain.interop._tensors import to_torch
 from functrain.interop.files import distributed
 from functrain.interop.runs.folders import new_folder
