@@ -38,59 +38,65 @@ def _add_windows(node: Node) -> None:
 def _prune_groups(node: Node) -> None:
     """In version 1, a group's trees had `None` for each leaf of the other groups."""
     if _is_groups(node):
-        for state in list(_our_states(node)):
-            _keep_by_name(state)
+        for tree in _trees_in_group(node):
+            _keep_by_name(tree)
     for child in _children(node):
         _prune_groups(child)
 
 
 def _is_groups(node: Node) -> bool:
     """The state of `optim.groups` is a plain dict, so it is known by what it holds: the states of
-    several optimizers on one tree. Were another dict taken for it, its states would still resume,
-    since an optimizer finds its slots by name."""
+    several optimizers, on different leaves of one tree.
+
+    A state resumes in either form, since an optimizer finds its slots by name.
+    """
     if _kind(node) != "dict" or len(node["items"]) < 2 or not _is_optimizer_state(node):
         return False
     outlines = set()
-    for state in _our_states(node):
-        for tree in _trees(state):
-            outlines.add(frozenset(name for name, _ in _leaves(tree)))
+    owners: dict[str, int] = {}
+    for group, child in enumerate(_children(node)):
+        for tree in _trees_in_group(child):
+            leaves = dict(_leaves(tree))
+            outlines.add(frozenset(leaves))
+            for name, leaf in leaves.items():
+                if leaf is not None and owners.setdefault(name, group) != group:
+                    return False
     return len(outlines) == 1
 
 
 def _is_optimizer_state(node: Node) -> bool:
-    if _kind(node) == "dict":
+    if _kind(node) in ("dict", "tuple"):  # groups, or a chain of optax's
         return bool(node["items"]) and all(map(_is_optimizer_state, _children(node)))
-    return _kind(node) in ("namedtuple", "tuple")  # optax's chains are tuples
+    if _kind(node) == "namedtuple" and node["module"].startswith("optax."):
+        return True
+    return _our_name(node) in _WRAPPERS or _is_state_of_rule(node)
 
 
-def _our_states(node: Node) -> Iterator[Node]:
-    """The states of our rules and wrappers in a group. Plain optax still has whole trees."""
-    if _kind(node) == "dict":
-        for child in _children(node):
-            yield from _our_states(child)
-    elif _our_name(node) in _WRAPPERS:
-        yield node
-        yield from _our_states(dict(node["items"])["inner"])
-    elif _our_name(node) and [field for field, _ in node["items"][:2]] == ["count", "step"]:
-        yield node
+def _is_state_of_rule(node: Node) -> bool:
+    if _our_name(node) is None:
+        return False
+    return [field for field, _ in node["items"][:2]] == ["count", "step"]
 
 
-def _trees(state: Node) -> Iterator[Node]:
-    """The fields of a state that are trees like the parameters."""
-    for field, child in state["items"]:
-        is_by_leaf = _our_name(state) not in _WRAPPERS or field in _TREES_OF_WRAPPERS
-        if is_by_leaf and _kind(child) is not None:
+def _trees_in_group(state: Node) -> Iterator[Node]:
+    """The trees like the parameters that our rules and wrappers keep. Plain optax's stay whole."""
+    is_wrapper = _our_name(state) in _WRAPPERS
+    for field, child in _items(state):
+        if _kind(state) == "dict" or (is_wrapper and field == "inner"):
+            yield from _trees_in_group(child)
+        elif _kind(child) is None:
+            continue
+        elif _is_state_of_rule(state) or (is_wrapper and field in _TREES_OF_WRAPPERS):
             yield child
 
 
-def _keep_by_name(state: Node) -> None:
-    """Make each tree that has gaps a dict by leaf name, as `Leaves.state_tree` does."""
-    for tree in _trees(state):
-        leaves = dict(_leaves(tree))
-        if None in leaves.values():
-            tree.clear()
-            tree["type"] = "dict"
-            tree["items"] = [[name, leaf] for name, leaf in leaves.items() if leaf is not None]
+def _keep_by_name(tree: Node) -> None:
+    """Make a tree that has gaps a dict by leaf name, as `Leaves.state_tree` does."""
+    leaves = dict(_leaves(tree))
+    if None in leaves.values():
+        tree.clear()
+        tree["type"] = "dict"
+        tree["items"] = [[name, leaf] for name, leaf in leaves.items() if leaf is not None]
 
 
 def _leaves(node: Node, path: tuple[str, ...] = ()) -> Iterator[tuple[str, str | None]]:

@@ -9,6 +9,7 @@ import pytest
 import safetensors.numpy
 
 from functrain import checkpoint, optim
+from functrain.checkpoint import _format
 from parity_tests.helpers.released_runs import (
     CHECKED_AT,
     FIRST_RUNS,
@@ -57,6 +58,25 @@ def test_the_released_windows_are_open():
     assert state.pending_calls == 1
     assert np.isfinite(state.window.grad_sum["w"]).all()
     assert checkpoint.load(folder / "groups.safetensors")["opt"]["head"].calls == 2
+
+
+@pytest.mark.parametrize("other", [(1, 2), "another state on the same leaves"])
+def test_only_groups_are_migrated(path, monkeypatch, other):
+    state = optim.freeze(optim.adam(), "head.*").init(layers())
+    saved = {"opt": state, "other": state if isinstance(other, str) else other}
+    monkeypatch.setattr(_format, "VERSION", 1)
+    checkpoint.save(path, saved)
+    assert jax.tree.structure(checkpoint.load(path)) == jax.tree.structure(saved)
+
+
+def test_a_group_resumes_from_trees_with_gaps():
+    """As it must if a migration did not know the file's dict for the state of groups."""
+    params = layers()
+    opt = optim.groups({"body": ("body.*", optim.adam())}, default=optim.sgd(0.1))
+    state = opt.init(params)
+    with_gaps = {**state, "body": optim.freeze(optim.adam(), "head.*").init(params)}
+    results = [arrays_of(opt.step(params, each, params)) for each in (state, with_gaps)]
+    np.testing.assert_equal(*results)
 
 
 def test_a_new_file_is_not_migrated(path):

@@ -108,3 +108,13 @@ def test_suggestions_complete_a_mapping():
 
 def test_nothing_is_suggested_for_a_head_of_another_size():
     assert suggested(*trees(linears(["head"], 10), denses(["head"], (3,)))) is None
+
+
+def test_entries_are_suggested_beside_a_resolved_mapping():
+    like = {"fc": {"bias": np.zeros(2)}, "head": {"bias": np.zeros(3)}}
+    saved = {"fc.bias": np.ones(2), "classifier.bias": np.ones(3)}
+    resolved = interop.resolve_mapping(like)
+    with pytest.raises(ValueError, match=r"'classifier.bias': 'head.bias'"):
+        interop.import_weights(saved, like, resolved)
+    params = interop.import_weights(saved, like, resolved | {"classifier.bias": "head.bias"})
+    assert params["head"]["bias"].tolist() == [1, 1, 1]
