@@ -46,8 +46,8 @@ def own_named_tuple(name: str, fields: tuple[str, ...]) -> type[Any]:
     cls: Any = collections.namedtuple(name, fields, module=PACKAGE)  # type: ignore[misc]
     cls.__reduce__ = _reduce  # type: ignore[assignment, method-assign]
     _NAMES[cls] = name
-    made: type[Any] = cls
-    return made
+    new_class: type[Any] = cls
+    return new_class
 
 
 def _reduce(state: Any) -> tuple[Any, ...]:

@@ -67,9 +67,9 @@ def call(budget: Budget, function: Any, args: Any) -> Any:
         # A file can pass one large argument many times over, and most calls copy theirs.
         sized = (str, bytes, bytearray, tuple, list, dict, set, frozenset)
         budget.charge(sum(8 + len(arg) if isinstance(arg, sized) else 8 for arg in args), name)
-        made = _CALLS[name](budget, *args)
-        if made is not None:
-            return made
+        rebuilt = _CALLS[name](budget, *args)
+        if rebuilt is not None:
+            return rebuilt
     if _is_dpr(name) and len(args) == len(CheckpointState._fields):
         return CheckpointState(*args)
     return Placeholder(name, args)
@@ -79,13 +79,13 @@ def with_state(budget: Budget, target: Any, state: Any) -> Any:
     """`target` with its pickled state: the same object, except for numpy's values."""
     if isinstance(target, Placeholder):
         target.state = state
-        made: Any = None
+        rebuilt: Any = None
         if target.name == "numpy.dtype":
-            made = tensors.dtype_from(target.args, state)
+            rebuilt = tensors.dtype_from(target.args, state)
         elif target.name == _RECONSTRUCT and isinstance(state, tuple) and len(state) == 5:
             _, shape, dtype, fortran, data = state
-            made = tensors.array_from(budget, data, dtype, shape, bool(fortran))
-        return target if made is None else made
+            rebuilt = tensors.array_from(budget, data, dtype, shape, bool(fortran))
+        return target if rebuilt is None else rebuilt
     if type(target) in (argparse.Namespace, collections.OrderedDict) and isinstance(state, dict):
         budget.charge(64 * len(state), "its attributes")
         for key, value in state.items():

@@ -117,15 +117,17 @@ class Unpickler(pickle._Unpickler):
         if self._dry_run:
             self.stack.append(Placeholder("anything"))
             return
-        made = allowed.call(self._budget, function, args)
-        if isinstance(made, Placeholder):
-            if made._origin is None:  # else the call only handed on one of its arguments
-                made._origin = PickledCall(function, opcode, None if made.args is args else args)
-            if made.name not in allowed.AWAITING_STATE:
-                self.unknown.add(made.name)
+        rebuilt = allowed.call(self._budget, function, args)
+        if isinstance(rebuilt, Placeholder):
+            if rebuilt._origin is None:  # else the call only handed on one of its arguments
+                rebuilt._origin = PickledCall(
+                    function, opcode, None if rebuilt.args is args else args
+                )
+            if rebuilt.name not in allowed.AWAITING_STATE:
+                self.unknown.add(rebuilt.name)
         elif self._remember_classes:
-            made = originals.remembering(made, call_of(function, *args, opcode=opcode))
-        self.stack.append(made)
+            rebuilt = originals.remembering(rebuilt, call_of(function, *args, opcode=opcode))
+        self.stack.append(rebuilt)
 
     def _call_with_keywords(self) -> None:
         kwargs = self.stack.pop()
@@ -136,14 +138,14 @@ class Unpickler(pickle._Unpickler):
 
     def _build(self) -> None:
         state, target = self.stack.pop(), self.stack.pop()
-        made = allowed.with_state(self._budget, target, state)
-        if self._remember_classes and made is not target:
-            made = originals.remembering(made, target)
-        if isinstance(made, Placeholder):
-            self.unknown.add(made.name)
-        elif made is not target and target in self.memo.unfinished:
-            self.memo[self.memo.unfinished.pop(target)] = made
-        self.stack.append(made)
+        rebuilt = allowed.with_state(self._budget, target, state)
+        if self._remember_classes and rebuilt is not target:
+            rebuilt = originals.remembering(rebuilt, target)
+        if isinstance(rebuilt, Placeholder):
+            self.unknown.add(rebuilt.name)
+        elif rebuilt is not target and target in self.memo.unfinished:
+            self.memo[self.memo.unfinished.pop(target)] = rebuilt
+        self.stack.append(rebuilt)
 
     def _top(self, kind: type, part: str) -> Any:
         top = self.stack[-1]

@@ -135,16 +135,16 @@ def _inflate(packed: memoryview, size: int, name: str) -> memoryview:
     """Unpack piece by piece: in one call, zlib would hold the result twice."""
     inflater = zlib.decompressobj(-zlib.MAX_WBITS)
     unpacked = np.empty(size, np.uint8).data
-    filled = 0
+    written = 0
     for start in range(0, len(packed), _INFLATE_BYTES):
         piece = inflater.decompress(packed[start : start + _INFLATE_BYTES])
-        if filled + len(piece) > size:
+        if written + len(piece) > size:
             raise cut_off(f"its record {name!r} is longer than the directory says")
-        unpacked[filled : filled + len(piece)] = piece
-        filled += len(piece)
+        unpacked[written : written + len(piece)] = piece
+        written += len(piece)
         if inflater.eof:
             break
-    if filled < size:
+    if written < size:
         raise cut_off(f"its record {name!r} is shorter than the directory says")
     return unpacked
 

@@ -44,7 +44,7 @@ from functrain.optim.stages.stage import (
 )
 from functrain.optim.stages.states import PlateauState, in_place_of_counter
 from functrain.optim.stages.tensor_view import (
-    View,
+    TensorView,
     ViewValues,
     apply_rule,
     refuse_hidden_tensors,
@@ -161,7 +161,7 @@ class Driver(Innermost):
         return state._replace(count=in_place_of_counter(state.count, position))
 
     def _slot_shapes(
-        self, params: Leaves, views: Mapping[str, View]
+        self, params: Leaves, views: Mapping[str, TensorView]
     ) -> dict[str, dict[str, Shape]]:
         """For each slot, its shape for each leaf that has it."""
         shapes: dict[str, dict[str, Shape]] = {field: {} for field in self.rule.slots}
@@ -171,7 +171,7 @@ class Driver(Innermost):
         return shapes
 
     def _slot_trees(
-        self, state: Any, params: Leaves, views: Mapping[str, View]
+        self, state: Any, params: Leaves, views: Mapping[str, TensorView]
     ) -> dict[str, Leaves]:
         check_state_type(state, self.rule.state_type)
         trees, problems = {}, []
@@ -217,13 +217,13 @@ class _DriverStep:
         self.new_params: Arrays = {}
         self.new_slots: dict[str, Arrays] = {field: {} for field in slots}
 
-    def moves(self, view: View) -> Flag:
+    def moves(self, view: TensorView) -> Flag:
         """A tensor that is split over several leaves takes a step if any has a gradient."""
         if len(view.leaves) == 1:
             return self._leaf_moves[view.leaves[0]]
         return any_of([self._leaf_moves[name] for name in view.leaves])
 
-    def update(self, view: View, position: int, undecayed: Leaves) -> None:
+    def update(self, view: TensorView, position: int, undecayed: Leaves) -> None:
         """`position` is that of the view's first leaf in `vector_order`."""
         name = view.leaves[0]
         param, moves = self._params[name], self.moves(view)
@@ -242,7 +242,7 @@ class _DriverStep:
                 new_param = select(self._leaf_moves[leaf], new_param, self._params[leaf])
             self._keep(leaf, new_param, new_slots)
 
-    def _values_of(self, view: View) -> ViewValues:
+    def _values_of(self, view: TensorView) -> ViewValues:
         values = ViewValues(params=[], slots=[])
         for name in view.leaves:
             param = self._params[name]
@@ -253,7 +253,7 @@ class _DriverStep:
             values.slots.append(slots)
         return values
 
-    def _grads_of(self, view: View) -> list[jax.Array]:
+    def _grads_of(self, view: TensorView) -> list[jax.Array]:
         """A leaf that takes no part in its tensor's step has a gradient of zero there."""
         if len(view.leaves) == 1:
             return [self._grads[view.leaves[0]]]
@@ -263,7 +263,7 @@ class _DriverStep:
             grads.append(select(self._leaf_moves[name], grad, jnp.zeros_like(grad)))
         return grads
 
-    def _decays(self, view: View, undecayed: Leaves) -> bool:
+    def _decays(self, view: TensorView, undecayed: Leaves) -> bool:
         selected = [name for name in view.leaves if name in undecayed]
         if selected and len(selected) < len(view.leaves):
             raise ValueError(

@@ -59,14 +59,16 @@ class PlainOptax(Innermost):
         not_skipped = negate(call.skipped)
         moves = {name: both(call.active[name], not_skipped) for name in grads}
         wide = {name: widen(p) for name, p in params.items()}
-        filled = {name: jnp.zeros_like(p) for name, p in wide.items()}
+        all_grads = {name: jnp.zeros_like(p) for name, p in wide.items()}
         for name, grad in grads.items():
-            filled[name] = select(moves[name], jnp.asarray(grad, wide[name].dtype), filled[name])
+            all_grads[name] = select(
+                moves[name], jnp.asarray(grad, wide[name].dtype), all_grads[name]
+            )
         extra = dict(call.extra)
         if _holds_our_state(state):
             extra[OUTER_ACTIVE] = {name: moves.get(name, False) for name in params}
         tree, next_state = self.transformation.update(
-            params.build(filled), state, params.build(wide), **extra
+            params.build(all_grads), state, params.build(wide), **extra
         )
         updates = flatten(tree)
         moved = {}

@@ -9,7 +9,7 @@ from functrain._mapping.packing import Packing, slots_follow_leaf
 from functrain._mapping.translation import Translation
 from functrain.optim.stages.rule import Rule
 from functrain.optim.stages.stage import Part
-from functrain.optim.stages.tensor_view import View, slot_shapes, views_of
+from functrain.optim.stages.tensor_view import TensorView, slot_shapes, views_of
 
 
 def check_rule_sees_tensors(part: Part, translation: Translation) -> None:
@@ -46,7 +46,7 @@ def _groups_alike(leaves: tuple[str, ...], packing: Packing, link: Link) -> bool
     return theirs.lacks_sizes or packing.sizes == theirs.sizes
 
 
-def _has_slots_in_other_layout(rule: Rule, view: View, link: Link, shape: Shape) -> bool:
+def _has_slots_in_other_layout(rule: Rule, view: TensorView, link: Link, shape: Shape) -> bool:
     """Whether the state holds rows or columns that the hand-over could not move to torch's."""
     if view.packing is None or view.packing.layouts == link.packing.layouts:
         return False
@@ -62,7 +62,7 @@ def _matrix_axes(packing: Packing) -> Shape:
     return shape[-2:] if sum(size > 1 for size in shape) > 1 else ()
 
 
-def _unshared_slots(rule: Rule, view: View, link: Link, params: Leaves) -> list[str]:
+def _unshared_slots(rule: Rule, view: TensorView, link: Link, params: Leaves) -> list[str]:
     """A slot of a leaf can go to several tensors only if it is a scalar or shaped like the leaf."""
     if link.packing.is_one_to_one:
         return []

@@ -24,7 +24,7 @@ from functrain._mapping.packing import Packing, slot_from_torch, slot_to_torch
 from functrain.optim.stages.rule import Options, Rule, Slot, Updated
 
 
-class View(NamedTuple):
+class TensorView(NamedTuple):
     """Leaves that are updated together: just one, unless a tensor is split over several."""
 
     leaves: tuple[str, ...]
@@ -32,14 +32,14 @@ class View(NamedTuple):
     """`None` if the rule takes the leaf as it lies."""
 
 
-def views_of(rule: Rule, params: Leaves) -> dict[str, View]:
+def views_of(rule: Rule, params: Leaves) -> dict[str, TensorView]:
     """Each leaf's view."""
     if not rule.whole_tensor:
-        return {name: View((name,), None) for name in params}
+        return {name: TensorView((name,), None) for name in params}
     if rule.mapping is None or not params:
         return {name: _view_by_name(name, np.shape(param)) for name, param in params.items()}
     linker = Linker.of(params, rule.mapping)
-    views: dict[str, View] = {}
+    views: dict[str, TensorView] = {}
     for name in params:
         if name in views:
             continue
@@ -50,11 +50,11 @@ def views_of(rule: Rule, params: Leaves) -> dict[str, View]:
                 f"{rule.name} updates {link.torch_label} as a whole, so it needs {elsewhere} "
                 f"as well as {quoted(name)}. Put them in one group, and freeze all or none."
             )
-        views |= dict.fromkeys(link.leaves, View(link.leaves, link.checked_packing()))
+        views |= dict.fromkeys(link.leaves, TensorView(link.leaves, link.checked_packing()))
     return views
 
 
-def slot_shapes(rule: Rule, view: View, name: str, shape: Shape) -> dict[str, Shape]:
+def slot_shapes(rule: Rule, view: TensorView, name: str, shape: Shape) -> dict[str, Shape]:
     """The slots that the leaf has, each with the shape in which the state holds it."""
     shapes = {}
     for field, slot in rule.slots.items():
@@ -69,10 +69,10 @@ def slot_shapes(rule: Rule, view: View, name: str, shape: Shape) -> dict[str, Sh
     return shapes
 
 
-def _view_by_name(name: str, shape: Shape) -> View:
+def _view_by_name(name: str, shape: Shape) -> TensorView:
     is_transposed = is_kernel(name) and len(shape) > 1
     layout = NAMED["conv"] if is_transposed else SAME  # for a matrix, "conv" is a Linear's layout
-    return View((name,), Packing((), (shape,), (layout,)))
+    return TensorView((name,), Packing((), (shape,), (layout,)))
 
 
 def _slot_shape(field: str, slot: Slot, name: str, packing: Packing, shape: Shape) -> Shape | None:
