@@ -17,7 +17,7 @@ import numpy as np
 
 from benchmarks import harness, torch_runs
 from benchmarks.footprint import spread
-from benchmarks.torch_runs import STACKED, flax_like, loss_fn
+from benchmarks.torch_runs import PLAIN, STACKED, flax_like, loss_fn
 from functrain import checkpoint, interop, optim
 
 LEAVES_PER_LAYER = 10
@@ -69,12 +69,12 @@ def cases(model: Model) -> dict[str, Callable[[], Any]]:
     whole_tensors = optim.groups({layer: (f"{layer}.*", adafactor) for layer in layers})
     one, each = model.saved(count), model.saved(1)
     ten, by_layer = model.saved(count // 10, 10), model.saved(LEAVES_PER_LAYER, count)
-    trainer, state = interop.import_run(one, loss_fn, like)
+    trainer, state = interop.import_run(one, loss_fn, like, **PLAIN)
     own = model.folder / f"{count}.safetensors"
     checkpoint.save(own, state)
 
     def run(path: Path, **keywords: Any) -> Callable[[], Any]:
-        return lambda: interop.import_run(path, loss_fn, like, **keywords)
+        return lambda: interop.import_run(path, loss_fn, like, **keywords, **PLAIN)
 
     return {
         "import_weights": lambda: interop.import_weights(weights, like),

@@ -17,7 +17,7 @@ import jax
 from benchmarks import harness, torch_runs
 from benchmarks.checkpoints import cache
 from benchmarks.footprint import Footprint, in_fresh_process, measured, spread
-from benchmarks.torch_runs import STACKED, Shapes, flax_like, loss_fn, mesh_of
+from benchmarks.torch_runs import PLAIN, STACKED, Shapes, flax_like, loss_fn, mesh_of
 from functrain import interop, optim
 from functrain._core import placement, transfer
 
@@ -47,7 +47,7 @@ def torch_resume(path: Path, shapes: Shapes) -> Footprint:
 def import_run(path: Path, shapes: Shapes, devices: int = 1, stacked: bool = False) -> Footprint:
     like = flax_like(shapes, mesh_of(devices), stacked=stacked)
     with measured() as footprint:
-        _, state = interop.import_run(path, loss_fn, like, STACKED if stacked else None)
+        _, state = interop.import_run(path, loss_fn, like, STACKED if stacked else None, **PLAIN)
         jax.block_until_ready(state)
     return footprint
 
@@ -65,7 +65,7 @@ def import_parts(path: Path, shapes: Shapes) -> Footprint:
 def export_run(path: Path, shapes: Shapes, devices: int = 1, stacked: bool = False) -> Footprint:
     """The memory is that beyond the state."""
     like = flax_like(shapes, mesh_of(devices), stacked=stacked)
-    trainer, state = interop.import_run(path, loss_fn, like, STACKED if stacked else None)
+    trainer, state = interop.import_run(path, loss_fn, like, STACKED if stacked else None, **PLAIN)
     with measured() as footprint:
         interop.export_run(path.with_name("back.pt"), trainer, state, path)
     path.with_name("back.pt").unlink()
@@ -86,7 +86,7 @@ def import_and_drop(path: Path, shapes: Shapes, devices: int) -> Footprint:
 
     like = flax_like(shapes, mesh_of(devices))
     with mock.patch.object(placement, "put", put_and_drop), measured() as footprint:
-        interop.import_run(path, loss_fn, like)
+        interop.import_run(path, loss_fn, like, **PLAIN)
     return footprint
 
 

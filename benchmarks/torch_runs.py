@@ -12,6 +12,8 @@ import numpy as np
 
 Shapes = Mapping[str, tuple[int, ...]]
 STACKED = {"layers.#": "layers"}
+# What these files cannot tell.
+PLAIN: dict[str, Any] = {"max_grad_norm": None, "accumulate": None, "dtype": None, "schedule": None}
 
 
 def gpt2(layers: int = 12, width: int = 768) -> Shapes:

@@ -23,6 +23,8 @@ from functrain import interop
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LEAVES_AT, RETURNS_AT, STEPS = 3, 6, 9
 BATCH, WINDOW, LENGTH = 2, 2, 32
+# All rows have as many labels, and they come without a length.
+WINDOWS: dict[str, Any] = {"reduce": "mean", "batches_per_epoch": None}
 
 
 class InOrder(torch.utils.data.IterableDataset):  # type: ignore[misc]
@@ -68,7 +70,7 @@ def train(model: Any, rows: Any, folder: Path, resume: Path | None = None, **cha
 def through_jax(config: Any, rows: Any, original: Path, back: Path) -> None:
     loss_fn, like = functools.partial(llama.loss, config), llama.template(config)
     began = time.perf_counter()
-    trainer, state = run = interop.import_run(original, loss_fn, like, llama.MAPPING)
+    trainer, state = run = interop.import_run(original, loss_fn, like, llama.MAPPING, **WINDOWS)
     print(f"{run}\nimport_run took {time.perf_counter() - began:.1f} s")
 
     step = jax.jit(trainer.step, donate_argnums=0)

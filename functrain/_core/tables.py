@@ -1,4 +1,4 @@
-"""Tables in plain text."""
+"""Plain text, and tables of it."""
 
 from collections.abc import Collection, Sequence
 
@@ -15,3 +15,8 @@ def aligned(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[
             cells.append(cell.rjust(width) if index in right else cell.ljust(width))
         lines.append("  ".join(cells).rstrip())
     return lines
+
+
+def printable(text: str) -> str:
+    """Names come from files, and must not reach a terminal as control codes."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -7,8 +7,9 @@ import math
 from typing import Any
 
 from functrain import parity
+from functrain._core.tables import printable
 from functrain._io.files import local_path
-from functrain.cli._terminal import printable, progress
+from functrain.cli._terminal import progress
 
 FAILURE = 2
 

@@ -9,10 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from functrain._core.tables import aligned
+from functrain._core.tables import aligned, printable
 from functrain._io.streaming import Deferred
 from functrain.cli import _reading
-from functrain.cli._terminal import printable
 from functrain.interop.files.limits import MAX_DEPTH, MAX_ENTRIES
 from functrain.interop.files.placeholder import plain_data
 

@@ -6,13 +6,10 @@ import threading
 import time
 from collections.abc import Iterator
 
+from functrain._core.tables import printable
+
 TICK_SECONDS = 1.0
 _TICKS_PER_LOG_LINE = 10
-
-
-def printable(text: str) -> str:
-    """Names come from files, and must not reach the terminal as control codes."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def report(kind: str, message: str) -> None:

@@ -25,12 +25,14 @@ from functrain.interop.files.placeholder import Placeholder
 from functrain.interop.files.saving import save
 from functrain.interop.runs.exporting import export_run
 from functrain.interop.runs.importing import ImportedRun, import_run
+from functrain.interop.runs.questions import MissingFacts
 from functrain.interop.runs.saved_schedules import SavedSchedule, read_schedules
 from functrain.interop.runs.source import trainer_source
 
 __all__ = [
     "ImportedRun",
     "Layout",
+    "MissingFacts",
     "Placeholder",
     "SavedSchedule",
     "export_ema",

@@ -7,10 +7,10 @@ from typing import Any
 from functrain._core.leaves import quoted
 from functrain._core.tensors import plain
 from functrain._mapping.translation import Translation
-from functrain.interop._clocks import gives_rate, tick_length
 from functrain.interop._optimizer_parts import StateDict
 from functrain.interop._saved_parameters import SavedParameter
 from functrain.interop.classes.groups import unknown_keys
+from functrain.interop.clock import gives_rate
 from functrain.optim.stages.stage import Part
 
 
@@ -57,10 +57,7 @@ def _holds_the_last_rate(part: Part, entry: SavedParameter) -> bool:
     So does one that saves at the end of an epoch, before its scheduler steps.
     """
     schedule, position = part.rate, part.position()
-    # A torch scheduler leaves `initial_lr` in the group, even if its own state was not passed.
-    may_be_behind = "initial_lr" not in entry.group or tick_length(schedule) > 1
-    may_be_behind |= entry.position is not None
-    return may_be_behind and position > 0 and gives_rate(schedule, position - 1, entry.group)
+    return position > 0 and gives_rate(schedule, position - 1, entry.group)
 
 
 def _agree(ours: Any, saved: Any, floor: float) -> bool:

@@ -1,6 +1,5 @@
 """Our optimizer's state, as torch's optimizer and scheduler want it."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -60,6 +59,7 @@ def export_optimizer_state(
     group: str | None = None,
     flat: bool = False,
     optax_fields: OptaxFields | None = None,
+    lr: float | None = None,
 ) -> dict[str, Any]:
     """A torch optimizer's complete `state_dict()`, in which `lr` is the next rate.
 
@@ -77,6 +77,7 @@ def export_optimizer_state(
         flat: Export the state of one flat parameter that holds all the weights.
         optax_fields: For a plain optax transformation, as for `optim.read_state`. Its
             hyperparameters cannot be read, so `like` must give them.
+        lr: The next rate of a plain optax transformation that has a schedule.
 
     >>> from functrain import optim
     >>> opt, params = optim.sgd(0.5), {"bias": jnp.zeros(2)}
@@ -86,7 +87,7 @@ def export_optimizer_state(
     params, translation = translated(params, mapping)
     if like is not None:
         check_optimizer_dict("like", like)
-        order = find_order([like], order, translation.first_name).names
+        order = find_order([like], order, translation.first_name)[0]
     elif order is None or hasattr(order, "named_parameters"):
         raise ValueError(f"without like=, order must be a list of names. {HOW_TO_GET_IT}")
     chosen = chosen_parts(state, optimizer, params, group)
@@ -94,8 +95,14 @@ def export_optimizer_state(
     translation.torch_order(
         [n for n in flat_order(order) if not is_ignored(n, translation)], required
     )
+    for part in chosen:
+        if part.rule is None:
+            _check_optax_has_like(part, like, optax_fields or {}, lr)
     settings, states = by_tensor(state, optimizer, params, translation, chosen, like, optax_fields)
-    return assembled(order, settings, states, translation, like, flat)
+    if lr is not None:
+        for name, own in settings.items():
+            settings[name] = own._replace(options={"lr": float(lr)} | own.options)
+    return as_state_dict(order, settings, states, translation, like, flat)
 
 
 def chosen_parts(state: Any, optimizer: Any, params: PyTree, group: str | None) -> list[Part]:
@@ -121,15 +128,15 @@ def by_tensor(
     stage = as_stage(optimizer, "optimizer")
     windows = positions.open_windows(stage, state, trained_leaves(stage, params))
     if any(unbox(window.has_grad).any() for window in windows):
-        message = "a window of accumulate is open, and torch's state has no place for its gradients"
-        warnings.warn(f"{message}. Call flush first to keep them.", stacklevel=3)
+        raise ValueError(
+            "a window of accumulate is open, and torch's state has no place for its gradients. "
+            "Finish the window, or call flush."
+        )
     by_name = optim.read_state(optimizer, state, params, optax_fields=fields)
     check_optax_fields(chosen, fields)
     settings: dict[str, _Settings] = {}
     states: dict[str, dict[str, Any]] = {}
     for part in chosen:
-        if part.rule is None:
-            _check_optax_has_like(part, like, fields or {})
         check_rule_sees_tensors(part, translation)
         settings |= _settings(part, translation)
         if isinstance(part.state, LBFGSState):
@@ -143,7 +150,7 @@ def by_tensor(
     return settings, states
 
 
-def assembled(
+def as_state_dict(
     order: Order,
     settings: Mapping[str, _Settings],
     states: Mapping[str, dict[str, Any]],
@@ -208,17 +215,18 @@ def _group_entries(
     return {**own.options, **kept}
 
 
-def _check_optax_has_like(part: Part, like: Mapping[str, Any] | None, fields: OptaxFields) -> None:
+def _check_optax_has_like(
+    part: Part, like: Mapping[str, Any] | None, fields: OptaxFields, lr: float | None
+) -> None:
     if like is None:
         raise ValueError(
             "optax does not tell its hyperparameters. Pass like=, the state_dict() of the torch "
             "optimizer that will load the result."
         )
-    if schedule_count(part.state, fields) is not None:
-        warnings.warn(
-            "the rate of an optax schedule cannot be read, so lr is that of like. Set it to "
-            f"schedule({part.position(fields)}) in each param_group.",
-            stacklevel=3,
+    if lr is None and schedule_count(part.state, fields) is not None:
+        raise ValueError(
+            "the rate of an optax schedule cannot be read. Pass "
+            f"lr=schedule({part.position(fields)})."
         )
 
 
@@ -231,7 +239,7 @@ def _settings(part: Part, translation: Translation) -> dict[str, _Settings]:
     extra: dict[str, Any] = {flag: FLAG_DEFAULTS[flag] for flag in (row.flags if row else ())}
     if part.rule is not None:
         if part.rule.shared_step:
-            extra["step"] = 0  # `assembled` moves the count here
+            extra["step"] = 0  # `as_state_dict` moves the count here
         initial = getattr(part.rule.options.get("lr"), "initial_lr", None)
         if initial is not None:
             extra["initial_lr"] = float(initial)  # torch's schedulers want it when they resume

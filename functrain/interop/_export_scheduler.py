@@ -9,12 +9,12 @@ import optax
 
 from functrain._core.leaves import Leaves
 from functrain._core.types import PyTree
-from functrain.interop._clocks import gives_rate, tick_length
 from functrain.interop._export_optimizer import chosen_parts
 from functrain.interop._optimizer_parts import StateDict, check_optimizer_dict, translated
 from functrain.interop._plateau import export_plateau, is_plateau
 from functrain.interop.classes.schedulers import Scheduled, schedule_for
 from functrain.interop.classes.timm_schedulers import is_timm_s
+from functrain.interop.clock import gives_rate, tick_length_of
 from functrain.optim.stages.optimizer import as_stage, trained_leaves
 from functrain.optim.stages.stage import OptaxFields, Part, Stage
 from functrain.optim.stages.states import PlateauState
@@ -110,12 +110,10 @@ def exported_plateau(
 ) -> dict[str, Any]:
     rates = [one["lr"] for one in groups]
     if plateau is None:
-        warnings.warn(
-            "this state holds no plateau, so ReduceLROnPlateau keeps the counters of like. For a "
-            "plateau that you keep apart, call interop.export_plateau.",
-            stacklevel=3,
+        raise ValueError(
+            "like is a ReduceLROnPlateau's state, but this state holds no plateau. For one that "
+            "you keep apart, call interop.export_plateau."
         )
-        return {**(like or {}), "_last_lr": rates}
     exported = export_plateau(plateau, like=like)
     if like is None:
         del exported["min_lrs"]  # one for each group, which the scheduler has already
@@ -124,7 +122,7 @@ def exported_plateau(
 
 def _ticks(part: Part, fields: OptaxFields) -> int:
     schedule = part.rate
-    return part.position(fields) // tick_length(schedule)
+    return part.position(fields) // (tick_length_of(schedule) or 1)
 
 
 def _moved_to(scheduler: StateDict, step: int, rates: list[float]) -> dict[str, Any]:

@@ -2,8 +2,10 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from typing import Any
 
+import jax
 import optax
 
 from functrain import optim
@@ -14,15 +16,14 @@ from functrain._core.types import PyTree
 from functrain._mapping.entries import NameMapping
 from functrain._mapping.slots import States, states_from_torch
 from functrain._mapping.translation import Translation
-from functrain.interop import _clocks, _plateau
+from functrain.interop import _plateau
 from functrain.interop._disagreements import disagreements
 from functrain.interop._lbfgs import imported_lbfgs
 from functrain.interop._optimizer_parts import Order, StateDict, check_optax_fields, translated
 from functrain.interop._order import find_order, state_dict_candidates
-from functrain.interop._saved_parameters import SavedParameter, as_list, saved_parameters
+from functrain.interop._saved_parameters import SavedParameter, as_list, saved_parameters, ticks_of
 from functrain.interop.classes.groups import refuse_other_rules
-from functrain.interop.classes.schedulers import position_of
-from functrain.interop.classes.timm_schedulers import is_timm_s
+from functrain.interop.clock import Counts, read_clock, tick_length_of
 from functrain.optim.stages import positions
 from functrain.optim.stages.optimizer import as_stage, trained_leaves
 from functrain.optim.stages.rule_mapping import check_rule_sees_tensors
@@ -73,12 +74,55 @@ def import_optimizer_state(
     params, translation = translated(params, mapping)
     optimizers, schedulers = as_list(saved, scheduler)
     candidates = None if state_dict is None else lambda: state_dict_candidates(state_dict)
-    names = find_order(optimizers, order, translation.first_name, candidates).names
+    names = find_order(optimizers, order, translation.first_name, candidates)[0]
     entries = saved_parameters(optimizers, schedulers, names, translation)
     step = None if step is None else checks.integer("step", step)
-    state, notes = imported_state(optimizer, params, translation, entries, step, optax_fields)
+    entries = _with_positions(entries, optimizer, params, translation, step)
+    state, notes = imported_state(optimizer, params, translation, entries, optax_fields)
     warn_of(notes)
     return state
+
+
+def _with_positions(
+    entries: Mapping[str, SavedParameter],
+    optimizer: optax.GradientTransformation,
+    params: PyTree,
+    translation: Translation,
+    step: int | None,
+) -> dict[str, SavedParameter]:
+    """Our schedules say what the schedulers count, where the saved counts do not."""
+    stage = as_stage(optimizer, "optimizer")
+    leaves = trained_leaves(stage, params)
+    state = jax.eval_shape(lambda values: stage.init(leaves.holding(values)), dict(leaves))
+    placed = dict(entries)
+    for part in parts(stage, state, leaves):
+        known = [name for name in part.params if name in translation.links]
+        own = [tensor for name in known for tensor in translation.tensors_of(name)]
+        own = [tensor for tensor in own if tensor in entries]
+        one_of_each = {id(entries[tensor].optimizer): entries[tensor] for tensor in own}
+        # Where nothing counts the updates, a leaf with a state has had at least one.
+        at_least = max((entries[tensor].step for tensor in own), default=0)
+        by_optimizer = {
+            key: _position(entry, part.rate, step, at_least) for key, entry in one_of_each.items()
+        }
+        for tensor in own:
+            position = by_optimizer[id(entries[tensor].optimizer)]
+            placed[tensor] = entries[tensor]._replace(position=position)
+    return placed
+
+
+def _position(entry: SavedParameter, rate: object, step: int | None, at_least: int) -> int:
+    ticks, ours = ticks_of(entry.scheduler), tick_length_of(rate)
+    if ours is None and not entry.updates and step is None:
+        ours = Fraction(1)
+    clock = read_clock(Counts(ticks, entry.updates, step, our_tick_length=ours))
+    if ticks is not None and clock.tick_length is None and callable(rate) and step is None:
+        raise ValueError(
+            f"the scheduler has stepped {ticks} times in {entry.updates} updates. If it counts "
+            "epochs, wrap your schedule in schedules.per_epoch. If your schedule counts updates as "
+            "it is, pass their number as step=."
+        )
+    return at_least if clock.position is None else clock.position
 
 
 def warn_of(notes: Sequence[str]) -> None:
@@ -92,7 +136,6 @@ def imported_state(
     params: PyTree,
     translation: Translation,
     entries: Mapping[str, SavedParameter],
-    step: int | None,
     fields: OptaxFields | None,
     state: Any = None,
 ) -> tuple[Any, list[str]]:
@@ -134,9 +177,7 @@ def imported_state(
         return [entries[tensor] for name in own for tensor in translation.tensors_of(name)]
 
     def position(part: Part) -> int:
-        readings = _readings(part, entries_of(part.params), step)
-        notes.extend(reading.note for reading in readings if reading.note)
-        found = sorted({reading.update for reading in readings})
+        found = sorted({entry.position for entry in entries_of(part.params)})
         if len(found) > 1:
             raise ValueError(f"schedulers at {found} would share one schedule here")
         return max(found, default=0)
@@ -162,28 +203,6 @@ def imported_state(
     return state, list(dict.fromkeys(notes))
 
 
-def _readings(part: Part, own: list[SavedParameter], step: int | None) -> list[_clocks.Reading]:
-    """Where the part's schedule goes on, for each of the saved optimizers that it takes over."""
-    schedule = part.rate
-    readings = []
-    for entry in {id(entry.optimizer): entry for entry in own}.values():
-        updates = entry.updates if step is None else step
-        if entry.position is not None:
-            readings.append(_clocks.Reading(entry.position))
-        elif not _tells_position(entry.scheduler):
-            # Where nothing counts the updates, a leaf with a state has had at least one.
-            at_least = max(other.step for other in own)
-            readings.append(_clocks.Reading(at_least if updates is None else updates))
-        else:
-            ticks = position_of(entry.scheduler)
-            readings.append(_clocks.next_update(schedule, entry.group, ticks, updates))
-    return readings
-
-
-def _tells_position(scheduler: StateDict | None) -> bool:
-    return not (scheduler is None or _plateau.is_plateau(scheduler) or is_timm_s(scheduler))
-
-
 def _with_plateau(state: PlateauState, entry: SavedParameter, notes: list[str]) -> PlateauState:
     if entry.scheduler is None or not _plateau.is_plateau(entry.scheduler):
         notes.append("no ReduceLROnPlateau was given as scheduler, so the plateau starts afresh")
@@ -207,7 +226,7 @@ def _check_rules(
             kept = sorted(fresh[name].keys() - {"step"})
             for tensor in translation.tensors_of(name):
                 saved = sorted(entries[tensor].slots)
-                if rule is not None:
+                if rule is not None and not entries[tensor].is_rule_told:
                     refuse_other_rules(rule.name, entries[tensor].group, rule.options)
                 if saved and saved != kept:
                     keeper = rule.name if rule else "optax"

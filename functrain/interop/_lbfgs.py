@@ -48,7 +48,12 @@ def imported_lbfgs(
     if not saved.get("n_iter"):
         return state
     names = [name for name, entry in entries.items() if entry.optimizer is optimizer]
-    notes += _frozen_on_one_side(part, saved, names, translation)
+    for name, piece in translation.from_torch(_direction(saved, names, translation)).items():
+        if piece.any() and name not in part.params:
+            notes.append(f"{quoted(name)} is frozen here, so its saved state is left out")
+    for tensor in unmoved_tensors(entries, translation):
+        for name in part.params.only(translation.leaves_of(tensor)):
+            notes.append(f"{quoted(name)} does not move there. If it is frozen, freeze it here too")
     return _with_vectors(state, saved, names, translation)
 
 
@@ -84,20 +89,24 @@ def _with_vectors(
     return state._replace(**fields)
 
 
-def _frozen_on_one_side(
-    part: Part, saved: Mapping[str, Any], names: Sequence[str], translation: Translation
-) -> list[str]:
-    """The file tells that a tensor is frozen only by its zeros in the last direction."""
-    direction = translation.split(on_host(saved["d"]), names, "LBFGS's d")
+def unmoved_tensors(entries: Mapping[str, SavedParameter], translation: Translation) -> list[str]:
+    """A saved LBFGS tells that a tensor has no gradient only by its zeros in the last direction."""
+    names = [name for name, entry in entries.items() if is_lbfgs(entry.group)]
+    if not names:
+        return []
+    first = entries[names[0]]
+    saved = first.optimizer["state"].get(first.group["params"][0], {})
+    names = [name for name in names if entries[name].optimizer is first.optimizer]
+    direction = _direction(saved, names, translation) if saved.get("n_iter") else {}
     if not any(piece.any() for piece in direction.values()):
         return []
-    notes = []
-    for name, piece in translation.from_torch(direction).items():
-        if piece.any() and name not in part.params:
-            notes.append(f"{quoted(name)} is frozen here, so its saved state is left out")
-        elif piece.size and not piece.any() and name in part.params:
-            notes.append(f"{quoted(name)} does not move there. If it is frozen, freeze it here too")
-    return notes
+    return [name for name, piece in direction.items() if piece.size and not piece.any()]
+
+
+def _direction(
+    saved: Mapping[str, Any], names: Sequence[str], translation: Translation
+) -> dict[str, HostArray]:
+    return translation.split(on_host(saved["d"]), names, "LBFGS's d")
 
 
 def lbfgs_by_tensor(state: LBFGSState, translation: Translation) -> dict[str, dict[str, Any]]:

@@ -39,13 +39,6 @@ class Candidate(NamedTuple):
     """The only `param_group` that it can be in, if that is known."""
 
 
-class FoundOrder(NamedTuple):
-    names: list[str]
-    """torch's names, group after group and optimizer after optimizer."""
-    source: str
-    is_assumed: bool = False
-
-
 class UnknownOrder(ValueError):
     def __init__(self, reason: str) -> None:
         super().__init__(
@@ -59,9 +52,10 @@ def find_order(
     order: Any,
     first_name: Callable[[str], str | None],
     state_dict: Callable[[], Sequence[Candidate]] | None = None,
-) -> FoundOrder:
-    """`order` is a list of names, a live module or `None`. `state_dict` lists a model's tensors.
+) -> tuple[list[str], str]:
+    """torch's names, group after group and optimizer after optimizer, and what told them.
 
+    `order` is a list of names, a live module or `None`. `state_dict` lists a model's tensors.
     `first_name` gives one spelling for all names of a tensor, and `None` for an unknown one.
     """
     in_file = saved_names(optimizers)
@@ -69,18 +63,18 @@ def find_order(
     if order is not None and not is_module:
         names = flat_order(order)
         check_against(names, in_file, first_name, "saved")
-        return FoundOrder(names, "order=")
+        return names, "order="
     # Only names of the whole model count: a group may be named from one of its layers.
     spelled = [first_name(name) if name else None for name in in_file]
     if all(in_file) and any(spelled) and len(set(in_file)) == len(in_file):
-        return FoundOrder([name for name in in_file if name], "the names in the optimizer's state")
+        return [name for name in in_file if name], "the names in the optimizer's state"
     if is_module:
         names = only_reading(optimizers, module_candidates(order, optimizers), "the module")
-        return FoundOrder(names, "the module's named_parameters()", is_assumed=True)
+        return names, "the module's named_parameters()"
     if state_dict is None:
         raise UnknownOrder("nothing else here gives their order")
     names = only_reading(optimizers, state_dict(), "the state_dict")
-    return FoundOrder(names, "the order of the state_dict", is_assumed=True)
+    return names, "the order of the state_dict"
 
 
 def saved_names(optimizers: Sequence[StateDict]) -> list[str | None]:
@@ -129,6 +123,17 @@ def state_dict_candidates(
             candidates.append(Candidate(name, tuple(tensor.shape)))
         seen.add(place)
     return candidates
+
+
+def told_by_shapes(
+    optimizers: Sequence[StateDict], candidates: Sequence[Candidate], reason: str
+) -> list[Candidate]:
+    """Tensors in no telling order, put in that of the optimizers, if no two share a shape."""
+    by_shape: dict[Shape | None, Candidate] = {one.shape: one for one in candidates}
+    shapes = [shape for group in saved_shapes(optimizers) for shape in group]
+    if len(by_shape) < len(candidates) or not by_shape.keys() >= set(shapes):
+        raise UnknownOrder(reason)
+    return [by_shape[shape] for shape in shapes]
 
 
 def only_reading(

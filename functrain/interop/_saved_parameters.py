@@ -10,7 +10,10 @@ from functrain._io.streaming import unless_deferred
 from functrain._mapping.translation import Translation
 from functrain.interop._matching import Tensor
 from functrain.interop._optimizer_parts import StateDict, check_optimizer_dict
+from functrain.interop._plateau import is_plateau
 from functrain.interop.classes.optimizers import is_lbfgs
+from functrain.interop.classes.schedulers import position_of
+from functrain.interop.classes.timm_schedulers import is_timm_s
 
 
 class SavedParameter(NamedTuple):
@@ -21,10 +24,12 @@ class SavedParameter(NamedTuple):
     scheduler: StateDict | None
     updates: int | None
     """How many its optimizer has made, if it counts them."""
-    position: int | None = None
-    """The number of the next update, if that has been worked out already."""
+    position: int = 0
+    """The number of the next update, once the clock has been read."""
     understood: Sequence[str] = ()
     """Keys of its group that are none of the rule's options, and have been taken care of."""
+    is_rule_told: bool = False
+    """Whether the user has said which rule wrote it."""
 
 
 def as_list(saved: Any, scheduler: Any) -> tuple[list[StateDict], list[StateDict | None]]:
@@ -50,7 +55,18 @@ def as_list(saved: Any, scheduler: Any) -> tuple[list[StateDict], list[StateDict
 def updates_of(optimizer: StateDict) -> int | None:
     """The largest step count. apex's fused optimizers keep theirs in the `param_group`."""
     holders = [*optimizer["state"].values(), *optimizer["param_groups"]]
-    return max((int(plain(one["step"])) for one in holders if "step" in one), default=None)
+    counts = [int(plain(one["step"])) for one in holders if "step" in one]
+    keeps_state = any(group.get("momentum", True) for group in optimizer["param_groups"])
+    if not counts and keeps_state and not any(optimizer["state"].values()):
+        return 0
+    return max(counts, default=None)
+
+
+def ticks_of(scheduler: StateDict | None) -> int | None:
+    """How often it has stepped. A plateau counts metrics, and timm's schedulers keep no count."""
+    if scheduler is None or is_plateau(scheduler) or is_timm_s(scheduler):
+        return None
+    return position_of(scheduler)
 
 
 def saved_parameters(

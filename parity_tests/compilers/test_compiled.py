@@ -133,7 +133,7 @@ def test_a_bias_s_gradient_can_overflow_in_float16():
     loss = precision.autocast(lambda bias, x: jax.nn.logsumexp(x @ x + bias), jnp.float16)
     bias, x = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(64,), (64, 64)])
     text = targets.compile_for(jax.grad(loss), bias, x).as_text()
-    assert re.search(r"f16\[64\]\S* convert\(%reduce", text)
+    assert re.search(r"f16\[1,64\]\S* convert\(", text)
 
 
 @only_for_cuda

@@ -6,11 +6,14 @@ Its two hidden layers have one shape and are not in alphabetical order, so a wro
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import torch
 
 from functrain import interop
 
 BATCHES = np.random.default_rng(0).normal(size=(64, 8, 4)).astype(np.float32)
+# What the file of a plain loop cannot tell.
+PLAIN = {"max_grad_norm": None, "accumulate": None, "dtype": None, "schedule": None}
 
 
 class Net(torch.nn.Module):
@@ -55,9 +58,16 @@ def advanced(trainer, state, batches):
     return state
 
 
-def assert_at_step(path, step, steps_per_epoch=None):
+def assert_at_step(path, step, **facts):
     """A script that resumes from an unchanged checkpoint would come to the same end too."""
-    assert f"at step {step}." in interop.trainer_source(path, steps_per_epoch=steps_per_epoch)
+    assert interop.read_schedules(path, **facts)[0].step == step
+
+
+def asked(function, *arguments, **keywords):
+    """The keywords that a call asks for."""
+    with pytest.raises(interop.MissingFacts) as error:
+        function(*arguments, **keywords)
+    return set(error.value.questions)
 
 
 def assert_same_end(unbroken, resumed, start=None):

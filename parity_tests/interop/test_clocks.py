@@ -69,21 +69,22 @@ def test_step_places_a_rule_that_counts_nothing():
 
 
 def test_a_wrong_length_of_an_epoch_is_named():
-    with pytest.warns(UserWarning, match="steps_per_epoch=5 is update 15, but .* has made 30"):
+    with pytest.raises(ValueError, match="3 times in 30 updates, so it does not step once in 5"):
         imported(step_lr(3), optim.adam(schedules.per_epoch(HALVING, 5)))
 
 
-def test_without_per_epoch_the_saved_rate_decides_and_both_ways_warn():
+def test_without_per_epoch_the_step_is_asked_for():
     scheduler, opt = step_lr(3), optim.adam(lambda step: HALVING(step // 10))
-    with pytest.warns(UserWarning, match=r"goes on from 30, the only .*per_epoch\(schedule, 10\)"):
-        state = imported(scheduler, opt)
+    with pytest.raises(ValueError, match="pass their number as step="):
+        imported(scheduler, opt)
+    state = imported(scheduler, opt, step=30)
     assert state.count == 30
     with pytest.warns(UserWarning, match="If it counts epochs, use schedules.per_epoch"):
         hand_back(state, opt, scheduler)
 
 
-def test_a_schedule_of_epochs_given_as_one_of_updates_warns():
-    with pytest.warns(UserWarning, match=r"stands at 3 and the optimizer at update 30.*per_epoch"):
+def test_a_schedule_of_epochs_given_as_one_of_updates_is_refused():
+    with pytest.raises(ValueError, match=r"3 times in 30 updates.*per_epoch"):
         imported(step_lr(3), optim.adam(HALVING))
 
 

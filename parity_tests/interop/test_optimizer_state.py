@@ -136,12 +136,12 @@ def test_a_whole_file_is_not_an_optimizer_s_state():
         interop.import_optimizer_state({"model": 0, "optimizer": 0}, optim.sgd(), {"w": 1.0}, ["w"])
 
 
-def test_export_refuses_to_merge_different_settings_and_warns_of_an_open_window():
+def test_export_refuses_to_merge_different_settings_and_to_drop_an_open_window():
     params, opt = as_ours(START), optim.accumulate(ours(), 2)
     with pytest.raises(ValueError, match=r"'fc.kernel' and 'fc.bias' are in one param_group"):
         interop.export_optimizer_state(opt.init(params), opt, params, [list(SHAPES)])
     _, state = jax.jit(opt.step)(params, opt.init(params), params)
-    with pytest.warns(UserWarning, match="Call flush first"):
+    with pytest.raises(ValueError, match="Finish the window, or call flush"):
         interop.export_optimizer_state(state, opt, params, list(SHAPES))
 
 

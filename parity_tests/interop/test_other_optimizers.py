@@ -93,10 +93,14 @@ def test_an_optax_schedule_goes_on_and_its_rate_is_not_claimed(device):
         saved, opt, params, run.order, position, optax_fields=ADAM_FIELDS
     )
     assert (state[0].count, state[1].count) == (5, 6)
-    with pytest.warns(UserWarning, match=r"Set it to schedule\(6\)"):
-        interop.export_optimizer_state(
-            state, opt, params, run.order, like=saved, optax_fields=ADAM_FIELDS
-        )
+    arguments, keywords = (
+        (state, opt, params, run.order),
+        {"like": saved, "optax_fields": ADAM_FIELDS},
+    )
+    with pytest.raises(ValueError, match=r"Pass lr=schedule\(6\)"):
+        interop.export_optimizer_state(*arguments, **keywords)
+    exported = interop.export_optimizer_state(*arguments, **keywords, lr=0.25)
+    assert exported["param_groups"][0]["lr"] == 0.25
     with pytest.raises(ValueError, match="no slot of torch's for these fields of the state:\n  nu"):
         interop.import_optimizer_state(
             saved, opt, params, run.order, optax_fields={"mu": "exp_avg"}

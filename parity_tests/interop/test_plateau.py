@@ -119,12 +119,12 @@ def test_what_does_not_cross_is_named(rate, options, message):
         imported(torch_plateau(LOSSES[:2], **options), optim.adam(rate))
 
 
-def test_a_plateau_on_one_side_only_warns():
+def test_a_plateau_on_one_side_only_is_named():
     scheduler, opt = torch_plateau(LOSSES[:2]), optim.adam(0.5)
     saved = scheduler.optimizer.state_dict()
     with pytest.warns(UserWarning, match="the plateau starts afresh"):
         interop.import_optimizer_state(saved, optim.adam(PLATEAU), PARAMS, ORDER)
-    with pytest.warns(UserWarning, match="holds no plateau"):
+    with pytest.raises(ValueError, match="holds no plateau"):
         interop.export_scheduler_state(
             opt.init(PARAMS), opt, PARAMS, saved, like=scheduler.state_dict()
         )

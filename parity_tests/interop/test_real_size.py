@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 from benchmarks import large_files, many_leaves, torch_runs
-from benchmarks.torch_runs import STACKED, flax_like, loss_fn
+from benchmarks.torch_runs import PLAIN, STACKED, flax_like, loss_fn
 from functrain import checkpoint, cli, interop, optim
 from functrain._core import placement, progress, transfer
 from functrain._io import safetensors_file, streaming
@@ -73,7 +73,7 @@ def assert_same_run(found, run):
 def test_a_stack_on_a_mesh_goes_there_and_back_layer_by_layer(run, saved, tmp_path, spec):
     sharding = jax.NamedSharding(mesh(), spec)
     like = {"layers.fc.kernel": jax.ShapeDtypeStruct((LAYERS, 256, 512), "f4", sharding=sharding)}
-    trainer, state = interop.import_run(saved, loss_fn, like, STACKED)
+    trainer, state = interop.import_run(saved, loss_fn, like, STACKED, **PLAIN)
     for tree in (state.params, state.opt_state.exp_avg, state.opt_state.exp_avg_sq):
         assert tree["layers.fc.kernel"].sharding == sharding
     expected = np.stack([weight.T for weight in run["model"].values()])
@@ -93,7 +93,7 @@ def test_the_host_holds_a_few_leaves_of_48_in_both_directions(run, tmp_path):
     like, imported = flax_like(SHAPES, mesh()), []
 
     def take_over():
-        imported[:] = interop.import_run(tmp_path / "half.pt", loss_fn, like)
+        imported[:] = interop.import_run(tmp_path / "half.pt", loss_fn, like, **PLAIN)
 
     take_over()
     assert host_peak(take_over) < 3 * transfer.MOST_AT_ONCE
@@ -119,7 +119,7 @@ def test_the_devices_never_hold_more_than_the_state(run, tmp_path, monkeypatch):
     monkeypatch.setattr(placement, "put", counting_put)
     gc.collect()
     before = live_bytes()
-    interop.import_run(tmp_path / "run.pt", loss_fn, flax_like(SHAPES), ema_decay=0.9)
+    interop.import_run(tmp_path / "run.pt", loss_fn, flax_like(SHAPES), ema_decay=0.9, **PLAIN)
     assert max(held) - before == 4 * LAYERS * LEAF_BYTES
 
 
@@ -174,7 +174,7 @@ def test_a_donated_state_is_refused_before_any_file_is_written(run, tmp_path):
     paths = {name: tmp_path / f"{name}.pt" for name in ("model", "optimizer")}
     for name, path in paths.items():
         interop.save(path, run[name])
-    trainer, state = interop.import_run(paths, loss_fn, flax_like(SHAPES))
+    trainer, state = interop.import_run(paths, loss_fn, flax_like(SHAPES), **PLAIN)
     state.opt_state.exp_avg["layers.5.fc.kernel"].delete()
     back = {name: tmp_path / "back" / name for name in paths}
     with pytest.raises(ValueError, match="the state was donated"):
@@ -184,7 +184,7 @@ def test_a_donated_state_is_refused_before_any_file_is_written(run, tmp_path):
 
 def test_only_long_work_shows_progress(saved, tmp_path, monkeypatch, capsys):
     def there_and_back():
-        trainer, state = interop.import_run(saved, loss_fn, flax_like(SHAPES))
+        trainer, state = interop.import_run(saved, loss_fn, flax_like(SHAPES), **PLAIN)
         interop.export_run(tmp_path / "back.pt", trainer, state, saved)
         return {line.partition(":")[0] for line in capsys.readouterr().err.splitlines() if line}
 
@@ -264,7 +264,9 @@ def test_a_distributed_checkpoint_is_joined_a_tensor_at_a_time(run, tmp_path, mo
     like, imported = flax_like(SHAPES, mesh()), []
 
     def take_over():
-        imported[:] = interop.import_run(tmp_path / "saved", loss_fn, like, order=list(SHAPES))
+        imported[:] = interop.import_run(
+            tmp_path / "saved", loss_fn, like, order=list(SHAPES), **PLAIN
+        )
 
     assert host_peak(take_over) < 4 * transfer.MOST_AT_ONCE
     back = (tmp_path / "back", *imported, tmp_path / "saved")

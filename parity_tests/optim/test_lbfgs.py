@@ -179,10 +179,12 @@ def test_a_run_there_and_back(dtype, tmp_path):
 
     batches, original, back = [BATCHES[0]] * 9, tmp_path / "original", tmp_path / "back"
     torch.save(script(batches[:2]), original)
-    assert "optim.lbfgs(" in interop.trainer_source(original)
-    with pytest.warns(UserWarning, match="'k.bias' does not move there"):
-        interop.import_run(original, loss_fn, like())
-    trainer, state = interop.import_run(original, loss_fn, like(), frozen="k.bias")
+    assert "optim.lbfgs(" in interop.trainer_source(original, **tiny_run.PLAIN)
+    with pytest.raises(ValueError, match=r"(?s)Pass frozen=.*k.bias"):
+        interop.import_run(original, loss_fn, like(), **tiny_run.PLAIN)
+    trainer, state = interop.import_run(
+        original, loss_fn, like(), frozen="k.bias", **tiny_run.PLAIN
+    )
     checkpoint.save(tmp_path / "ours", state)
     state = tiny_run.advanced(trainer, checkpoint.load(tmp_path / "ours", state), batches[2:7])
     assert (state.opt_state.pairs, state.opt_state.next_pair != 0) == (4, True)

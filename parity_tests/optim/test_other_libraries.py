@@ -16,7 +16,15 @@ pytest.importorskip("timm.utils")
 from functrain import interop, make_trainer, optim, parity, schedules
 from parity_tests.helpers import packed_model, tiny_run
 from parity_tests.helpers.optimizer_runs import assert_parity, inputs, stepper
-from parity_tests.helpers.tiny_run import BATCHES, Net, advanced, assert_same_end, like, loss_fn
+from parity_tests.helpers.tiny_run import (
+    BATCHES,
+    PLAIN,
+    Net,
+    advanced,
+    assert_same_end,
+    like,
+    loss_fn,
+)
 from parity_tests.helpers.torch_rules import TORCH
 from parity_tests.optim.test_mapped_rules import assert_same_travel, ported
 
@@ -110,10 +118,10 @@ def test_timm_s_script_there_and_back(tmp_path, flag, rule):
     arguments = timm_arguments(flag)
     unbroken = timm_script(arguments, tmp_path / "unbroken")
     original, back = tmp_path / "unbroken" / "checkpoint-0.pth.tar", tmp_path / "back.pth.tar"
-    source = interop.trainer_source(original, steps_per_epoch=4)
+    source = interop.trainer_source(original, steps_per_epoch=4, **PLAIN)
     assert f"optim.{rule}(" in source
     exec(source, {"loss_fn": loss_fn})
-    trainer, state = interop.import_run(original, loss_fn, like(), steps_per_epoch=4)
+    trainer, state = interop.import_run(original, loss_fn, like(), steps_per_epoch=4, **PLAIN)
     interop.export_run(back, trainer, advanced(trainer, state, BATCHES[4:8]), original)
     tiny_run.assert_at_step(back, 8, steps_per_epoch=4)
     assert_same_end(unbroken, timm_script(arguments, tmp_path / "resumed", resume=back))
@@ -128,17 +136,19 @@ def take_steps(model, optimizer, batches, scheduler=None):
             scheduler.step()
 
 
-def test_no_other_class_of_timm_is_taken_for_one_of_these(tmp_path):
+def test_no_other_class_of_timm_is_taken_for_one_of_ours(tmp_path):
     model, path = Net(), tmp_path / "run"
+    names = {param: name for name, param in model.named_parameters()}
     # The names that are left out need apex or bitsandbytes.
     for name in timm.optim.list_optimizers(exclude_filters=["bnb*", "fused*"]):
         optimizer = timm.optim.create_optimizer_v2(model, name, 0.01, 0.1)
         torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, path)
+        order = [names[param] for group in optimizer.param_groups for param in group["params"]]
         try:
-            source = interop.trainer_source(path)
+            source = interop.trainer_source(path, order=order, **PLAIN)
         except ValueError:
             source = ""
-        for rule in ("lion", "lamb", "lars", "rmsprop_tf", "hf_adafactor"):
+        for rule in TORCH:
             assert (f"optim.{rule}(" in source) == (type(optimizer) is TORCH[rule]), name
 
 
@@ -154,7 +164,7 @@ def test_adafactor_that_finds_its_own_rate_there_and_back(tmp_path):
         return {key: part.state_dict() for key, part in parts.items()}
 
     torch.save(script(BATCHES[:3]), tmp_path / "original")
-    trainer, state = interop.import_run(tmp_path / "original", loss_fn, like())
+    trainer, state = interop.import_run(tmp_path / "original", loss_fn, like(), **PLAIN)
     assert trainer.optimizer.next_lr(state.opt_state) is None
     state = advanced(trainer, state, BATCHES[3:6])
     interop.export_run(tmp_path / "back", trainer, state, tmp_path / "original")
@@ -243,11 +253,11 @@ def test_a_live_scheduler_of_timm_is_ported_handed_over_and_replayed(tmp_path, n
     )
     assert back == saved
     if t_in_epochs:
-        with pytest.raises(ValueError, match="counts epochs: pass steps_per_epoch="):
+        with pytest.raises(ValueError, match="Pass steps_per_epoch="):
             parity.port(model, optimizer, scheduler)
 
 
 def test_timm_s_noise_is_refused_by_name(tmp_path):
     timm_script(timm_arguments("lion", lr_noise=0.5), tmp_path / "run")
-    with pytest.raises(ValueError, match="lr_noise draws from torch's random generator"):
+    with pytest.raises(ValueError, match=r"lr_noise\s+draws"):
         interop.import_run(tmp_path / "run" / "last.pth.tar", loss_fn, like(), steps_per_epoch=4)

@@ -90,16 +90,19 @@ def changed_by_hand(optimizer):
 @pytest.mark.parametrize(
     ("optimizer_class", "scheduler", "message"),
     [
-        (type("MyAdam", (torch.optim.Adam,), {}), None, "cannot port MyAdam"),
+        (type("MyAdam", (torch.optim.Adam,), {}), None, r"(?s)Pass rule=.*MyAdam"),
         (
             torch.optim.SGD,
             lambda o: type("MyLR", (schedulers.StepLR,), {})(o, 2),
-            "cannot port MyLR",
+            r"(?s)Pass schedule=.*MyLR",
         ),
-        (torch.optim.SGD, schedulers.ReduceLROnPlateau, "cannot port ReduceLROnPlateau"),
-        (torch.optim.SGD, lambda o: schedulers.LambdaLR(o, abs), "LambdaLR without total_steps"),
-        (torch.optim.SGD, lambda o: schedulers.StepLR(o, 2) and None, "has a scheduler: pass it"),
-        (torch.optim.SGD, changed_by_hand, "the group has 0.5"),
+        (
+            torch.optim.SGD,
+            lambda o: schedulers.LambdaLR(o, abs),
+            r"LambdaLR\s+without\s+total_steps",
+        ),
+        (torch.optim.SGD, lambda o: schedulers.StepLR(o, 2) and None, r"has\s+set\s+the\s+rate"),
+        (torch.optim.SGD, changed_by_hand, r"group\s+has\s+0.5"),
     ],
 )
 def test_what_cannot_be_translated_is_named(optimizer_class, scheduler, message):
@@ -109,13 +112,13 @@ def test_what_cannot_be_translated_is_named(optimizer_class, scheduler, message)
         parity.port(model, optimizer, scheduler and scheduler(optimizer))
 
 
-def test_a_rate_set_by_hand_warns():
+def test_a_rate_set_by_hand_is_asked_for():
     model = new_model()
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     for step in range(3):
         optimizer.param_groups[0]["lr"] = 0.001 * (step + 1)
         train(model, [optimizer], 1)
-    with pytest.warns(UserWarning, match="made with lr=0.01, and now has 0.003"):
+    with pytest.raises(ValueError, match="Pass schedule="):
         parity.port(model, optimizer)
 
 
@@ -146,9 +149,8 @@ def test_a_scheduler_that_counts_epochs(tmp_path, name, tells_scheduler):
             scheduler.step()
 
     train_epochs(2)
-    if name == "Adam":  # SGD counts no updates
-        with pytest.warns(UserWarning, match="2 times in 6 updates.*steps_per_epoch="):
-            parity.port(model, optimizer, scheduler)
+    with pytest.raises(ValueError, match="Pass steps_per_epoch="):
+        parity.port(model, optimizer, scheduler)
     ported = parity.port(model, optimizer, scheduler, params=params_of(model), steps_per_epoch=3)
     assert ported.state.count == 6
     clock = {"scheduler": scheduler} if tells_scheduler else {"first_step": 6}

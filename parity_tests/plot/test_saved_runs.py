@@ -81,7 +81,10 @@ def test_the_run_s_length_is_read_or_asked_for(tmp_path, make_scheduler, more, t
     epoch = {"steps_per_epoch": 2} if "epoch" in more else {}
     first, _ = interop.read_schedules(tmp_path / "run.pt", **epoch)
     assert (first.step, first.lr, first.total_steps) == (4, rates[4, 0], total_steps)
-    np.testing.assert_allclose(first.schedule(np.arange(8)), rates[:, 0], rtol=1e-6)
+    if more:
+        assert (first.schedule, "may set the rate by hand" in first.notes[0]) == (None, True)
+    else:
+        np.testing.assert_allclose(first.schedule(np.arange(8)), rates[:, 0], rtol=1e-6)
     is_asked = "does not tell the run's length" in User(tmp_path / "run.pt", **epoch).words
     assert is_asked == (total_steps is None)
 
@@ -118,3 +121,12 @@ def test_a_hugging_face_folder(tmp_path):
     assert user.control("total_steps").value == "40"
     assert "from_transformers('linear', 0.0003, 2, 40)" in user.code[0]
     np.testing.assert_allclose(user.curves["your run, group 0"][1], rates[:, 0], rtol=1e-6)
+
+
+def test_an_optimizer_that_finds_its_own_rate(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    optimizer = pytest.importorskip("transformers").Adafactor(model.parameters(), lr=None)
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    torch.save({"model": model.state_dict(), "opt": optimizer.state_dict()}, tmp_path / "run.pt")
+    assert "the optimizer finds its own rate" in User(tmp_path / "run.pt").words

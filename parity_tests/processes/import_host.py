@@ -11,6 +11,8 @@ from benchmarks.torch_runs import adamw_run, flax_like
 from functrain import interop
 from parity_tests.processes.checkpoint_host import join
 
+PLAIN = {"max_grad_norm": None, "accumulate": None, "dtype": None, "schedule": None}
+
 
 def main(folder, address, process):
     join(address, process)
@@ -20,7 +22,9 @@ def main(folder, address, process):
     path = Path(folder, f"{process}.pt")
     interop.save(path, run)
     like = flax_like(shapes, jax.sharding.Mesh(jax.devices(), ("devices",)))
-    trainer, state = interop.import_run(path, lambda params, _: params["fc.bias"].sum(), like)
+    trainer, state = interop.import_run(
+        path, lambda params, _: params["fc.bias"].sum(), like, **PLAIN
+    )
     for number, name in enumerate(like):
         [shard] = state.opt_state.exp_avg[name].addressable_shards
         expected = run["optimizer"]["state"][number]["exp_avg"].T

@@ -5,13 +5,16 @@ import re
 from pathlib import Path
 
 import functrain
+from functrain._core.records import Record
 
 LISTING = Path(__file__).parents[1] / "interface.txt"
 # Classes that a function makes for the user, whose constructors are private.
 MADE_BY_FUNCTIONS = {
+    "ConversionError",
     "ImportedRun",
     "JaxRecorder",
     "LossScale",
+    "Model",
     "ModelReport",
     "Optimizer",
     "Plateau",
@@ -38,7 +41,8 @@ def members(cls):
     """What the class itself, or a parent of ours, offers."""
     ours = [vars(base) for base in cls.__mro__ if base.__module__.startswith("functrain")]
     names = {name for namespace in ours for name in namespace}
-    names |= {*getattr(cls, "_arrays", ()), *getattr(cls, "_settings", ())}
+    if issubclass(cls, Record):
+        names |= {*cls._arrays, *cls._settings}
     names |= {name for namespace in ours for name in namespace.get("__annotations__", ())}
     return sorted(name for name in names if not name.startswith("_"))
 

@@ -5,6 +5,8 @@ import textwrap
 from collections.abc import Callable
 from typing import Any
 
+from functrain._core.stored_types import is_ours
+
 _WIDTH = 88
 
 
@@ -40,13 +42,16 @@ class Expression:
         """The call as Python. Brackets whose content is wider than `width` take several lines."""
         items = [_source(value, width) for value in self.arguments]
         items += [f"{key}={_source(value, width)}" for key, value in self.keywords.items()]
-        return _bracketed(f"{self.package}.{self.function.__name__}(", items, ")", width)
+        name = getattr(self.function, "__name__", "function")
+        if is_ours(self.function.__module__):
+            name = f"{self.package}.{name}"
+        return _bracketed(f"{name}(", items, ")", width)
 
 
 class Lambda(Expression):
     """`function(step, **keywords)` as a function of the step. `body` is its printed form."""
 
-    def __init__(self, body: str, function: Callable[..., float], /, **keywords: Any) -> None:
+    def __init__(self, body: str, function: Callable[..., Any], /, **keywords: Any) -> None:
         super().__init__(function, **keywords)
         self.body = body
 

@@ -24,6 +24,8 @@ _SWITCHED_OFF = {
     "maximize": False,
     "set_grad_none": True,
 }
+_OF_LOOK_ALIKES = ("bias_correction", "caution", "corrected_weight_decay", "set_grad_none")
+_OF_TORCH = ("foreach", "differentiable")  # its classes have had both since version 2.0
 # Options that mark a rule whose slots look like another's, as Lamb's do like Adam's.
 _MARKS = {"trust_clip", "trust_coeff", "trust_coefficient", "always_adapt", "use_nvlamb"}
 _MARKS |= {"lr_in_momentum", "relative_step", "line_search_fn"}
@@ -79,6 +81,55 @@ def fitting_rules(group: Group, slots: Collection[str]) -> list[str]:
     if "decoupled_weight_decay" in group:
         return ["adamw" if group["decoupled_weight_decay"] else "adam"]
     return fitting  # before torch 2.6, their states looked the same
+
+
+class UnknownRule(Exception):
+    """Its text follows the optimizer's name, and says why its rule is not certain."""
+
+
+def live_rule(saved: Group, name: str | None) -> str:
+    """`name` is that of our rule for the optimizer's class, or else the class's own."""
+    if name is None or name not in OPTIMIZERS:
+        raise UnknownRule(f"is a {name}, which functrain lacks, and a subclass may do anything")
+    for group in saved["param_groups"]:
+        if name == "adamw" and not group.get("decoupled_weight_decay", True):
+            raise UnknownRule("is an AdamW whose group turns decoupled_weight_decay off")
+    return name
+
+
+def saved_rule(saved: Group, named: str | None, understood: Collection[str]) -> str:
+    """The rule that has written this state. `named` is what the run's settings call it."""
+    group = saved["param_groups"][0]
+    slots = {field for state in saved["state"].values() for field in state} - {"step"}
+    names = fitting_rules(group, slots)
+    if names == ["adam", "adamw"]:
+        if not any(plain(one["weight_decay"]) for one in saved["param_groups"]):
+            names = ["adam"]  # without decay they are the same
+        elif named is not None:
+            names = [named]
+    if len(names) != 1:
+        which = f"may be {' or '.join(names)}" if names else "is none that functrain has"
+        options = unknown_keys(group, ())
+        raise UnknownRule(f"has the options {options} and the slots {sorted(slots)}, and {which}")
+    (name,) = names
+    row = OPTIMIZERS[name]
+    options = [*row.rule.options, *understood]
+    for one in saved["param_groups"]:
+        refuse_other_rules(name, one, options)
+        # A string is a group's label. Anything else may be part of another rule.
+        extra = [key for key in unknown_keys(one, options) if not isinstance(one[key], str)]
+        lacking = []
+        if row.package == "torch.optim":  # which many libraries' classes nearly copy
+            extra += [key for key in _OF_LOOK_ALIKES if key in one and key not in options]
+            if "decoupled_weight_decay" not in one:
+                lacking = [key for key in _OF_TORCH if key in row.flags and key not in one]
+        if extra or lacking:
+            sign = f"also has the options {extra}" if extra else f"lacks torch's {lacking}"
+            raise UnknownRule(
+                f"looks like {name}, but {sign}, so it may be another library's. If it takes the "
+                f"same steps, pass rule={name!r}"
+            )
+    return name
 
 
 def rule_call(factory: Callable[..., optim.Optimizer], group: Group, rate: Any) -> Expression:

@@ -15,21 +15,6 @@ def unwrapped(optimizer: Any) -> Any:
     return optimizer
 
 
-def scheduler_state(scheduler: Any, optimizer: Any) -> dict[str, Any]:
-    """The attributes of one of torch's own schedulers, as the table of schedulers reads them."""
-    kind = type(scheduler).__name__
-    if not type(scheduler).__module__.startswith("torch.optim"):
-        raise ValueError(
-            f"cannot port {kind}: it is not torch's own, and a subclass may do anything"
-        )
-    if unwrapped(scheduler.optimizer) is not optimizer:
-        raise ValueError(f"the {kind} belongs to another optimizer")
-    state = {**vars(scheduler), "class": kind}
-    if "_schedulers" in state:
-        state["_schedulers"] = [scheduler_state(one, optimizer) for one in state["_schedulers"]]
-    return state
-
-
 def named_parameters(model: Any) -> dict[str, Any]:
     if isinstance(model, Mapping) and all(map(is_tensor, model.values())):
         return dict(model)

@@ -1,58 +1,78 @@
 """A run's averaged weights: a copy of the model, an `AveragedModel`, or a library's own class."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from functrain import ema
 from functrain._core.types import HostArray
 from functrain.interop._order import Candidate
-from functrain.interop.classes.expression import Expression
-from functrain.interop.runs.parts import Found
-from functrain.interop.runs.saved_run import SavedRun
+from functrain.interop.classes.expression import Expression, Lambda
+from functrain.interop.runs.torch_run import Entry, TorchRun
 
 _COUNTERS = ("n_averaged", "initted", "step")
 _WRAPPERS = ("", "module.", "ema_model.", "ema.")
 
 
-def diffusers_decay(saved: Mapping[str, Any], delay: int = 0) -> Expression:
-    """`delay` is the number of updates that the run had made when the average was made."""
+def saved_decay(saved: Mapping[str, Any], step: int | None) -> Expression | None:
+    """For the classes that save their decay, if their count shows a move with each update.
+
+    A `step` that is not known yet is asked for, since these decays depend on it.
+    """
+    moves = saved.get("optimization_step", saved.get("num_updates"))
+    if "shadow_params" not in saved or moves is None or step not in (None, moves):
+        return None
+    if "optimization_step" in saved:
+        return diffusers_decay(saved)
+    return Lambda(  # torch_ema's
+        "jnp.minimum({decay}, (step + 2) / (step + 11))",
+        lambda step, decay: jnp.minimum(decay, (step + 2) / (step + 11)),
+        decay=saved["decay"],
+    )
+
+
+def diffusers_decay(saved: Mapping[str, Any]) -> Expression:
     call = Expression(ema.decay_schedule, saved["decay"], warmup="ratio")
     if saved["use_ema_warmup"]:
         call = call.having(warmup="power", inv_gamma=saved["inv_gamma"], power=saved["power"])
-    return call.having(start=saved["update_after_step"] + delay, min_decay=saved["min_decay"])
+    return call.having(start=saved["update_after_step"], min_decay=saved["min_decay"])
 
 
 class SavedAverage:
     """`names` gives, for each of its tensors' keys, the name of the model's tensor."""
 
-    def __init__(self, run: SavedRun, found: Found, parameters: Sequence[Candidate] | None) -> None:
-        self.found = found
-        self.tensors = found.value.get("shadow_params", found.value)
+    def __init__(
+        self, run: TorchRun, entry: Entry, parameters: Callable[[], Sequence[Candidate]]
+    ) -> None:
+        """`parameters()` are the module's, for a class that keeps a list without names."""
+        self.entry = entry
+        self.tensors = entry.value.get("shadow_params", entry.value)
         if isinstance(self.tensors, Mapping):
-            self.names: dict[Any, str] = _names_in_model(run, found)
+            self.names: dict[Any, str] = _names_in_model(run, entry)
         else:
-            self.names = dict(enumerate(_listed_parameters(found, parameters or ())))
+            self.names = dict(enumerate(_listed_parameters(entry, parameters())))
 
     def weights(self) -> dict[str, HostArray]:
         return {name: self.tensors[key] for key, name in self.names.items()}
 
     def advance(self, updates: int, moves: int) -> None:
         """After `updates` more updates, of which `moves` changed the average."""
-        saved = self.found.value
-        if "optimization_step" in saved:
-            saved["optimization_step"] += updates
+        saved = self.entry.value
+        for key in ("optimization_step", "num_updates"):
+            if isinstance(saved.get(key), int):
+                saved[key] += updates
         for key, amount in (("n_averaged", moves), ("step", updates)):
             if key in saved and key not in self.names:
                 saved[key] = np.asarray(saved[key] + amount, saved[key].dtype)
 
 
-def _names_in_model(run: SavedRun, found: Found) -> dict[str, str]:
-    keys = [key for key in found.value if key not in _COUNTERS]
+def _names_in_model(run: TorchRun, average: Entry) -> dict[str, str]:
+    keys = [key for key in average.value if key not in _COUNTERS]
     keys = [key for key in keys if not key.startswith("online_model.")]  # ema-pytorch's
     weights = {_unwrapped(name): name for name in run.weights()}
-    prefixes = dict.fromkeys(["", *(prefix for prefix, _ in run.models)])
+    prefixes = dict.fromkeys(["", *(f"{entry.model}." for entry in run.all("weights"))])
     readings = []
     for prefix in prefixes:
         for wrapper in _WRAPPERS:
@@ -63,8 +83,8 @@ def _names_in_model(run: SavedRun, found: Found) -> dict[str, str]:
     if len(readings) != 1:
         which = "more than one model" if readings else "no model"
         raise ValueError(
-            f"the average {found.place} has the names of {which} in the file, such as {keys[0]!r}. "
-            "To go on without it, pass ema_decay=None."
+            f"the average {average.place!r} has the names of {which} in the file, such as "
+            f"{keys[0]!r}. To go on without it, pass ignore={[average.place]}."
         )
     return readings[0]
 
@@ -73,13 +93,13 @@ def _unwrapped(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in ("module", "_orig_mod"))
 
 
-def _listed_parameters(found: Found, parameters: Sequence[Candidate]) -> list[str]:
-    """diffusers keeps a list, in the order of `model.parameters()`."""
-    shapes = [tuple(tensor.shape) for tensor in found.value["shadow_params"]]
+def _listed_parameters(average: Entry, parameters: Sequence[Candidate]) -> list[str]:
+    """diffusers and torch_ema keep a list, in the order of `model.parameters()`."""
+    shapes = [tuple(tensor.shape) for tensor in average.value["shadow_params"]]
     if shapes != [parameter.shape for parameter in parameters]:
         raise ValueError(
-            f"the {len(shapes)} shadow_params of {found.place} are not the {len(parameters)} "
+            f"the {len(shapes)} shadow_params of {average.place!r} are not the {len(parameters)} "
             "parameters of the model in their order. Pass the torch module as order=, or go on "
-            "without the average with ema_decay=None."
+            f"without the average with ignore={[average.place]}."
         )
     return [parameter.name for parameter in parameters]

@@ -5,15 +5,12 @@ import math
 from dataclasses import dataclass
 
 from functrain import schedules
-from functrain._core import checks
-from functrain._core.tensors import plain
 from functrain._core.types import Schedule
 from functrain.interop.classes.expression import Expression
-from functrain.interop.runs.rates import UnknownSchedule, rate_of
-from functrain.interop.runs.report import RunReport
-from functrain.interop.runs.saved_run import SavedRun
+from functrain.interop.classes.optimizers import rate_of_group
+from functrain.interop.runs.plan import Plan
 from functrain.interop.runs.sources import RunPath, read_run
-from functrain.interop.runs.timing import Timing
+from functrain.interop.runs.torch_run import UnknownSchedule
 
 _LENGTHS = ("total_steps", "num_training_steps", "T_max", "t_initial", "total_iters")
 
@@ -26,66 +23,80 @@ class SavedSchedule:
         schedule: The rate at each update. None if the file does not hold it, and `notes` says why.
         source: The same as Python, or None.
         step: The number of the next update. None if the file does not count updates.
-        lr: The group's rate in the file.
+        lr: The group's rate in the file. None if the rule finds its own.
         total_steps: The length of the run by its settings, or else that of its schedule, or None.
-        notes: What was assumed, and why there is no schedule.
+        notes: Why there is no schedule.
     """
 
     schedule: Schedule | None
     source: str | None
     step: int | None
-    lr: float
+    lr: float | None
     total_steps: int | None
     notes: tuple[str, ...]
 
 
-def read_schedules(path: RunPath, *, steps_per_epoch: int | None = None) -> list[SavedSchedule]:
+def read_schedules(
+    path: RunPath,
+    *,
+    steps_per_epoch: int | None = None,
+    scheduler_every: float | None = None,
+    step: int | None = None,
+) -> list[SavedSchedule]:
     """The schedule of each `param_group` of a PyTorch run. It needs no model and no torch.
 
     Args:
         path: As for `import_run`.
         steps_per_epoch: As for `import_run`.
+        scheduler_every: As for `import_run`.
+        step: As for `import_run`.
 
     >>> first, *others = read_schedules("out/checkpoint-500")  # doctest: +SKIP
     >>> first.schedule(first.step)  # doctest: +SKIP
     """
-    if steps_per_epoch is not None:
-        steps_per_epoch = checks.integer("steps_per_epoch", steps_per_epoch, at_least=1)
-    run = read_run(path)
-    report = RunReport(run.description)
-    timing = Timing(run, steps_per_epoch, report)
+    answers = {"steps_per_epoch": steps_per_epoch, "scheduler_every": scheduler_every, "step": step}
+    plan = Plan(read_run(path, needs_names=False), answers)
     saved = []
-    for number, optimizer in enumerate(run.optimizers):
-        for index in range(len(optimizer.value["param_groups"])):
-            saved.append(_of_group(run, timing, report, number, index))
+    for number, optimizer in enumerate(plan.optimizers):
+        for index, group in enumerate(optimizer.value["param_groups"]):
+            position, lr, total = plan.clocks[number].position, rate_of_group(group), _total(plan)
+            try:
+                call = _call(plan, number, index, lr)
+            except UnknownSchedule as unknown:
+                note = f"The run's schedule is not known: {unknown}."
+                saved.append(SavedSchedule(None, None, position, lr, total, (note,)))
+            else:
+                total = total or _length_of(call)
+                saved.append(SavedSchedule(call.build(), call.source(), position, lr, total, ()))
     return saved
 
 
-def _of_group(
-    run: SavedRun, timing: Timing, report: RunReport, optimizer: int, index: int
-) -> SavedSchedule:
-    lr = float(plain(run.optimizers[optimizer].value["param_groups"][index]["lr"]))
-    call, reason = None, None
-    try:
-        rate = rate_of(run, timing, report, optimizer, index).value
-    except UnknownSchedule as unknown:
-        reason = unknown.reason
-    else:
-        if not isinstance(rate, Expression):
-            call = Expression(schedules.constant_lr, rate, factor=1.0)
-        elif rate.function is schedules.reduce_lr_on_plateau:
-            reason = "ReduceLROnPlateau follows a metric, so its rate is no function of the step"
-        else:
-            call = rate
+def _call(plan: Plan, number: int, index: int, lr: float | None) -> Expression:
+    if lr is None:
+        raise UnknownSchedule("the optimizer finds its own rate")
+    rate = plan.saved_rate(number, index)
+    if rate is None:
+        wishes = [f"pass {key}= {one.text}" for key, one in plan.questions.open.items()]
+        raise UnknownSchedule(" Also, ".join(wishes).rstrip("."))
+    if not isinstance(rate.value, Expression):
+        return Expression(schedules.constant_lr, rate.value, factor=1.0)
+    if rate.value.function is schedules.reduce_lr_on_plateau:
+        raise UnknownSchedule(
+            "ReduceLROnPlateau follows a metric, so its rate is no function of the step"
+        )
+    return rate.value
 
-    step = timing.position(optimizer)
-    total_steps = run.total_steps(timing.known_steps_per_epoch())
-    notes = [f"Assumed: {text}." for text in report.assumed]
-    if call is None:
-        notes.append(f"The run's schedule is not known: {reason}.")
-        return SavedSchedule(None, None, step, lr, total_steps, tuple(notes))
-    total_steps = total_steps or _length_of(call)
-    return SavedSchedule(call.build(), call.source(), step, lr, total_steps, tuple(notes))
+
+def _total(plan: Plan) -> int | None:
+    """How many updates the whole run is to make, if its settings tell."""
+    if "total_steps" in plan.run.facts:
+        return int(plan.run.facts["total_steps"].value)
+    settings = plan.run.settings()
+    for key, unit in (("max_steps", 1), ("max_iters", 1), ("epochs", plan.steps_per_epoch())):
+        count = settings.get(key)
+        if unit is not None and isinstance(count, int) and count > 0:
+            return count * unit
+    return None
 
 
 def _length_of(call: Expression) -> int | None:

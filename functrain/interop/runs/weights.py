@@ -1,6 +1,6 @@
 """A run's tensors and our trees: the weights, the buffers and their averages."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -21,12 +21,12 @@ from functrain.interop._weights import (
     values_for_leaves,
 )
 from functrain.interop.files import originals
-from functrain.interop.runs.saved_run import SavedRun
+from functrain.interop.runs.torch_run import TorchRun
 
 Ties = Mapping[str, str] | None
 
 
-class Model(NamedTuple):
+class Trees(NamedTuple):
     params: PyTree
     buffers: PyTree
 
@@ -35,13 +35,18 @@ class Model(NamedTuple):
         return {"params": self.params, "buffers": self.buffers}
 
 
-class Mapped:
+class MappedRun:
     """The user's mapping, worked out once for the run's tensors and for both of our trees."""
 
-    def __init__(self, run: SavedRun, like: Model, mapping: NameMapping | None, ties: Ties) -> None:
-        if run.holds_adapters:
+    def __init__(self, run: TorchRun, like: Trees, mapping: NameMapping | None, ties: Ties) -> None:
+        if run.spellings:
             trial = Translation(like.as_tree(), mapping)
-            run.spell_like(lambda name: trial.first_name(name) is not None)
+            saved = list(run.weights())
+
+            def unknown_names(spell: Callable[[str], str]) -> int:
+                return sum(trial.first_name(spell(name)) is None for name in saved)
+
+            run.spellings.sort(key=unknown_names)
         self._run = run
         rooted_ties = {f"params.{a}": f"params.{b}" for a, b in (ties or {}).items()}
         self.mapping = resolve_mapping(
@@ -53,21 +58,18 @@ class Mapped:
     def is_buffer(self, name: str) -> bool:
         return self._whole.first_name(name) is not None and self.params.first_name(name) is None
 
-    def matched(self) -> tuple[Matching, list[str]]:
-        """The file's tensors, and the leaves that keep their values since the file has none.
-
-        Those may be a base model under adapters, or buffers that torch does not save.
-        """
+    def matched(self) -> Matching:
+        """The file may lack a base model under adapters, and buffers that torch does not save."""
         weights, whole = self._run.weights(), self._whole
         present = set(map(whole.first_name, weights))
         lacking = [name for name in whole.links if present.isdisjoint(whole.tensors_of(name))]
-        may_lack = self._run.holds_adapters or all(n.startswith("buffers.") for n in lacking)
+        may_lack = bool(self._run.spellings) or all(n.startswith("buffers.") for n in lacking)
         matching = match_strictly(weights, whole, needs_every_leaf=not may_lack, wide=self._wide())
         abstract = [n for n in lacking if isinstance(whole.leaves[n], jax.ShapeDtypeStruct)]
         refuse("the file lacks these leaves, so they need values, not shapes", abstract)
-        return matching, [name.partition(".")[2] for name in lacking]
+        return matching
 
-    def imported(self, matching: Matching, frozen: list[str]) -> tuple[Model, list[str]]:
+    def imported(self, matching: Matching, frozen: list[str]) -> tuple[Trees, list[str]]:
         """The model, and those of its parameters that are new arrays.
 
         Masters take all of the file's digits, whatever the dtype of `like`. A frozen leaf has no
@@ -76,9 +78,9 @@ class Mapped:
         wide = self._wide() - {joined("params", name) for name in frozen}
         pairs = values_for_leaves(matching, self._whole, wide)
         new = [name.removeprefix("params.") for name in pairs if name.startswith("params.")]
-        return Model(**filled_tree(self._whole, pairs)), new
+        return Trees(**filled_tree(self._whole, pairs)), new
 
-    def averaged(self, tensors: Mapping[str, HostArray], start: Model) -> Model:
+    def averaged(self, tensors: Mapping[str, HostArray], start: Trees) -> Trees:
         """`start`, which is used up, with the values of an average of all or a part of it."""
         translation = Translation(start.as_tree(), self.mapping)
         pairs = values_for_leaves(
@@ -86,11 +88,11 @@ class Mapped:
         )
         for name in pairs:
             translation.leaves[name].delete()
-        return Model(**filled_tree(translation, pairs, "loading the average"))
+        return Trees(**filled_tree(translation, pairs, "loading the average"))
 
-    def exported(self, model: Model) -> dict[str, Deferred]:
+    def exported(self, trees: Trees) -> dict[str, Deferred]:
         """The tensors that the original has a place for. Under adapters, it lacks the base."""
-        translation = Translation(model.as_tree(), self.mapping)
+        translation = Translation(trees.as_tree(), self.mapping)
         present = set(map(translation.first_name, self._run.weights()))
         tensors: dict[str, Deferred] = {}
         for link in translation.links_of(translation.without_aliases(translation.links)):

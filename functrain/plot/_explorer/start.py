@@ -42,10 +42,12 @@ def from_checkpoint(path: Checkpoint, steps_per_epoch: int | None, needs_length:
     if first.step is None:
         start.notes.append("The checkpoint does not tell how many steps the run has made.")
     else:
-        rates = list(dict.fromkeys(group.lr for group in groups if group.step == first.step))
+        saved = [group.lr for group in groups if group.step == first.step]
+        rates = list(dict.fromkeys(rate for rate in saved if rate is not None))
         start.position = Position(first.step, rates)
         listed = ", ".join(f"{rate:.7g}" for rate in rates)
-        start.notes.append(f"The run stands at step {first.step:,}, where its lr is {listed}.")
+        where = f", where its lr is {listed}" if rates else ""
+        start.notes.append(f"The run stands at step {first.step:,}{where}.")
 
     # A fraction is no epoch: such a scheduler steps several times in each update.
     epoch = getattr(first.schedule, "steps_per_epoch", None)

@@ -11,6 +11,7 @@ from diffusers.training_utils import EMAModel
 from functrain import interop
 from parity_tests.helpers.tiny_run import (
     BATCHES,
+    PLAIN,
     Net,
     advanced,
     assert_at_step,
@@ -85,10 +86,10 @@ def train(folder, resume=None, subfolders=False, ticks=1):
 @pytest.mark.parametrize("options", [{}, {"subfolders": True}, {"ticks": 4}], ids=str)
 def test_there_and_back(tmp_path, options):
     unbroken = train(tmp_path, **options)
-    with pytest.raises(ValueError, match="pass what it prints as order="):
+    with pytest.raises(ValueError, match="Pass order="):
         interop.import_run(tmp_path / "saved", loss_fn, like())
     order = [name for name, _ in Net().named_parameters()]
-    trainer, state = interop.import_run(tmp_path / "saved", loss_fn, like(), order=order)
+    trainer, state = interop.import_run(tmp_path / "saved", loss_fn, like(), order=order, **PLAIN)
     state = advanced(trainer, state, BATCHES[4:8])
     interop.export_run(tmp_path / "back", trainer, state, tmp_path / "saved")
     assert_at_step(tmp_path / "back", 8)

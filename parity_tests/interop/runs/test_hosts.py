@@ -9,7 +9,7 @@ torch = pytest.importorskip("torch")
 from functrain import interop
 from parity_tests.helpers.pages import PROCESSES
 from parity_tests.helpers.ranks import running_ranks
-from parity_tests.helpers.tiny_run import BATCHES, advanced, assert_same_end, like, loss_fn
+from parity_tests.helpers.tiny_run import BATCHES, PLAIN, advanced, assert_same_end, like, loss_fn
 
 pytestmark = [pytest.mark.slow, pytest.mark.optimized, pytest.mark.every_version]
 
@@ -22,7 +22,7 @@ def run_two_ranks(folder, *checkpoint):
 
 def test_two_ranks_there_and_back(tmp_path):
     run_two_ranks(tmp_path)
-    trainer, state = interop.import_run(tmp_path / "saved", loss_fn, like())
+    trainer, state = interop.import_run(tmp_path / "saved", loss_fn, like(), **PLAIN)
     state = advanced(trainer, state, BATCHES[4:8])
     interop.export_run(tmp_path / "back", trainer, state, tmp_path / "saved")
     run_two_ranks(tmp_path, tmp_path / "back")

@@ -3,6 +3,7 @@
 import argparse
 import copy
 import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +12,13 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from functrain import cli, devices, ema, interop, optim, schedules
+from functrain import cli, devices, ema, interop, optim, precision, schedules
 from parity_tests.helpers.tiny_run import (
     BATCHES,
+    PLAIN,
     Net,
     advanced,
+    asked,
     assert_at_step,
     assert_same_end,
     decay_groups,
@@ -44,13 +47,17 @@ def set_rate(optimizer, rate):
         group["lr"] = rate
 
 
-def cross(script, tmp_path, first, last, **keywords):
+def imported(path, *mapping, **keywords):
+    return interop.import_run(path, loss_fn, like(), *mapping, **PLAIN | keywords)
+
+
+def cross(script, tmp_path, first, last, facts=PLAIN, **keywords):
     """`script(path, resume)` saves at `first`, and returns its trained state_dicts."""
     saved, back = tmp_path / "saved.pt", tmp_path / "back.pt"
     unbroken = script(saved, None)
-    trainer, state = run = interop.import_run(saved, loss_fn, like(), **keywords)
+    trainer, state = run = interop.import_run(saved, loss_fn, like(), **facts | keywords)
     interop.export_run(back, trainer, advanced(trainer, state, BATCHES[first:last]), saved)
-    assert_at_step(back, last, keywords.get("steps_per_epoch"))
+    assert_at_step(back, last, steps_per_epoch=keywords.get("steps_per_epoch"))
     for theirs, ours in zip(unbroken, script(tmp_path / "unused.pt", back), strict=True):
         assert_same_end(theirs, ours)
     return run
@@ -98,7 +105,7 @@ def torchvision_script(path, resume):
 
 
 def test_torchvision(tmp_path):
-    cross(torchvision_script, tmp_path, 4, 12, steps_per_epoch=4)
+    cross(torchvision_script, tmp_path, 4, 12, {}, steps_per_epoch=4)
     with pytest.raises(ValueError, match="Pass steps_per_epoch="):  # SGD counts no updates
         interop.import_run(tmp_path / "saved.pt", loss_fn, like())
 
@@ -139,8 +146,8 @@ def test_nanogpt(tmp_path, saved_at, late):
             update(model, optimizer, step, 1.0)
         return [model.state_dict()]
 
-    run = cross(script, tmp_path, saved_at, 10)
-    assert "Not used:\n  - best_val_loss" in str(run)
+    run = cross(script, tmp_path, saved_at, 10, {})
+    assert "Not used:\n  best_val_loss" in str(run)
 
 
 def plain_script(make_optimizer, make_scheduler=None, *, every=1, extra=dict, scaler=None):
@@ -211,7 +218,7 @@ def test_a_scheduler_that_counts_epochs(tmp_path):
         adam, lambda o: schedulers.StepLR(o, 1, 0.5), every=4, extra=lambda: {"epoch": 1}
     )
     run = cross(script, tmp_path, 8, 16)
-    assert "8 updates in 2 epochs" in str(run)
+    assert re.search(r"steps per epoch +from the counts of updates and epochs\s+4", str(run))
     assert (
         load(tmp_path / "back.pt")["epoch"],
         load(tmp_path / "back.pt")["sched"]["last_epoch"],
@@ -224,14 +231,21 @@ def test_a_clock_that_the_file_leaves_open_is_named(tmp_path):
 
     path, halving = tmp_path / "saved.pt", lambda o: schedulers.StepLR(o, 1, 0.5)
     plain_script(sgd, halving, every=4)(path, None)
-    with pytest.warns(UserWarning, match="If they count epochs, pass steps_per_epoch="):
-        interop.import_run(path, loss_fn, like())
-    assert int(interop.import_run(path, loss_fn, like(), steps_per_epoch=4)[1].step) == 8
-    plain_script(adam, lambda o: schedulers.StepLR(o, 1, 0.5), every=3)(path, None)
-    with pytest.raises(ValueError, match="with 5 updates an epoch, so it counts neither"):
-        interop.import_run(path, loss_fn, like(), steps_per_epoch=5)
-    with pytest.warns(UserWarning, match="an epoch has 4 updates. If not, pass steps_per_epoch="):
-        interop.import_run(path, loss_fn, like())
+    assert asked(imported, path) == {"steps_per_epoch"}
+    assert int(imported(path, steps_per_epoch=4)[1].step) == 8
+    assert int(imported(path, scheduler_every=1)[1].step) == 2
+    plain_script(sgd, halving, every=4, extra=lambda: {"step": 2})(path, None)  # it counts epochs
+    assert asked(imported, path) == {"steps_per_epoch"}
+    trainer, state = imported(path, steps_per_epoch=4)
+    interop.export_run(tmp_path / "back.pt", trainer, advanced(trainer, state, BATCHES[:8]), path)
+    assert load(tmp_path / "back.pt")["step"] == 4
+
+    plain_script(adam, halving, every=3)(path, None)
+    assert asked(imported, path) == {"steps_per_epoch"}
+    assert asked(imported, path, steps_per_epoch=5) == {"scheduler_every"}
+    with pytest.raises(ValueError, match="does not step once in 9 updates"):
+        imported(path, scheduler_every=9)
+    cross(plain_script(adam, halving, every=3), tmp_path, 8, 16, scheduler_every=3)
 
 
 def test_dpr_s_function_is_asked_for(tmp_path):
@@ -243,15 +257,14 @@ def test_dpr_s_function_is_asked_for(tmp_path):
     def hf_adamw(model):
         return HFAdamW(decay_groups(model), 0.02, weight_decay=0.1)
 
-    script = plain_script(hf_adamw, warm_up, extra=lambda: {"offset": 0})
+    script = plain_script(hf_adamw, warm_up, extra=lambda: {"encoder_params": {}})
     cross(script, tmp_path, 8, 16, schedule=schedules.linear_warmup_decay(0.02, 4, 24))
-    with pytest.raises(
-        ValueError, match=r"function of a LambdaLR.*schedules.lambda_lr\(0.02, func"
-    ):
-        interop.import_run(tmp_path / "saved.pt", loss_fn, like())
+    with pytest.raises(ValueError, match=r"(?s)Pass schedule=.*LambdaLR.*began at 0.02"):
+        imported(tmp_path / "saved.pt")
     with pytest.warns(UserWarning, match="lr is 0.016 there and 0.02 here"):
-        interop.import_run(tmp_path / "saved.pt", loss_fn, like(), schedule=lambda step: 0.02)
-    assert "you define `schedule`" in interop.trainer_source(tmp_path / "saved.pt")
+        imported(tmp_path / "saved.pt", schedule=lambda step: 0.02)
+    source = interop.trainer_source(tmp_path / "saved.pt", **PLAIN | {"schedule": "my_rate"})
+    assert "optim.hf_adamw(my_rate" in source.replace("\n    ", "")
 
 
 def test_a_plateau_s_counters_cross_both_ways(tmp_path):
@@ -274,7 +287,7 @@ def test_a_plateau_s_counters_cross_both_ways(tmp_path):
 
     saved, back = tmp_path / "saved.pt", tmp_path / "back.pt"
     unbroken = script(saved, None)
-    trainer, state = interop.import_run(saved, loss_fn, like())
+    trainer, state = imported(saved)
     step = jax.jit(lambda s, x, m: schedules.update_plateau(trainer.step(s, x)[0], m))
     for number in range(8, 16):
         state = step(state, BATCHES[number], metric(number))
@@ -309,14 +322,15 @@ def test_a_scaler_with_skipped_steps_and_a_copy_as_average(tmp_path):
     saved, back = tmp_path / "saved.pt", tmp_path / "back.pt"
     unbroken = script(saved, None)
     decay = ema.decay_schedule(0.9, warmup="ratio")
-    trainer, state = interop.import_run(saved, loss_fn, like(), ema_decay=decay)
+    trainer, state = imported(saved, ema_decay=decay)
     assert (int(state.step), int(state.skipped_steps)) == (8, 1)
     interop.export_run(back, trainer, advanced(trainer, state, batches[8:16]), saved)
     resumed = script(None, back)
     assert_same_end(unbroken[0], resumed[0])
     assert_same_end(unbroken[1], resumed[1])
     assert unbroken[2] == resumed[2]
-    assert "Not used:\n  - ema" in str(interop.import_run(saved, loss_fn, like(), ema_decay=None))
+    assert "Not used:\n  ema" in str(imported(saved, ignore=["ema"]))
+    assert asked(interop.export_run, back, *imported(saved, ema_decay=None), saved) == {"ignore"}
 
 
 def test_anigen_s_files_with_one_flat_master(tmp_path):
@@ -354,7 +368,9 @@ def test_anigen_s_files_with_one_flat_master(tmp_path):
 
     saved, back = ({n: tmp_path / f"{n}_{at}.pt" for n in ("denoiser", "misc")} for at in (8, 16))
     unbroken = script(saved, None)
-    trainer, state = interop.import_run(saved, loss_fn, like())
+    assert asked(imported, saved) == {"loss_scale", "advance_on_skip"}
+    scale = precision.LogScale(load(saved["misc"])["log_scale"])
+    trainer, state = imported(saved, loss_scale=scale, advance_on_skip=True)
     interop.export_run(back, trainer, advanced(trainer, state, BATCHES[8:16]), saved)
     resumed = script(None, back)
     assert_same_end(unbroken[0], resumed[0])
@@ -373,8 +389,8 @@ def test_frozen_parameters_stay_frozen(tmp_path):
         return torch.optim.AdamW(model.parameters(), 0.02)
 
     assert "q.bias, q.kernel" in str(cross(plain_script(without_q), tmp_path, 8, 16))
-    with pytest.warns(UserWarning, match="never had a gradient stays frozen: q.bias, q.kernel"):
-        cross(plain_script(with_idle_q), tmp_path, 8, 16)
+    cross(plain_script(with_idle_q), tmp_path, 8, 16, frozen="q.*")
+    assert asked(imported, tmp_path / "saved.pt") == {"frozen"}
 
 
 def test_an_order_that_two_readings_fit_is_asked_for(tmp_path):
@@ -387,15 +403,15 @@ def test_an_order_that_two_readings_fit_is_asked_for(tmp_path):
     order = [f"{layer}.{name}" for layer in ("k", "q", "head") for name in ("weight", "bias")]
     cross(plain_script(k_apart), tmp_path, 8, 16, order=order)
     for given in (None, Net()):
-        with pytest.raises(ValueError, match="more than one choice") as error:
-            interop.import_run(tmp_path / "saved.pt", loss_fn, like(), order=given)
+        with pytest.raises(ValueError, match=r"more\s+than\s+one\s+choice") as error:
+            imported(tmp_path / "saved.pt", order=given)
     model, printed = Net(), []
     exec(
-        str(error.value).splitlines()[-1].strip(),
+        str(error.value).splitlines()[-3].strip(),
         {"model": model, "optimizer": k_apart(model), "print": printed.append},
     )
     assert printed == [order]
-    assert "<the 2 tensors of param_group 0>" in interop.trainer_source(tmp_path / "saved.pt")
+    assert asked(interop.trainer_source, tmp_path / "saved.pt", **PLAIN) == {"order"}
 
 
 def test_an_ignored_name_of_a_tied_weight_is_written_back_too(tmp_path):
@@ -406,7 +422,7 @@ def test_an_ignored_name_of_a_tied_weight_is_written_back_too(tmp_path):
     torch.save(
         {"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "a.pt"
     )
-    trainer, state = interop.import_run(tmp_path / "a.pt", loss_fn, like(), {"alias": None})
+    trainer, state = imported(tmp_path / "a.pt", {"alias": None})
     state = advanced(trainer, state, BATCHES[:1])
     interop.export_run(tmp_path / "b.pt", trainer, state, tmp_path / "a.pt")
     model.load_state_dict(load(tmp_path / "b.pt")["model"])
@@ -417,7 +433,7 @@ def test_the_state_lies_where_like_does_and_masters_keep_their_digits(tmp_path):
     plain_script(adam)(tmp_path / "saved.pt", None)
     halves = jax.tree.map(lambda leaf: leaf.update(dtype=jnp.bfloat16), like())
     sharded = devices.shard(halves, devices.make_mesh(devices=jax.devices("cpu")[:4]))
-    trainer, state = interop.import_run(tmp_path / "saved.pt", loss_fn, sharded)
+    trainer, state = interop.import_run(tmp_path / "saved.pt", loss_fn, sharded, **PLAIN)
     weight = load(tmp_path / "saved.pt")["net"]["q.weight"]
     np.testing.assert_array_equal(state.params["q"]["kernel"], weight.T)
     for array in (state.params["q"]["kernel"], state.opt_state.exp_avg["q"]["kernel"]):
@@ -444,20 +460,21 @@ def edited(tmp_path, change):
         (lambda saved, group: group.update(trust_clip=False), "trust_clip"),
         (
             lambda saved, group: group.pop("decoupled_weight_decay"),
-            "may be adam or adamw. Pass rule=",
+            "Pass rule=.*may be adam or adamw",
         ),
         (lambda saved, group: group.update(lr=0.5), "so something else changes it"),
         (lambda saved, group: saved["sched"].update(floor=0.1), r"it keeps \['floor'\]"),
-        (lambda saved, group: saved.pop("sched"), "holds no state of it. Pass schedule="),
+        (lambda saved, group: saved.pop("sched"), "Pass schedule=.*its state is not here"),
         (lambda saved, group: saved["opt"]["state"][0].update(slow=torch.ones(4, 4)), "slow"),
-        (lambda saved, group: saved.pop("opt"), "holds no optimizer's state"),
+        (lambda saved, group: saved.pop("opt"), "found no optimizer's state"),
         (lambda saved, group: saved.pop("net"), "holds no model's state_dict"),
     ],
 )
 def test_what_is_not_understood_is_an_error(tmp_path, change, message, capsys):
     path = edited(tmp_path, change)
-    with pytest.raises(ValueError, match=message):
-        interop.import_run(path, loss_fn, like())
+    with pytest.raises(ValueError, match=r"\w") as error:
+        imported(path)
+    assert re.search(message, " ".join(str(error.value).split()))
 
 
 def test_a_rule_of_ones_own_gets_the_saved_options(tmp_path, capsys):
@@ -468,13 +485,19 @@ def test_a_rule_of_ones_own_gets_the_saved_options(tmp_path, capsys):
         return optim.adamw(lr, betas=betas, eps=eps)
 
     with pytest.warns(UserWarning, match="rho is 0.05 there, and is not used here"):
-        interop.import_run(path, loss_fn, like(), rule=mine)
+        imported(path, rule=mine)
     assert seen == {"rho": 0.05}
     with pytest.raises(TypeError, match="takes max_norm"):
         interop.import_run(path, loss_fn, like(), max_norm=1.0)
     assert cli.main(["port", str(path)]) == 1
-    assert cli.main(["port", str(path), "--rule", "adamw"]) == 0
-    assert "rho" in capsys.readouterr().out
+    message = capsys.readouterr().err
+    assert "rho" in message
+    assert "--rule ... --max-grad-norm ... --accumulate ... --dtype ..." in message
+    flags = "--rule adamw --max-grad-norm 1.5 --accumulate none --dtype bfloat16 --autocast true"
+    assert cli.main(["port", str(path), *flags.split()]) == 0
+    exec(capsys.readouterr().out, namespace := {"loss_fn": loss_fn})
+    settings = namespace["trainer"].settings
+    assert (settings.max_grad_norm, settings.dtype, settings.autocast) == (1.5, jnp.bfloat16, True)
 
 
 @pytest.mark.parametrize("name", ["Adafactor", "Muon"])
@@ -499,7 +522,9 @@ def test_a_rule_on_whole_matrices_gets_the_mapping(tmp_path, name):
         optimizers[0].step(), optimizers[1].step()
     qk = {"kernel": jnp.zeros((4, 8)), "bias": jnp.zeros(8)}
     packed = {"qk": qk, "head": like()["head"]}
-    trainer, state = interop.import_run(tmp_path / "a.pt", packed_loss, packed, {"q + k": "qk"})
+    trainer, state = interop.import_run(
+        tmp_path / "a.pt", packed_loss, packed, {"q + k": "qk"}, together=True, **PLAIN
+    )
     state = advanced(trainer, state, BATCHES[3:4])
     interop.export_run(tmp_path / "b.pt", trainer, state, tmp_path / "a.pt")
     start, end = (load(tmp_path / file)["model"] for file in ("a.pt", "b.pt"))

@@ -1,64 +1,61 @@
-"""One small reader for each kind of checkpoint."""
+"""One reader for each kind of source. Each fills in a `TorchRun`, and decides nothing."""
 
-import warnings
 from collections.abc import Mapping
-from typing import TypeAlias
+from pathlib import Path
+from typing import Any, TypeAlias
 
 from functrain._io.files import StrPath, local_path
-from functrain.interop.files import loading, own_format
 from functrain.interop.files.distributed import is_checkpoint
-from functrain.interop.runs.saved_run import SavedRun
-from functrain.interop.runs.sources.accelerate import AccelerateRun
-from functrain.interop.runs.sources.distributed import DistributedRun
-from functrain.interop.runs.sources.files import SeveralFiles
-from functrain.interop.runs.sources.lightning import LightningRun
-from functrain.interop.runs.sources.nanogpt import NanoGptRun
-from functrain.interop.runs.sources.timm import TimmRun
-from functrain.interop.runs.sources.torchvision import TorchvisionRun
-from functrain.interop.runs.sources.transformers import TrainerRun
+from functrain.interop.runs.sources import accelerate, files, lightning, scripts, transformers
+from functrain.interop.runs.torch_run import TorchRun
 
 RunPath: TypeAlias = StrPath | Mapping[str, StrPath]
 
-_FOLDERS = (TrainerRun, AccelerateRun)
-_FILES = (LightningRun, NanoGptRun, TimmRun, TorchvisionRun)
 
+def read_run(path: RunPath, module: Any = None, *, needs_names: bool = True) -> TorchRun:
+    """`module` is the run's live model, if the user has it. Without `needs_names`, the weights may
+    keep the file's names, which saves building the model."""
+    if isinstance(path, Mapping):
+        run = files.read_several(path)
+    elif local_path(path).is_dir():
+        run = _read_folder(local_path(path), module, needs_names)
+    else:
+        run = files.read_one(local_path(path))
+        lightning.recognize(run)
+        scripts.recognize(run)
 
-def read_run(path: RunPath) -> SavedRun:
-    run = SeveralFiles(path) if isinstance(path, Mapping) else _read(path)
-    if not run.optimizers:
+    several = 'pass a dict such as {"model": "model.pt", "optimizer": "optimizer.pt"}'
+    if isinstance(run.tree, Mapping) and "param_groups" in run.tree:
         raise ValueError(
-            f"{path} holds no optimizer's state, so it is no run to go on with. "
-            "For its weights, use interop.import_weights."
+            f"{path} holds only an optimizer's state. With the model's file, {several}."
         )
-    if not run.models:
+    if not run.all("optimizer"):
         raise ValueError(
-            f"{path} holds no model's state_dict. If that has a file of its own, pass a dict such "
-            'as {"model": "model.pt", "optimizer": "optimizer.pt"}.'
+            f"found no optimizer's state in {path}. If that has a file of its own, {several}. "
+            "For the weights alone, use interop.import_weights."
+        )
+    if not run.all("weights"):
+        raise ValueError(
+            f"{path} holds no model's state_dict. If that has its own file, {several}."
         )
     return run
 
 
-def _read(given: StrPath) -> SavedRun:
-    path = local_path(given)
-    if path.is_dir():
-        for folder_kind in _FOLDERS:
-            if folder_kind.is_one(path):
-                return folder_kind(path)
-        if not is_checkpoint(path):
-            names = sorted(entry.name for entry in path.iterdir())[:10]
-            raise ValueError(
-                f"{path} is no checkpoint of a Hugging Face Trainer, of accelerate or of "
-                f"torch.distributed.checkpoint. It holds {names}."
-            )
-    contents = loading.read(path, passing_through=True)
-    if contents.format == own_format.FORMAT:
-        raise ValueError(f"{path} is functrain's own checkpoint. Use checkpoint.load.")
-    if contents.notes:
-        warnings.warn(f"{path}: {'; '.join(contents.notes[:5])}", stacklevel=4)
-    if path.is_dir():
-        return DistributedRun(path, contents.value)
-    run = SavedRun(path, contents.value)
-    for file_kind in _FILES:
-        if file_kind.is_one(run):
-            return file_kind(path, contents.value)
-    return run
+def _read_folder(folder: Path, module: Any, needs_names: bool) -> TorchRun:
+    patterns = ("*_optim_states.pt", "*/*_optim_states.pt")
+    if any(any(folder.glob(pattern)) for pattern in patterns):
+        raise ValueError(
+            f"{folder} is DeepSpeed's checkpoint, whose partitioned optimizer state functrain does "
+            "not read. Its zero_to_fp32.py gives the weights, for interop.import_weights."
+        )
+    if (folder / transformers.STATE).exists():
+        return transformers.read(folder, module, needs_names)
+    if accelerate.is_one(folder):
+        return accelerate.read(folder)
+    if is_checkpoint(folder):
+        return files.read_distributed(folder)
+    names = sorted(entry.name for entry in folder.iterdir())[:10]
+    raise ValueError(
+        f"{folder} is no checkpoint of a Hugging Face Trainer, of accelerate or of "
+        f"torch.distributed.checkpoint. It holds {names}."
+    )

@@ -1,57 +1,70 @@
 """A folder of `Accelerator.save_state`, also with the models' subfolders that diffusers adds."""
 
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 from functrain.interop.runs.averages import diffusers_decay
-from functrain.interop.runs.folders import FolderRun, weight_files
-from functrain.interop.runs.parts import Found
-from functrain.interop.runs.report import Fact
-from functrain.interop.runs.saved_run import Progress
+from functrain.interop.runs.questions import Question, Questions
+from functrain.interop.runs.sources.files import read_folder, weight_files
+from functrain.interop.runs.torch_run import Entry, EpochLength, Fact, Headway, TorchRun
 
-_STATE_FILE = re.compile(
-    r"(model|pytorch_model|optimizer|scheduler|scaler|custom_checkpoint)(_\d+)?"
-    r"\.(safetensors|bin|pt|pkl)"
+# Under FSDP with sharded state, the model and the optimizer are folders.
+_STATE = re.compile(
+    r"(model|pytorch_model|pytorch_model_fsdp|optimizer|scheduler|scaler|custom_checkpoint)(_\d+)?"
+    r"(\.(safetensors|bin|pt|pkl))?"
 )
 
 
-class AccelerateRun(FolderRun):
-    description = "a folder of accelerate's save_state"
+def is_one(folder: Path) -> bool:
+    return (folder / "optimizer.bin").exists() or (folder / "optimizer_0").is_dir()
 
-    def __init__(self, path: Path) -> None:
-        files = [file for file in path.iterdir() if _STATE_FILE.fullmatch(file.name)]
-        files.sort(key=lambda file: (len(file.name), file.name))  # so that 10 comes after 9
-        for subfolder in sorted(filter(Path.is_dir, path.iterdir())):
-            files += weight_files(subfolder)
-            if subfolder.name.endswith("_ema") and (subfolder / "config.json").exists():
-                files.append(subfolder / "config.json")
-        super().__init__(path, files)
 
-    @classmethod
-    def is_one(cls, folder: Path) -> bool:
-        return (folder / "optimizer.bin").exists()
+def state_files(folder: Path) -> list[Path]:
+    members = []
+    for member in folder.iterdir():
+        is_state = member.is_file() or (member / ".metadata").exists()
+        if is_state and _STATE.fullmatch(member.name):
+            members.append(member)
+    return sorted(members, key=lambda member: (len(member.name), member.name))  # 10 after 9
 
-    def find_models(self) -> list[tuple[str, Found]]:
-        every = [found for found in self.parts if found.kind == "weights"]
-        names = [re.split("[./]", found.key)[0] for found in every]
-        prefixes = [f"{name}." if len(set(names)) > 1 else "" for name in names]
-        return list(zip(prefixes, every, strict=True))
 
-    def trainer_options(self) -> dict[str, Fact]:
-        if not (self.scalers and self.schedulers):
-            return {}
-        return {"advance_on_skip": Fact(False, "accelerate, whose schedulers wait on a skip")}
+def note_skips(run: TorchRun) -> None:
+    """accelerate lets a scheduler wait if the scaler did not call `step`. A fused optimizer skips
+    inside its `step`, so accelerate does not see it."""
+    if run.all("scaler") and run.all("scheduler") and run.all("optimizer"):
+        is_fused = bool(run.all("optimizer")[0].value["param_groups"][0].get("fused"))
+        run.prove("accelerate, and the optimizer's fused", advance_on_skip=is_fused)
 
-    def average_decay(self, average: Found, steps_per_epoch: Callable[[], int]) -> Fact | None:
-        config = self._config_of(average)
+
+def read(folder: Path) -> TorchRun:
+    members = state_files(folder)
+    for subfolder in sorted(filter(Path.is_dir, folder.iterdir())):
+        members += weight_files(subfolder)
+        if subfolder.name.endswith("_ema") and (subfolder / "config.json").exists():
+            members.append(subfolder / "config.json")
+    run = read_folder(folder, "a folder of accelerate's save_state", members)
+    for entry in run.all("weights"):
+        entry.model = re.split("[./]", entry.place)[0]
+    configs = {}
+    for average in run.all("average"):
+        config = run.entry(f"{average.key.partition('/')[0]}/config.json")
+        if config is not None and "optimization_step" in config.value:
+            configs[average], config.kind = config, "known"
+
+    def average_decay(average: Entry, steps_per_epoch: EpochLength) -> Fact | None:
+        config = configs.get(average)
         return None if config is None else Fact(diffusers_decay(config.value), config.place)
 
-    def advance(self, progress: Progress) -> None:
-        super().advance(progress)
-        for config in filter(None, map(self._config_of, self.averages)):
-            config.value["optimization_step"] += progress.now - progress.before
+    def advance(headway: Headway, questions: Questions) -> None:
+        for average, config in configs.items():
+            if average.kind == "average":
+                config.value["optimization_step"] += headway.now - headway.before
 
-    def _config_of(self, average: Found) -> Found | None:
-        name = f"{average.key.partition('/')[0]}/config.json"
-        return self.entry([name], lambda config: "optimization_step" in config)
+    run.average_decay, run.advance = average_decay, advance
+    run.prove("accelerate", reduce="sum_over_k", autocast=True)
+    run.doubts["batches_per_epoch"] = Question(
+        "with the loader's length, since accelerator.accumulate closes an epoch's last window; or "
+        "with None, if windows run on across epochs."
+    )
+    note_skips(run)
+    return run

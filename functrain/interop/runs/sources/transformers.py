@@ -1,177 +1,144 @@
 """A checkpoint folder of Hugging Face's `Trainer`, of a whole model or of PEFT adapters."""
 
-import importlib
+import functools
 import json
 import math
-import re
-from collections.abc import Callable, Mapping
-from functools import cached_property
+import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from functrain import schedules
 from functrain.interop._optimizer_parts import StateDict
-from functrain.interop._order import Candidate, UnknownOrder, only_reading
 from functrain.interop.classes.expression import Expression
-from functrain.interop.runs.folders import FolderRun, read_json, weight_files
-from functrain.interop.runs.parts import Found, settings_in
-from functrain.interop.runs.report import Fact
-from functrain.interop.runs.saved_run import Progress, Recipe
+from functrain.interop.runs.questions import Question, Questions
+from functrain.interop.runs.sources import accelerate, pretrained, training_arguments
+from functrain.interop.runs.sources.files import read_folder, weight_files
+from functrain.interop.runs.torch_run import EpochLength, Headway, Recipe, TorchRun
 
-_STATE, _ARGUMENTS = "trainer_state.json", "training_args.bin"
-_PEFT_PREFIX = "base_model.model."
-# What a live PEFT model has in its names, and its file has not.
-_PEFT_INSERTS = re.compile(r"\.(modules_to_save\.default|default|base_layer)(?=\.|$)")
-_PEFT_TASKS = {
-    "CAUSAL_LM": "AutoModelForCausalLM",
-    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
-    "SEQ_CLS": "AutoModelForSequenceClassification",
-    "TOKEN_CLS": "AutoModelForTokenClassification",
-    "QUESTION_ANS": "AutoModelForQuestionAnswering",
-    "FEATURE_EXTRACTION": "AutoModel",
-}
+STATE, _ARGUMENTS = "trainer_state.json", "training_args.bin"
+_REDUCE = (
+    'as "sum" or "mean", or pass microbatch_weight= instead. Trainer\'s way to reduce a window '
+    "depends on the model's code. If forward takes no **kwargs, it is the mean of the losses. If "
+    "it does, and uses num_items_in_batch as a language model does, each batch weighs by its "
+    "labels, so pass what follows. If it does not use that, it is their sum.\n"
+    '  microbatch_weight=lambda batch: (batch["labels"][..., 1:] != -100).sum()'
+)
 
 
-class TrainerRun(FolderRun):
-    description = "a Hugging Face Trainer's checkpoint"
-    step_is_exact = True
-
-    def __init__(self, path: Path) -> None:
-        names = (_STATE, _ARGUMENTS, "optimizer.pt", "scheduler.pt", "scaler.pt")
-        files = [path / name for name in names if (path / name).exists()]
-        super().__init__(path, files + weight_files(path))
-        self.holds_adapters = any(name.startswith("adapter_model") for name in self.tree)
-        self._dropped_prefix = ""
-        for key in ("global_step", "max_steps"):
-            if not isinstance(self.tree[_STATE].get(key), int):
-                raise ValueError(f"{path / _STATE} must give {key} as a whole number")
-
-    @classmethod
-    def is_one(cls, folder: Path) -> bool:
-        return (folder / _STATE).exists()
-
-    def find_models(self) -> list[tuple[str, Found]]:
-        return [("", found) for found in self.parts if found.kind == "weights"]  # shards of one
-
-    def spell_like(self, is_known: Callable[[str], bool]) -> None:
-        if self.holds_adapters and not any(map(is_known, self.weights())):
-            self._dropped_prefix = _PEFT_PREFIX
-
-    def name_of(self, name: str) -> str:
-        if not self.holds_adapters:
-            return name
-        return _PEFT_INSERTS.sub("", name).removeprefix(self._dropped_prefix)
-
-    def step(self) -> Fact:
-        self.entry([_STATE])
-        return Fact(self.tree[_STATE]["global_step"], _STATE)
-
-    def total_steps(self, steps_per_epoch: int | None) -> int:
-        return int(self.tree[_STATE]["max_steps"])
-
-    def settings(self) -> Mapping[str, Any]:
-        found = self.entry([_ARGUMENTS])
-        return {} if found is None else settings_in(found.value)
-
-    def trainer_options(self) -> dict[str, Fact]:
-        arguments = self.settings()
-        if not arguments:
-            return {}
-        dtype = "bfloat16" if arguments["bf16"] else "float16" if arguments["fp16"] else None
-        options = {
-            "max_grad_norm": max(arguments["max_grad_norm"] or 0, 0) or None,
-            "accumulate": arguments["gradient_accumulation_steps"],
-            "dtype": dtype,
-            "advance_on_skip": not self.scalers,  # its scheduler waits where a scaler skips
-        }
-        return {name: Fact(value, _ARGUMENTS) for name, value in options.items()}
-
-    def rule_name(self) -> str | None:
-        return "adamw" if str(self.settings().get("optim")).startswith("adamw") else None
-
-    def recipe(
-        self, group: StateDict, scheduler: StateDict | None, steps_per_epoch: Callable[[], int]
-    ) -> Recipe | None:
-        arguments, total = self.settings(), self.tree[_STATE]["max_steps"]
-        if not arguments or scheduler is None or "lr_lambdas" not in scheduler:
-            return None
-        # Before version 5 a share had an argument of its own.
-        warmup = arguments["warmup_steps"] or arguments.get("warmup_ratio") or 0
-        is_share = warmup < 1 or not arguments["warmup_steps"]
-        warmup = math.ceil(total * warmup) if is_share else int(warmup)
-        name, keywords = arguments["lr_scheduler_type"], arguments.get("lr_scheduler_kwargs") or {}
-        if isinstance(keywords, str):
-            keywords = json.loads(keywords)
-        if name.startswith("constant"):
-            keywords = {}
-        rate = group["initial_lr"]
-        call = Expression(schedules.from_transformers, name, rate, warmup, total, **keywords)
-        return Recipe([call], f"{_ARGUMENTS} and {_STATE}")
-
-    def candidates(self, is_buffer: Callable[[str], bool]) -> list[Candidate]:
-        if self.has_model_order:
-            return super().candidates(is_buffer)
-        if isinstance(self._model, str):
-            raise UnknownOrder(self._model)
-        return [candidate._replace(group=None) for candidate in self._grouped(self._model)]
-
-    def known_order(self) -> Fact | None:
-        """`Trainer` makes one group of the parameters that decay, and one of the others."""
-        if isinstance(self._model, str) or len(self.optimizers[0].value["param_groups"]) != 2:
-            return None
-        try:
-            names = only_reading([self.optimizers[0].value], self._grouped(self._model), "")
-        except UnknownOrder:
-            return None  # the script made its own optimizer
-        config = "adapter_config.json" if self.holds_adapters else "config.json"
-        return Fact(names, f"{config}, through transformers")
-
-    def advance(self, progress: Progress) -> None:
-        state = self.tree[_STATE]
-        if state["global_step"] and state.get("epoch"):
-            state["epoch"] *= progress.now / state["global_step"]
-        state["global_step"] = progress.now
-
-    def _grouped(self, model: Any) -> list[Candidate]:
-        trainer = importlib.import_module("transformers").Trainer
-        decaying = set(trainer.get_decay_parameter_names(None, model))
-        # Adapters say what trains. Of a whole model, the script may have frozen any part.
-        return [
-            Candidate(self.name_of(name), tuple(param.shape), 0 if name in decaying else 1)
-            for name, param in model.named_parameters()
-            if param.requires_grad or not self.holds_adapters
-        ]
-
-    @cached_property
-    def _model(self) -> Any:
-        """The run's model without its values, or the reason why it cannot be built."""
-        try:
-            with importlib.import_module("torch").device("meta"):
-                return self._with_adapters() if self.holds_adapters else _empty_model(self.path)
-        except (ImportError, OSError, ValueError, AttributeError, TypeError, KeyError) as error:
-            reason = str(error).strip().partition("\n")[0].rstrip(".")
-            return f"transformers cannot build its model here ({reason})"
-
-    def _with_adapters(self) -> Any:
-        peft = importlib.import_module("peft")
-        saved = read_json(self.path / "adapter_config.json")
-        if not saved.get("base_model_name_or_path"):
-            raise ValueError("adapter_config.json names no base model")
-        base = _empty_model(saved["base_model_name_or_path"], _PEFT_TASKS.get(saved["task_type"]))
-        config = peft.PeftConfig.from_pretrained(str(self.path))
-        config.inference_mode = False
-        return peft.get_peft_model(base, config)
-
-
-def _empty_model(source: Path | str, auto_class: str | None = None) -> Any:
-    """From its configuration alone. Nothing is downloaded, and none of its own code is run."""
-    transformers = importlib.import_module("transformers")
-    config = transformers.AutoConfig.from_pretrained(
-        source, local_files_only=True, trust_remote_code=False
+def read(folder: Path, module: Any, needs_names: bool) -> TorchRun:
+    members = [folder / name for name in (STATE, _ARGUMENTS) if (folder / name).exists()]
+    members += [*accelerate.state_files(folder), *weight_files(folder)]
+    run = read_folder(folder, "a Hugging Face Trainer's checkpoint", list(dict.fromkeys(members)))
+    run.mark("known", STATE)
+    run.mark("settings", _ARGUMENTS)
+    state = run.tree[STATE]
+    for key in ("global_step", "max_steps"):
+        if not isinstance(state.get(key), int):
+            raise ValueError(f"{folder / STATE} must give {key} as a whole number")
+    run.prove(STATE, step=state["global_step"], total_steps=state["max_steps"])
+    run.prove("Trainer", scheduler_every=1, autocast=True)
+    run.doubts["reduce"] = Question(_REDUCE)
+    run.doubts["batches_per_epoch"] = Question(
+        "with len(trainer.get_train_dataloader()), since each epoch closes its last window; or "
+        "with None, for data without a length."
     )
-    if auto_class is not None:
-        return getattr(transformers, auto_class).from_config(config, trust_remote_code=False)
-    model_class = getattr(transformers, config.architectures[0])
-    if not issubclass(model_class, transformers.PreTrainedModel):
-        raise ValueError(f"{config.architectures[0]} is no model")
-    return model_class(config)
+    accelerate.note_skips(run)
+    _read_arguments(run, run.settings(), state)
+    run.advance = functools.partial(_advance, state)
+
+    for entry in run.all("weights"):
+        entry.model = ""  # the shards of one
+    if needs_names and run.all("optimizer") and run.all("weights"):
+        pretrained.describe_model(run, folder, module)
+    # FSDP saves the weights under the module's names, and Trainer may save them once more.
+    others = [entry for entry in run.all("weights") if "_fsdp" not in entry.place]
+    if len(others) < len(run.all("weights")):
+        for entry in others:
+            entry.kind = "copy"
+    return run
+
+
+def _read_arguments(run: TorchRun, arguments: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+    if "lr_scheduler_type" in arguments:
+        run.recipe = functools.partial(_schedule, arguments, state["max_steps"])
+    if "gradient_accumulation_steps" not in arguments:
+        return
+    accumulate, dtype = arguments["gradient_accumulation_steps"], None
+    # The launcher's configuration may have chosen a precision that the arguments did not.
+    if arguments["bf16"] or arguments.get("mixed_precision") == "bf16":
+        dtype = "bfloat16"
+    elif arguments["fp16"] or run.all("scaler"):
+        dtype = "float16"
+    max_grad_norm = max(arguments["max_grad_norm"] or 0, 0) or None
+    run.prove(_ARGUMENTS, max_grad_norm=max_grad_norm, accumulate=accumulate, dtype=dtype)
+    run.to_confirm = training_arguments.to_confirm(arguments)
+    if str(arguments.get("optim")).startswith("adamw"):
+        for optimizer in run.all("optimizer"):
+            optimizer.rule = "adamw"
+    _read_epochs(run, state, accumulate)
+
+
+def _read_epochs(run: TorchRun, state: Mapping[str, Any], accumulate: int) -> None:
+    """The saved `epoch` has a fraction: the epoch's batches so far, over all of them."""
+    step, epoch = state["global_step"], state.get("epoch")
+    if not step or not epoch or state.get("num_train_epochs") == sys.maxsize:
+        return  # the last means data without a length
+    if epoch < 1:
+        length = math.ceil(round(step * accumulate / epoch) / accumulate)
+    else:
+        length = math.ceil(step / epoch - 1e-9)
+    positions = [(step, epoch)]
+    for log in state.get("log_history", ()):
+        if log.get("step") and log.get("epoch"):
+            positions.append((log["step"], log["epoch"]))
+
+    def fits(batches: int, step: int, epoch: float) -> bool:
+        return math.isclose(_epoch_at(step, length, accumulate, batches), epoch, abs_tol=1e-9)
+
+    counts = range((length - 1) * accumulate + 1, length * accumulate + 1)
+    fitting = [count for count in counts if fits(count, step, epoch)]
+    if fitting:
+        run.prove(STATE, steps_per_epoch=length)
+    if len(fitting) > 1:  # at an epoch's end, only what was logged on the way tells
+        fitting = [count for count in fitting if all(fits(count, *one) for one in positions)]
+    if len(fitting) == 1:
+        run.prove(STATE, batches_per_epoch=fitting[0])
+
+
+def _epoch_at(step: int, length: int, accumulate: int, batches: int) -> float:
+    epochs, updates = divmod(step, length)
+    return epochs + updates * accumulate / batches
+
+
+def _schedule(
+    arguments: Mapping[str, Any],
+    total: int,
+    group: StateDict,
+    scheduler: StateDict | None,
+    steps_per_epoch: EpochLength,
+) -> Recipe | None:
+    if scheduler is None or "lr_lambdas" not in scheduler:
+        return None
+    # Before version 5 a share had an argument of its own.
+    warmup = arguments["warmup_steps"] or arguments.get("warmup_ratio") or 0
+    is_share = warmup < 1 or not arguments["warmup_steps"]
+    warmup = math.ceil(total * warmup) if is_share else int(warmup)
+    name, keywords = arguments["lr_scheduler_type"], arguments.get("lr_scheduler_kwargs") or {}
+    if isinstance(keywords, str):
+        keywords = json.loads(keywords)
+    if name.startswith("constant"):
+        keywords = {}
+    rate = group["initial_lr"]
+    call = Expression(schedules.from_transformers, name, rate, warmup, total, **keywords)
+    return Recipe([call], f"{_ARGUMENTS} and {STATE}")
+
+
+def _advance(state: dict[str, Any], headway: Headway, questions: Questions) -> None:
+    length = headway.steps_per_epoch
+    if length is not None:
+        batches = headway.batches_per_epoch or length * headway.accumulate
+        state["epoch"] = _epoch_at(headway.now, length, headway.accumulate, batches)
+    elif state["global_step"] and state.get("epoch"):  # without a length, a share of max_steps
+        state["epoch"] += (headway.now - state["global_step"]) / state["max_steps"]
+    state["global_step"] = headway.now
