@@ -1,6 +1,9 @@
 """How far long work has come, on standard error."""
 
+import contextlib
 import sys
+import threading
+from collections.abc import Iterator
 from typing import NoReturn, Self
 
 from tqdm import tqdm
@@ -36,3 +39,24 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         if self._bar is not None:
             self._bar.close()
+
+
+@contextlib.contextmanager
+def stopwatch(activity: str) -> Iterator[None]:
+    """For work of unknown size: its time so far, once it has lasted long enough to wonder."""
+    done = threading.Event()
+    with tqdm(
+        desc=activity, bar_format="{desc} ... {elapsed}", delay=QUIET_SECONDS, mininterval=0
+    ) as bar:
+
+        def tick() -> None:
+            while not done.wait(SECONDS_PER_UPDATE):
+                bar.update()
+
+        thread = threading.Thread(target=tick, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import io
 import json
 import shlex
 import subprocess
@@ -15,6 +16,7 @@ import pytest
 
 import functrain
 from functrain import checkpoint, interop, optim
+from functrain._core import progress
 from functrain._io import safetensors_file
 from functrain.cli import _terminal, main
 from parity_tests.helpers.pages import ROOT, blocks
@@ -154,14 +156,19 @@ def test_a_trainer_state_with_a_key_is_listed_and_converted(run):
 
 
 def test_work_that_lasts_shows_progress(monkeypatch):
-    lines, shown = [], threading.Event()
-    monkeypatch.setattr(_terminal, "TICK_SECONDS", 0.001)
-    monkeypatch.setattr(
-        _terminal, "print", lambda line, **_: (lines.append(line), shown.set()), raising=False
-    )
+    shown = threading.Event()
+
+    class Screen(io.StringIO):
+        def write(self, text):
+            if "reading file ..." in text:
+                shown.set()
+            return super().write(text)
+
+    monkeypatch.setattr(sys, "stderr", Screen())
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0.001)
+    monkeypatch.setattr(progress, "SECONDS_PER_UPDATE", 0.001)
     with _terminal.progress("reading file"):
-        shown.wait(60)
-    assert lines[0].startswith("reading file ...")
+        assert shown.wait(60)
 
 
 def test_the_manual_shows_what_the_commands_print(run, capsys):
