@@ -46,7 +46,7 @@ def stopwatch(activity: str) -> Iterator[None]:
     """For work of unknown size: its time so far, once it has lasted long enough to wonder."""
     done = threading.Event()
     with tqdm(
-        desc=activity, bar_format="{desc} ... {elapsed}", delay=QUIET_SECONDS, mininterval=0
+        desc=activity, bar_format="{desc} ... {elapsed}", delay=SECONDS_PER_UPDATE, mininterval=0
     ) as bar:
 
         def tick() -> None:

@@ -165,7 +165,6 @@ def test_work_that_lasts_shows_progress(monkeypatch):
             return super().write(text)
 
     monkeypatch.setattr(sys, "stderr", Screen())
-    monkeypatch.setattr(progress, "QUIET_SECONDS", 0.001)
     monkeypatch.setattr(progress, "SECONDS_PER_UPDATE", 0.001)
     with _terminal.progress("reading file"):
         assert shown.wait(60)
