@@ -1,4 +1,4 @@
-"""Which elements a sampled trace keeps.
+"""Which elements a sampled trace keeps, and what a rule needs beyond them.
 
 They are chosen in torch's tensor, from its shape alone. A JAX side finds them through its mapping.
 """
@@ -6,6 +6,7 @@ They are chosen in torch's tensor, from its shape alone. A JAX side finds them t
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from functrain._core.types import Shape
 from functrain._mapping.link import Link
 from functrain._mapping.packing import Packing
 from functrain.interop.classes.optimizers import OPTIMIZERS
-from functrain.parity._trace import Array
+from functrain.parity._measure import norm
+from functrain.parity._trace import Array, Options, Step
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _WHOLE_TENSORS = 2
@@ -145,6 +147,47 @@ def elements_of_leaves(link: Link, indices: Sequence[Array | None]) -> dict[str,
     return elements
 
 
+def stored_shapes(shapes: Mapping[str, Shape], elements: Mapping[str, Array]) -> dict[str, Shape]:
+    """A sampled array is stored as a vector."""
+    return {name: elements[name].shape if name in elements else shapes[name] for name in shapes}
+
+
+def positions_among_kept(
+    link: Link, kept: Mapping[str, Array], indices: Sequence[Array | None]
+) -> list[Array]:
+    """As `locate`, in leaves that hold only the elements `kept`. One that they lack is at -1."""
+    if kept.keys().isdisjoint(link.leaves):
+        return locate(link, indices)
+    of_leaves, start = [], 0
+    for name, shape in leaf_shapes(link).items():
+        of_leaves.append(start + (kept[name] if name in kept else np.arange(math.prod(shape))))
+        start += math.prod(shape)
+    offsets, positions = np.concatenate(of_leaves), []
+    for wanted in locate(link, indices):
+        nearest = np.minimum(np.searchsorted(offsets, wanted), offsets.size - 1)
+        positions.append(np.where(offsets[nearest] == wanted, nearest, -1))
+    return positions
+
+
+class SamplePacking(NamedTuple):
+    """Does for samples what a link's `Packing` does for whole arrays."""
+
+    positions: list[Array]
+    leaf_shapes: list[Shape]
+    tensor_shapes: list[Shape]
+
+    def to_torch(self, leaves: Sequence[Array]) -> list[Array]:
+        flat = np.concatenate([np.ravel(leaf) for leaf in leaves])
+        return list(map(np.reshape, map(flat.take, self.positions), self.tensor_shapes))
+
+    def from_torch(self, tensors: Sequence[Array]) -> list[Array]:
+        ends = np.cumsum([math.prod(shape) for shape in self.leaf_shapes])
+        flat = np.zeros(ends[-1], tensors[0].dtype)
+        for positions, tensor in zip(self.positions, tensors, strict=True):
+            flat[positions] = np.ravel(tensor)
+        return list(map(np.reshape, np.split(flat, ends[:-1]), self.leaf_shapes))
+
+
 def is_worth_keeping(slot: Shape, leaf: Shape) -> bool:
     """Whether a sampled leaf keeps a slot of another shape: a number, or a mean along an axis."""
     if len(slot) != len(leaf) or len(leaf) < 2:
@@ -157,3 +200,27 @@ def buffers_to_keep(shapes: Mapping[str, Shape], count: int | None) -> list[str]
     if count is None:
         return list(shapes)
     return [name for name, shape in shapes.items() if math.prod(shape) <= max(count, _BUFFER_SIZE)]
+
+
+def clips_itself(options: Options) -> bool:
+    return options.get("rule") == "lamb" and options.get("max_grad_norm") is not None
+
+
+def clipping_leaves(step: Step) -> list[str]:
+    return [name for name, options in step.options.items() if clips_itself(options)]
+
+
+def recorded_norm(step: Step, name: str) -> float:
+    """The norm that the rule of the leaf `name` was given."""
+    if "grad_norm" in step.options[name]:
+        return float(step.options[name]["grad_norm"])
+    norms = []
+    for other in clipping_leaves(step):
+        norms.append(step.grad_norms.get(other, norm_of_elements(step, [other])))
+    return math.hypot(*norms)
+
+
+def norm_of_elements(step: Step, names: Iterable[str]) -> float:
+    """Of those elements of the leaves' gradients that `step` holds."""
+    grads = [step.grads.get(name) for name in names]
+    return math.hypot(*(norm(grad) for grad in grads if grad is not None))

@@ -1,7 +1,4 @@
-"""A trace: a folder with a header, and one checkpoint for each step.
-
-Version 2 added samples, buffers, and what is known of the forward pass.
-"""
+"""A trace: a folder with a header, and one checkpoint for each step."""
 
 import itertools
 import json
@@ -128,60 +125,50 @@ class Trace:
         self.path = local_path(path)
         if not self.path.exists():
             raise FileNotFoundError(f"there is no trace at {path}")
-        header = _read_header(self.path)
-        self.version: int = header["version"]
+        self._files = _step_files(self.path)
+        header = _read_header(self.path, list(self._files))
         self.framework: str = header["framework"]
         self.shapes = _shapes(header["shapes"])
         """Of every leaf of the model, recorded or not."""
-        self.buffer_shapes = _shapes(header.get("buffers", {}))
+        self.buffer_shapes = _shapes(header["buffers"])
         """Of every floating buffer, recorded or not."""
-        self.frozen: list[str] = header.get("frozen", [])
+        self.frozen: list[str] = header["frozen"]
         """The leaves that need no gradient and are in no optimizer."""
-        self.sample: int | None = header.get("sample")
+        self.lacks: list[str] = header["lacks"]
+        """What its version could not hold."""
+        self.sample: int | None = header["sample"]
         self.elements = _read_elements(self.path, self.shapes) if self.sample else {}
         """For each leaf that is not kept whole, the flat indices of those kept, in rising order."""
-        self._files = _step_files(self.path)
         if not self._files:
             raise ValueError(f"the trace {path} has no whole step. Did the optimizer step?")
-        # A gap is a pair of recorded steps with none between. Older traces do not list theirs.
-        self._lists_gaps = "gaps" in header
-        if self._lists_gaps:
-            self._check_complete(dict(header["gaps"]))
+        self._unproved: list[int] = header["unproved"]
+        gaps = dict(header["gaps"])  # pairs of recorded steps with none between
+        for number, following in itertools.pairwise(self._files):
+            if following != gaps.get(number, number + 1):
+                raise self._lost(gaps.get(number, number + 1))
 
     def __iter__(self) -> Iterator[Step]:
         last_values: dict[str, dict[str, Any]] = {end: {} for end in STARTS.values()}
-        previous = None
         for number, file in self._files.items():
             try:
                 step = _read_step(file, number)
             except ValueError as error:
-                if number != max(self._files) or previous is None:
+                if number != max(self._files) or len(self._files) == 1:
                     raise
                 warnings.warn(f"{error}. The trace is used up to the step before.", stacklevel=2)
                 return
-            if not self._lists_gaps and previous not in (None, number - 1):
-                self._check_unlisted_gap(step)
             self._fill_in_starts(step, last_values)
-            previous = number
             yield step
 
-    def _check_complete(self, gaps: dict[int, int]) -> None:
-        for number, following in itertools.pairwise(self._files):
-            expected = gaps.get(number, number + 1)
-            if following != expected:
-                raise self._lacks(expected)
+    def refuse_blame_after_a_loss(self, number: int | None) -> None:
+        """A difference at step `number` means nothing if the step may start from a lost one."""
+        if number in self._unproved:
+            step = _read_step(self._files[number], number)
+            # After steps that were left out on purpose, the recorder stored what they changed.
+            if not step.weights_before and not step.state_before:
+                raise self._lost(number - 1)
 
-    def _check_unlisted_gap(self, step: Step) -> None:
-        """After steps that were left out on purpose, the recorder stored what they changed."""
-        if not step.weights_before and not step.state_before:
-            warnings.warn(
-                f"the trace {self.path} lacks step {step.number - 1}. If the file is lost, step "
-                f"{step.number} starts from the wrong weights: copy or record the trace again. "
-                "If the step was left out on purpose, it changed nothing, and all is well.",
-                stacklevel=3,
-            )
-
-    def _lacks(self, number: int) -> ValueError:
+    def _lost(self, number: int) -> ValueError:
         return ValueError(
             f"the trace {self.path} lacks step {number}, which later steps build on. "
             "Copy or record it again."
@@ -224,7 +211,7 @@ def _read_elements(folder: Path, shapes: Mapping[str, Shape]) -> dict[str, Array
 
 def _step_files(folder: Path) -> dict[int, Path]:
     files = {}
-    for file in folder.iterdir():
+    for file in folder.glob("step_*"):
         match = STEP_FILE.fullmatch(file.name)
         if match:
             files[int(match[1])] = file
@@ -242,7 +229,7 @@ def _read_step(file: Path, number: int) -> Step:
     return step
 
 
-def _read_header(folder: Path) -> dict[str, Any]:
+def _read_header(folder: Path, steps: list[int]) -> dict[str, Any]:
     file = folder / HEADER
     try:
         header = json.loads(file.read_bytes())
@@ -252,30 +239,42 @@ def _read_header(folder: Path) -> dict[str, Any]:
         raise ValueError(f"{folder} is not a trace: its {HEADER} is not JSON ({error})") from None
     if not isinstance(header, dict):
         raise ValueError(f"{folder} is not a trace: its {HEADER} is not a JSON object")
-
-    def require(name: str, is_valid: Callable[[Any], bool], expected: str) -> None:
+    header = _migrated(header, steps)
+    expected: dict[str, tuple[Callable[[Any], bool], str]] = {
+        "version": (_is_positive, "a positive integer"),
+        "framework": (lambda name: name in ("torch", "jax"), '"torch" or "jax"'),
+        "shapes": (_are_shapes, "an object from names to lists of sizes"),
+        "gaps": (_are_gaps, "a list of pairs of step numbers"),
+        "buffers": (_are_shapes, "an object from names to lists of sizes"),
+        "frozen": (_are_names, "a list of names"),
+        "sample": (lambda value: value is None or _is_positive(value), "a positive integer"),
+    }
+    for name, (is_valid, description) in expected.items():
         if name not in header:
             raise ValueError(f"{file} lacks the field {name!r}")
         if not is_valid(header[name]):
-            raise ValueError(f"{file}: {name!r} must be {expected}")
-
-    def allow(name: str, is_valid: Callable[[Any], bool], expected: str) -> None:
-        if name in header:
-            require(name, is_valid, expected)
-
-    require("version", _is_positive, "a positive integer")
-    if header["version"] > VERSION:
-        raise ValueError(
-            f"{folder} has trace version {header['version']}, and this release reads up to "
-            f"{VERSION}. Upgrade functrain."
-        )
-    require("framework", lambda name: name in ("torch", "jax"), '"torch" or "jax"')
-    require("shapes", _are_shapes, "an object from names to lists of sizes")
-    allow("gaps", _are_gaps, "a list of pairs of step numbers")
-    allow("buffers", _are_shapes, "an object from names to lists of sizes")
-    allow("frozen", _are_names, "a list of names")
-    allow("sample", lambda value: value is None or _is_positive(value), "a positive integer")
+            raise ValueError(f"{file}: {name!r} must be {description}")
+        if header["version"] > VERSION:
+            raise ValueError(
+                f"{folder} has trace version {header['version']}, and this release reads up to "
+                f"{VERSION}. Upgrade functrain."
+            )
     return header
+
+
+def _migrated(header: dict[str, Any], steps: list[int]) -> dict[str, Any]:
+    """The header as today's. Version 1 has no samples or buffers, and may not list its gaps.
+
+    Its steps need no change, since the fields that they lack have defaults.
+    """
+    header = header | {"lacks": [], "unproved": []}
+    if header.get("version") != 1:
+        return header
+    header["lacks"] = ["buffers, which traces of version 1 do not hold"]
+    if "gaps" not in header:
+        header["gaps"] = [[a, b] for a, b in itertools.pairwise(steps) if b != a + 1]
+        header["unproved"] = [following for _, following in header["gaps"]]
+    return {"buffers": {}, "frozen": [], "sample": None} | header
 
 
 def _is_positive(value: object) -> bool:

@@ -52,7 +52,7 @@ def compare(original, path, norm, keeps_buffers=True):
     with parity.record_jax(path) as recorder:
         for x in IMAGES:
             state, _ = recorder.step(trainer, state, x)
-    return parity.compare(trace, path)
+    return parity.compare(trace, path, {"fc.weight": ("fc.kernel", "linear")})  # for no buffer
 
 
 @pytest.mark.parametrize(

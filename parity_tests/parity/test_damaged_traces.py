@@ -45,8 +45,12 @@ def error_of(whole, capsys):
 
 def edit_header(trace, **fields):
     header = {**json.loads((trace / "trace.json").read_text()), **fields}
-    kept = {name: value for name, value in header.items() if value is not None}
+    kept = {name: value for name, value in header.items() if value is not None or name == "sample"}
     (trace / "trace.json").write_text(json.dumps(kept))
+
+
+def as_version_1(trace):
+    edit_header(trace, version=1, gaps=None, buffers=None, frozen=None)
 
 
 def test_a_lost_step_is_named(copy, error_of):
@@ -60,13 +64,14 @@ def test_a_lost_step_is_named(copy, error_of):
 def test_steps_left_out_on_purpose_are_no_fault(whole, tmp_path, lists_gaps):
     trace = record(tmp_path, steps=[2, 3, 8, 9, 15])
     if not lists_gaps:
-        edit_header(trace, gaps=None)
+        as_version_1(trace)
     for report in (parity.compare(whole, trace), parity.replay(trace, optax.sgd(0.125))):
         assert (report.ok, report.steps) == (True, 5)
     (trace / "step_000008.safetensors").unlink()
-    complaint = pytest.raises if lists_gaps else pytest.warns
-    with complaint(ValueError if lists_gaps else UserWarning, match="lacks step 8"):
+    with pytest.raises(ValueError, match="lacks step 8"):
         parity.compare(whole, trace)
+    with pytest.raises(ValueError, match="lacks step 8"):
+        parity.replay(trace, optax.sgd(0.125))
 
 
 def test_an_unlisted_gap_over_steps_that_changed_nothing_opens(tmp_path):
@@ -74,9 +79,8 @@ def test_an_unlisted_gap_over_steps_that_changed_nothing_opens(tmp_path):
     with parity.record_jax(tmp_path, steps=[0, 3]) as recorder:
         for _ in range(4):
             recorder.add((params, params), {"w": jnp.zeros(2)})
-    edit_header(tmp_path, gaps=None)
-    with pytest.warns(UserWarning, match="lacks step 2"):
-        report = parity.replay(tmp_path, optax.sgd(0.125))
+    as_version_1(tmp_path)
+    report = parity.replay(tmp_path, optax.sgd(0.125))
     assert (report.ok, report.steps) == (True, 2)
 
 

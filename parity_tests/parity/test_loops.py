@@ -120,10 +120,31 @@ def test_a_recording_from_the_middle_of_an_epoch(tmp_path, rule, has_scheduler):
     told = {"scheduler": scheduler} if has_scheduler else {"first_step": 7}
     with parity.record_torch(tmp_path, model, optimizer, **told):
         train(range(7, 14))
-    report = parity.replay(tmp_path, port(3))
-    report.assert_ok()
-    assert ("taken to be update 7" in str(report)) == (rule == "SGD" and has_scheduler)
+    parity.replay(tmp_path, port(3)).assert_ok()
     assert parity.replay(tmp_path, port(4)).quantity == "rate"
+
+    train(range(14, 15))
+    told = {"scheduler": scheduler} if has_scheduler else {"first_step": 15}
+    with parity.record_torch(tmp_path, model, optimizer, overwrite=True, **told):
+        train(range(15, 17))  # no epoch ends
+    if rule == "SGD" and has_scheduler:
+        with pytest.raises(ValueError, match=r"does not prove which update .* first_step="):
+            parity.replay(tmp_path, port(3))
+    else:
+        parity.replay(tmp_path, port(3)).assert_ok()
+
+
+def test_a_trainer_of_an_equinox_module_is_recorded(tmp_path):
+    mlp = pytest.importorskip("equinox").nn.MLP(2, 1, 2, 1, key=jax.random.key(0))
+    trainer = make_trainer(lambda mlp, x: mlp(x).sum(), optim.sgd(0.1))
+    state = trainer.init(mlp)
+    with parity.record_jax(tmp_path) as recorder:
+        for _ in range(2):
+            state, _ = recorder.step(trainer, state, np.ones(2, np.float32))
+    assert state.params.activation is mlp.activation
+    np.testing.assert_allclose(state.params.layers[1].bias, mlp.layers[1].bias - 0.2, rtol=1e-6)
+    report = parity.replay(tmp_path, trainer.optimizer)
+    assert (report.ok, report.steps, len(report.leaf_errors["weights"])) == (True, 2, 4)
 
 
 def diffusers_average(model):

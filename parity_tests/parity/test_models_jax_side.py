@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from functrain.parity._models import jax_backward, jax_recording, jax_tracing
-from functrain.parity._models.jax_program import Node
+from functrain.parity._models.jax_program import Node, node_gradients
+from functrain.parity._models.jax_recording import record_program, trace_model
 from functrain.parity._models.reference import Reference
 from functrain.parity._models.sketches import Sketches
 from parity_tests.helpers.generated import effort
@@ -36,9 +36,7 @@ def model(x):
 
 def recorded(function, float64=False):
     seen = {}
-    program = jax_recording.record(
-        jax_tracing.trace(function, ((X,), {})), float64, seen.__setitem__
-    )
+    program = record_program(trace_model(function, ((X,), {})), float64, seen.__setitem__)
     return program, seen
 
 
@@ -48,7 +46,7 @@ def test_the_steps_give_the_result_and_the_gradient_of_the_function():
     expected, pullback = jax.vjp(model, X)
     np.testing.assert_allclose(seen[output], expected, rtol=1e-6)
     np.testing.assert_array_equal(program.array(output), seen[output])
-    gradients = dict(jax_backward.gradients(program, {output: X}))
+    gradients = dict(node_gradients(program, {output: X}))
     np.testing.assert_allclose(gradients[given_input], pullback(X)[0], rtol=1e-5)
 
 

@@ -1,22 +1,20 @@
 """Two traces, side by side."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from functrain._io.files import StrPath
 from functrain._mapping.entries import NameMapping
-from functrain.parity._explaining.gradients import softmax_rounding
-from functrain.parity._judging import scope
 from functrain.parity._judging.average import judge_average
 from functrain.parity._judging.buffers import judge_buffers
-from functrain.parity._judging.findings import Findings
-from functrain.parity._judging.gradients import GradientJudge
-from functrain.parity._judging.names import buffer_names, parameter_names, unchanged_names
-from functrain.parity._judging.reference import Reference
+from functrain.parity._judging.findings import Findings, named, note_absent, note_leaves
+from functrain.parity._judging.gradients import GradientJudge, softmax_rounding
+from functrain.parity._judging.rerun import ReferenceOptimizer
 from functrain.parity._judging.start import judge_start
+from functrain.parity._judging.tensor_pairs import buffer_names, parameter_names, unchanged_names
 from functrain.parity._judging.updates import UpdateJudge
 from functrain.parity._measure import Difference, because, difference, epsilon, norm, wide
 from functrain.parity._report import Report
@@ -44,15 +42,18 @@ def compare(path_a: StrPath, path_b: StrPath, mapping: NameMapping | None = None
     reference, port = Trace(path_a), Trace(path_b)
     if (reference.framework, port.framework) == ("jax", "torch"):
         reference, port = port, reference
-    comparison = _Comparison(reference, port, mapping)
+    comparison = _RunComparison(reference, port, mapping)
     for a, b in comparison.common_steps():
         comparison.judge(a, b)
     if not comparison.findings.steps:
         raise ValueError(f"{path_a} and {path_b} have no step in common")
-    return comparison.report()
+    report = comparison.report()
+    for trace in (reference, port):
+        trace.refuse_blame_after_a_loss(report.step)
+    return report
 
 
-class _Side:
+class _TraceSide:
     """One trace, read under torch's names."""
 
     def __init__(self, trace: Trace, mapping: NameMapping | None, reference: Trace) -> None:
@@ -65,7 +66,7 @@ class _Side:
         shapes = reference.shapes if has_torch else None
         self.names = parameter_names(placeholders(trace.shapes), mapping, shapes)
         shapes = reference.buffer_shapes if has_torch else None
-        self.buffers = buffer_names(placeholders(trace.buffer_shapes), mapping, shapes)
+        self.buffers = buffer_names(trace, mapping, shapes)
 
     def __iter__(self) -> Iterator[Step]:
         for step in self.trace:
@@ -76,7 +77,7 @@ class _Side:
             )
 
 
-class _Comparison:
+class _RunComparison:
     def __init__(self, reference: Trace, port: Trace, mapping: NameMapping | None) -> None:
         if reference.framework == port.framework and reference.shapes != port.shapes:
             name, shape = min(set(reference.shapes.items()) ^ set(port.shapes.items()))
@@ -84,12 +85,16 @@ class _Comparison:
                 f"the traces have different parameters, such as {name!r} of shape {shape}"
             )
         self.findings = Findings()
-        self._there = _Side(reference, mapping, reference)
-        self._here = _Side(port, mapping, reference)
+        self._there = _TraceSide(reference, mapping, reference)
+        self._here = _TraceSide(port, mapping, reference)
         self._sample = min(filter(None, (reference.sample, port.sample)), default=None)
         if self._sample is not None:
             self._use_common_samples(self._sample)
-        self._gradients, self._updates, self._original = GradientJudge(), UpdateJudge(), Reference()
+        self._gradients, self._updates, self._original = (
+            GradientJudge(),
+            UpdateJudge(),
+            ReferenceOptimizer(),
+        )
         self._compared: set[str] = set()
         self._unjudged: set[str] = set()
         self._compared_buffers: set[str] = set()
@@ -173,7 +178,8 @@ class _Comparison:
 
     def _note_scope(self, a: Step, b: Step) -> None:
         self._compared |= a.weights.keys() & b.weights.keys()
-        self._unjudged |= _unjudged(a, self._here.names.sampled)
+        sampled = a.options.keys() & self._here.names.sampled.keys()
+        self._unjudged.update(name for name in sampled if needs_whole_leaves(a.options[name]))
         if not a.skipped:
             self._compared_buffers |= a.buffers.keys() & b.buffers.keys()
         self._precision = max(self._precision, a.precision, b.precision, key=epsilon)
@@ -182,11 +188,15 @@ class _Comparison:
     def report(self) -> Report:
         findings, there, here = self.findings, self._there, self._here
         sample = self._sample if here.names.sampled else None
-        scope.note_leaves(findings, there.names.shapes, self._compared, self._unjudged, sample)
+        note_leaves(findings, there.names.shapes, self._compared, self._unjudged, sample)
         averaged = ["ema"] if self._has_average else []
-        scope.note_absent(findings, "loss", "rate", "optimizer state", "hyperparameters", *averaged)
+        note_absent(findings, "loss", "rate", "optimizer state", "hyperparameters", *averaged)
         self._note_buffers()
-        scope.note_precision(findings, self._precision)
+        if findings.ok and epsilon(self._precision) > epsilon("float32"):
+            findings.notes.append(
+                f"the forward pass is in {self._precision}, whose rounding hides small faults such "
+                "as a wrong eps. To see those, record both sides in float32"
+            )
         if not self._original.is_known:
             findings.notes.append(
                 "the reference's optimizer is not a known one, so updates are judged loosely"
@@ -194,21 +204,10 @@ class _Comparison:
         return findings.report()
 
     def _note_buffers(self) -> None:
-        compared = dict.fromkeys(self._compared_buffers)
-        left_out = []
+        left_out, not_compared = [], self.findings.not_compared
         for side in (self._there, self._here):
-            paired = side.buffers.leaves_of(compared)
+            paired = side.buffers.leaves_of(self._compared_buffers)
             left_out += [name for name in side.trace.buffer_shapes if name not in paired]
         if left_out:
-            names = scope.listed(dict.fromkeys(left_out))
-            self.findings.not_compared.append(f"the buffers {names}, not on both sides")
-        elif 1 in (self._there.trace.version, self._here.trace.version):
-            self.findings.not_compared.append("buffers, which traces of version 1 do not hold")
-
-
-def _unjudged(step: Step, sampled: Mapping[str, object]) -> set[str]:
-    unjudged = set()
-    for name, options in step.options.items():
-        if name in sampled and needs_whole_leaves(options):
-            unjudged.add(name)
-    return unjudged
+            not_compared.append(f"the buffers {named(dict.fromkeys(left_out))}, not on both sides")
+        not_compared += dict.fromkeys(self._there.trace.lacks + self._here.trace.lacks)

@@ -1,9 +1,10 @@
-"""From the differences of all steps to one report."""
+"""From the differences of all steps to one report, which claims no more than was compared."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from functrain._core.selectors import listed
 from functrain.parity._measure import Difference
 from functrain.parity._report import Report
 
@@ -86,3 +87,33 @@ def _pattern(errors: dict[str, float]) -> list[str]:
     if all(name.endswith("bias") for name in wrong):
         return ["only biases differ"]
     return [f"{len(wrong)} of {len(errors)} leaves differ"]
+
+
+def named(names: Collection[str]) -> str:
+    return listed([repr(name) for name in names])
+
+
+def note_leaves(
+    findings: Findings,
+    everything: Collection[str],
+    compared: Collection[str],
+    unjudged: Collection[str],
+    sample: int | None,
+) -> None:
+    """Of the `compared` leaves, the `unjudged` were sampled under a rule that needs them whole."""
+    absent = [name for name in everything if name not in compared]
+    if absent:
+        findings.not_compared.append(f"{named(absent)}, not trained or not recorded")
+    if sample is not None:
+        findings.not_compared.append(f"all but {sample:,} elements of each large leaf")
+    sampled = [name for name in everything if name in compared and name in unjudged]
+    if sampled:
+        findings.not_compared.append(
+            f"the updates of {named(sampled)}, whose rule needs whole leaves (see whole=)"
+        )
+
+
+def note_absent(findings: Findings, *quantities: str) -> None:
+    absent = [quantity for quantity in quantities if quantity not in findings.errors]
+    if absent:
+        findings.not_compared.append(f"{', '.join(absent)}, which one side does not tell")

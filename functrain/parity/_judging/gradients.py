@@ -1,24 +1,20 @@
-"""Judging the loss and the gradients of two runs that each take their own."""
+"""Judging the loss and the gradients of two runs that each take their own, and why they differ."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 import numpy as np
 
-from functrain.parity._explaining.gradients import (
-    Pairs,
-    leaf_cause,
-    loss_cause,
-    model_fault,
-    scaling_cause,
-)
+from functrain._core.types import Shape
 from functrain.parity._measure import (
     Difference,
+    Explanation,
     because,
     best_factor,
     difference,
     epsilon,
+    norm,
     ratio,
     relative_errors,
     wide,
@@ -28,6 +24,14 @@ from functrain.parity._trace import Array, Step
 KINK = 0.1  # what one ReLU or max that falls the other way may do to a gradient
 _DRIFT_GROWTH = 10  # how much rounding may widen a gap in one step
 _NOISE = 0.02  # of the typical leaf's norm
+Pairs = Mapping[str, tuple[Array, Array]]
+
+_WORST_SHOWN = 3
+_MANY_CLASSES = 2**12
+_IN_THE_MODEL = (
+    "the model, the loss or the batch differs. One wrong layer changes every gradient; "
+    "parity.compare_models finds that layer"
+)
 
 
 def forward_rounding(a: Step, b: Step) -> float:
@@ -75,15 +79,15 @@ class GradientJudge:
         differences, causes = [], {}
         for name, (expected, found) in pairs.items():
             if errors[name] > limit:
-                causes[name] = leaf_cause(a.grads[name], b.grads[name], allowed)
+                causes[name] = _leaf_cause(a.grads[name], b.grads[name], allowed)
                 found = found * self.factor
-            explain = partial(model_fault, a, b, errors, limit, causes.get(name))
+            explain = partial(_model_fault, a, b, errors, limit, causes.get(name))
             excess = ratio(errors[name], limit)
             differences.append(
                 difference("gradients", name, excess, expected, found, explain, limit)
             )
         if in_proportion and fitted:
-            scaling = because(scaling_cause(a, b, 1 / fitted, allowed))
+            scaling = because(_scaling_cause(a, b, 1 / fitted, allowed))
             differences = [one._replace(explain=scaling) for one in differences]
         else:
             # The first leaf is an embedding, which every fault reaches. Name one that tells more.
@@ -103,11 +107,11 @@ class GradientJudge:
 def _pairs(a: Step, b: Step) -> Pairs:
     """A missing gradient counts as zeros here; the update shows whether it acts so."""
 
-    def filled(step: Step, name: str) -> Array:
+    def gradient(step: Step, name: str) -> Array:
         grad = step.grads[name]
         return np.zeros(step.weights[name].shape, np.float32) if grad is None else wide(grad)
 
-    return {name: (filled(a, name), filled(b, name)) for name in a.grads if name in b.grads}
+    return {name: (gradient(a, name), gradient(b, name)) for name in a.grads if name in b.grads}
 
 
 def _loss(a: Step, b: Step, pairs: Pairs, allowed: float) -> Iterator[Difference]:
@@ -118,7 +122,9 @@ def _loss(a: Step, b: Step, pairs: Pairs, allowed: float) -> Iterator[Difference
     if not math.isfinite(expected + found):
         return
     excess = ratio(abs(expected - found), allowed * abs(expected) + 1e-2 * forward_rounding(a, b))
-    explain = partial(loss_cause, a, b, b.loss / expected if expected else math.inf, pairs, allowed)
+    explain = partial(
+        _loss_cause, a, b, b.loss / expected if expected else math.inf, pairs, allowed
+    )
     yield difference("loss", None, excess, expected, found, explain, allowed)
 
 
@@ -148,8 +154,98 @@ def _whole_gradients(a: Step, b: Step, factor: float, limit: float) -> Iterator[
         return
     floor = _NOISE * math.hypot(*a.grad_norms.values()) / math.sqrt(len(a.grad_norms))
     cause = "the sampled elements agree, but the whole gradient's norm, shown here, does not"
-    explain = partial(model_fault, a, b, {}, limit, cause)
+    explain = partial(_model_fault, a, b, {}, limit, cause)
     for name in names:
         expected, found = a.grad_norms[name], factor * b.grad_norms[name]
         excess = ratio(abs(found - expected), limit * max(expected, floor))
         yield difference("gradients", name, excess, expected, found, explain)
+
+
+def _scaling_cause(a: Step, b: Step, factor: float, allowed: float) -> str:
+    """The port's gradients are all `factor` times the reference's."""
+
+    def is_near(value: float | None) -> bool:
+        return value is not None and value != 1 and abs(factor / value - 1) <= allowed
+
+    passes, cause = a.backward_passes, f"all gradients are {factor:.4g} times as large here"
+    if is_near(a.loss_scale) or is_near(b.loss_scale):
+        return f"{cause}, which is the loss scale: they are not unscaled"
+    if is_near(passes) or is_near(1 / passes):
+        return (
+            f"{cause}, and {passes} backward passes make a step there: "
+            "a sum in place of a mean, or the reverse"
+        )
+    if abs(a.clip_factor - 1) > 1e-3:
+        return f"{cause}; there they were scaled by {a.clip_factor:.4g}, as by clipping"
+    return cause
+
+
+def _leaf_cause(expected: Array | None, found: Array | None, allowed: float) -> str | None:
+    if expected is None:
+        return "it gets no gradient there"
+    if found is None or not found.any():
+        return "it gets no gradient here"
+    factor = best_factor([(expected, found)])
+    # Any two single numbers are in proportion, and a factor near 1 may be rounding.
+    if found.size == 1 or abs(factor - 1) <= max(1e-2, allowed):
+        return None
+    if norm(wide(expected) * factor - wide(found)) <= allowed * norm(found):
+        return f"its gradient is {factor:.4g} times as large here"
+    return None
+
+
+def _loss_cause(a: Step, b: Step, loss_factor: float, pairs: Pairs, allowed: float) -> Explanation:
+    """The port's loss is `loss_factor` times the reference's."""
+
+    def gradients_are(factor: float) -> bool:
+        """Whether the port's are this multiple of the reference's, clipped or not."""
+        for clipping in (1.0, a.clip_factor):
+            if max(relative_errors(pairs, clipping / factor).values(), default=math.inf) <= allowed:
+                return True
+        return False
+
+    if loss_factor and math.isfinite(loss_factor) and gradients_are(loss_factor):
+        return Explanation(f"the loss and all gradients are {loss_factor:.4g} times as large here")
+    if gradients_are(1.0):
+        return Explanation("the gradients agree, so only the reported loss differs")
+    candidates = [relative_errors(pairs, clipping) for clipping in (1.0, a.clip_factor)]
+    errors = min(candidates, key=lambda errors: sum(errors.values()))
+    return _model_fault(a, b, errors, allowed)
+
+
+def _model_fault(
+    a: Step, b: Step, errors: Mapping[str, float], allowed: float, cause: str | None = None
+) -> Explanation:
+    """What can be said of a difference that arose in the forward or the backward pass."""
+    wrong = [name for name, error in errors.items() if error > allowed]
+    worst = sorted(wrong, key=lambda name: -errors[name])[:_WORST_SHOWN]
+    listed = ", ".join(f"{name!r} by {errors[name]:.2g}" for name in worst)
+    ranking = (f"the gradients that differ most, for their size: {listed}",) if worst else ()
+    noise = _noise(a, "there") or _noise(b, "here")
+    if cause is None and noise is not None:
+        # A layer may draw numbers that it does not use, as LayerDrop does at a rate of 0.
+        return Explanation(noise, notes=(*ranking, f"if the runs still part then, {_IN_THE_MODEL}"))
+    return Explanation(cause, notes=(*ranking, _IN_THE_MODEL))
+
+
+def softmax_rounding(shapes: Mapping[str, Shape], error: float) -> list[str]:
+    """A note, if a float32 sum over the model's longest output could be off by as much as `error`.
+
+    On distilgpt2, torch's own gradients are 1.7e-3 from exact ones, and 4e-5 with a float64 loss.
+    """
+    classes = max((shape[0] for shape in shapes.values() if len(shape) == 2), default=0)
+    if classes < _MANY_CLASSES or not 0 < error <= classes * epsilon("float32"):
+        return []
+    return [
+        f"a difference this small can also be the rounding of a float32 softmax over {classes:,} "
+        "classes. Most of it goes if torch's loss is computed from logits.double()"
+    ]
+
+
+def _noise(step: Step, side: str) -> str | None:
+    if step.random is None:
+        return None
+    return (
+        f"dropout, or other noise, is on {side}: {step.random} draws random numbers, which the "
+        "other run cannot repeat. Turn dropout off on both sides"
+    )

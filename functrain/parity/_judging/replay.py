@@ -1,8 +1,11 @@
 """Feeding a trace's gradients to another optimizer."""
 
+import collections
 import functools
-from collections.abc import Iterator
-from dataclasses import replace
+import itertools
+import math
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -12,27 +15,28 @@ import optax
 
 from functrain._core.arithmetic import dtype_of, widen
 from functrain._core.leaves import Leaves, flatten
-from functrain._core.types import PyTree
+from functrain._core.selectors import select_names
+from functrain._core.types import PyTree, Selector, Shape
 from functrain._io.files import StrPath
 from functrain._mapping.entries import NameMapping
 from functrain.gradients import all_finite
+from functrain.interop.clock import Counts, read_clock, tick_length_of
 from functrain.optim.stages import positions
 from functrain.optim.stages.optimizer import as_optimizer, as_stage, trained_leaves
 from functrain.optim.stages.stage import (
     KNOWN_NORM,
     Part,
     Stage,
+    Wrapper,
     parts,
     refuse_if_it_needs_loss,
     replace_parts,
 )
 from functrain.optim.stages.states import MasterState
-from functrain.parity._judging import scope
-from functrain.parity._judging.findings import Findings
-from functrain.parity._judging.names import Names, parameter_names, unchanged_names
-from functrain.parity._judging.position import Positions
-from functrain.parity._judging.stand_ins import OnStandIns, StandIns, norms_left_out
+from functrain.parity._judging.findings import Findings, note_absent, note_leaves
+from functrain.parity._judging.tensor_pairs import TensorPairs, parameter_names, unchanged_names
 from functrain.parity._judging.updates import UpdateJudge
+from functrain.parity._measure import norm
 from functrain.parity._optimizer_state import (
     looks_at_whole_leaves,
     optax_fields_for,
@@ -41,9 +45,8 @@ from functrain.parity._optimizer_state import (
     slots_of,
 )
 from functrain.parity._report import Report
-from functrain.parity._sampling import needs_whole_leaves
-from functrain.parity._shared_norm import clipping_leaves, recorded_norm
-from functrain.parity._trace import Step, Trace, placeholders
+from functrain.parity._sampling import clipping_leaves, needs_whole_leaves, recorded_norm
+from functrain.parity._trace import Array, State, Step, Trace, placeholders
 
 
 def replay(
@@ -81,7 +84,7 @@ def replay(
         names.use_samples(names.leaf_elements(trace.elements), trace.elements)
     findings, judge = Findings(), UpdateJudge()
     like = placeholders(trace.shapes) if like is None else like
-    port = _Port(optimizer, like, names, Positions(trace, findings.notes))
+    port = _Replayer(optimizer, like, names, _UpdateNumbers(trace))
     compared: set[str] = set()
     unjudged: set[str] = set()
     for recorded in trace:
@@ -98,23 +101,29 @@ def replay(
         )
     findings.not_compared.append("the model and its gradients, which compare judges")
     sample = trace.sample if trace.elements else None
-    scope.note_leaves(findings, trace.shapes, compared, unjudged, sample)
-    scope.note_absent(findings, "rate", "optimizer state", "hyperparameters")
+    note_leaves(findings, trace.shapes, compared, unjudged, sample)
+    note_absent(findings, "rate", "optimizer state", "hyperparameters")
     if sample and port.has_optax and not findings.ok:
         findings.notes.append("if optax's rule needs whole leaves, a sample cannot give its steps")
-    return findings.report()
+    report = findings.report()
+    trace.refuse_blame_after_a_loss(report.step)
+    return report
 
 
-class _Port:
+class _Replayer:
     """The optimizer under test, which takes each recorded step from the recorded weights."""
 
     def __init__(
-        self, optimizer: optax.GradientTransformation, like: PyTree, names: Names, clock: Positions
+        self,
+        optimizer: optax.GradientTransformation,
+        like: PyTree,
+        names: TensorPairs,
+        numbers: "_UpdateNumbers",
     ) -> None:
-        self._names, self._clock = names, clock
+        self._names, self._numbers = names, numbers
         self._template = flatten(like).floating()
         real = placeholders({name: np.shape(leaf) for name, leaf in self._template.items()})
-        self._stand_ins = StandIns(real, names.kept)
+        self._stand_ins = _StandIns(real, names.kept)
         stage = as_stage(optimizer)
         self._members, self._has_high_norm = _outline(stage, self._template.holding(real))
         """Each part of the optimizer with all its leaves, even those that it is not given."""
@@ -130,7 +139,7 @@ class _Port:
                 self._on_optax.update(names.tensors_of(part.params))
         self._optimizer = optimizer
         if names.kept:
-            self._optimizer = as_optimizer(OnStandIns(stage, real, left_out))
+            self._optimizer = as_optimizer(_OnStandIns(stage, real, left_out))
             self._template = self._holding(placeholders(self._stand_ins.shapes))
         self._state: Any = None
         self._following: int | None = None
@@ -146,7 +155,7 @@ class _Port:
         return unjudged
 
     def take(self, recorded: Step) -> Step:
-        norms = {} if self._has_high_norm else norms_left_out(recorded)
+        norms = {} if self._has_high_norm else _norms_left_out(recorded)
         step = self._names.to_ours(replace(recorded, grad_norms=norms))
         step = self._stand_ins.for_samples(step)
         self._template = self._holding(step.weights_before)
@@ -172,9 +181,7 @@ class _Port:
 
         def update_number(_: Part) -> int:
             part = next(members)
-            tensors = self._names.tensors_of(part.params)
-            length = getattr(part.rate, "steps_per_epoch", None)
-            return self._clock.update_number(recorded, tensors, length)
+            return self._numbers.at(recorded, self._names.tensors_of(part.params), part.rate)
 
         state = seeded(self._optimizer, params, step)
         stage, fields = as_stage(self._optimizer), optax_fields_for(step)
@@ -206,6 +213,62 @@ class _Port:
             state=jax.tree.map(np.asarray, slots),
             options=options_of(old_parts),
         )
+
+
+class _UpdateNumbers:
+    """Gathers a trace's counts for the clock. torch's scheduler may have counted epochs."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+
+    def at(self, step: Step, names: list[str], rate: object) -> int:
+        """What to give `rate`, the schedule of the leaves `names`, at `step`."""
+        names = [name for name in names if name in step.position]
+        ticks = max((step.position[name] for name in names), default=0)
+        if not names or self._trace.framework == "jax":
+            return ticks
+        moves, length = self._moves[max(names, key=step.position.__getitem__)], tick_length_of(rate)
+        states = [step.state_before.get(name, {}) for name in names]
+        applied = max((int(state["step"]) for state in states if "step" in state), default=None)
+        is_behind = applied is not None and ticks < applied
+        if any(before == after for before, after in moves.values()):
+            counts_updates = length in (None, 1) and applied is not None and not is_behind
+        elif length is None or length <= 1:
+            counts_updates = length in (None, 1)
+        else:
+            is_level = applied is not None or ticks == step.number or len(moves) > 1
+            counts_updates = is_level and not is_behind
+        if counts_updates:
+            return ticks
+
+        # A GradScaler's skipped steps count for the epoch, but not for the optimizer.
+        if applied is not None and (step.loss_scale is None or length is None):
+            return applied
+        earliest = read_clock(Counts(ticks, our_tick_length=length)).step
+        told = read_clock(Counts(ticks, step_counter=step.number, our_tick_length=length)).step
+        if step.number and told in (None, step.number):
+            return step.number
+        for later, (before, after) in moves.items():
+            at_tick = read_clock(Counts(after, our_tick_length=length)).step
+            if before != after and ticks in (before, after) and at_tick is not None:
+                return max(earliest or 0, at_tick - (later - step.number))
+        if ticks == 0 or isinstance(rate, int | float):
+            return applied or 0
+        raise ValueError(
+            f"the trace does not prove which update its step {step.number} is: the scheduler has "
+            f"stepped {ticks} times, and nothing counts every update. Record it again, with "
+            "first_step= the number of updates before the recording"
+        )
+
+    @functools.cached_property
+    def _moves(self) -> dict[str, dict[int, tuple[int, int]]]:
+        """For each leaf, and each step that follows an update, its position at both."""
+        moves: dict[str, dict[int, tuple[int, int]]] = collections.defaultdict(dict)
+        for earlier, later in itertools.pairwise(self._trace):
+            if later.number == earlier.number + 1 and not earlier.skipped:
+                for name in earlier.position.keys() & later.position.keys():
+                    moves[name][later.number] = earlier.position[name], later.position[name]
+        return moves
 
 
 def _outline(stage: Stage, leaves: Leaves) -> tuple[list[Part], bool]:
@@ -260,3 +323,75 @@ def _from_recorded_weights(stage: Stage, state: Any, params: Leaves) -> Any:
         fits = master.astype(dtype_of(params[name])) == params[name]
         kept[name] = jnp.where(fits, master, widen(params[name]))
     return state._replace(master=masters.merge(kept))
+
+
+class _StandIns:
+    """Small arrays that stand for sampled leaves, so that any optimizer can be replayed on them.
+
+    A stand-in has its leaf's number of axes, for masks that look at it. It holds the sample and one
+    more element, whose gradient is the norm of all that was left out, for clips and finite checks.
+    """
+
+    def __init__(self, real: Mapping[str, Array], kept: Mapping[str, Array]) -> None:
+        self._sizes = {name: indices.size for name, indices in kept.items()}
+        self.shapes: dict[str, Shape] = {}
+        for name, size in self._sizes.items():
+            self.shapes[name] = (size + 1, *[1] * (np.ndim(real[name]) - 1))
+
+    def for_samples(self, step: Step) -> Step:
+        """`step.grad_norms` are those of the elements that are left out."""
+        grads = {}
+        for name, grad in step.grads.items():
+            grads[name] = None if grad is None else self._padded(name, grad, step.grad_norms[name])
+        states = {}
+        for name, state in step.state_before.items():
+            states[name] = {field: self._padded(name, slot) for field, slot in state.items()}
+        weights = {name: self._padded(name, x) for name, x in step.weights_before.items()}
+        return replace(step, grads=grads, weights_before=weights, state_before=states)
+
+    def samples_of(self, step: Step) -> Step:
+        states: dict[str, State] = {}
+        for name, state in step.state.items():
+            states[name] = {field: self._sample(name, slot) for field, slot in state.items()}
+        weights = {name: self._sample(name, x) for name, x in step.weights.items()}
+        return replace(step, weights=weights, state=states)
+
+    def _padded(self, name: str, array: Array, last: float = 0.0) -> Array:
+        if name not in self._sizes or array.shape != (self._sizes[name],):
+            return array
+        return np.append(array, np.array(last, array.dtype)).reshape(self.shapes[name])
+
+    def _sample(self, name: str, array: Array) -> Array:
+        return np.ravel(array)[:-1] if array.shape == self.shapes.get(name) else array
+
+
+def _norms_left_out(step: Step) -> dict[str, float]:
+    """For each gradient, the norm of the elements that its sample lacks."""
+    norms = {}
+    for name, whole in step.grad_norms.items():
+        grad = step.grads.get(name)
+        if grad is not None:
+            rest = whole**2 - norm(grad) ** 2
+            norms[name] = 0.0 if rest < 0 else math.sqrt(rest)  # a NaN stays
+    return norms
+
+
+class _OnStandIns(Wrapper):
+    """Shows selectors the `real` leaves, and hides from the rules those that are `left_out`."""
+
+    def __init__(self, inner: Stage, real: Mapping[str, Array], left_out: Collection[str]) -> None:
+        super().__init__(inner)
+        self._real, self._left_out = real, left_out
+
+    def trained(self, params: Leaves) -> Leaves:
+        leaves = _SelectedByRealShape(params.source, dict(params), self._real)
+        return self.inner.trained(leaves.without(self._left_out))
+
+
+@dataclass(frozen=True, eq=False)
+class _SelectedByRealShape(Leaves):
+    real: Mapping[str, Array]
+
+    def select(self, selector: Selector, argument: str = "selector") -> Leaves:
+        leaves = {name: self.real[name] for name in self}
+        return self.only(select_names(selector, leaves, self.source.leaves, argument))

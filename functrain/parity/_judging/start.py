@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterator, Mapping
 from functools import partial
 
-from functrain.parity._explaining.imports import moment_cause, weight_cause
+import numpy as np
+
 from functrain.parity._judging.gradients import KINK, forward_rounding
 from functrain.parity._measure import (
     Difference,
+    Explanation,
     because,
     beyond_rounding,
     difference,
@@ -15,6 +17,7 @@ from functrain.parity._measure import (
     norm,
     ratio,
     sizes_above_noise,
+    wide,
 )
 from functrain.parity._trace import Array, State, Step, updates_so_far
 
@@ -40,7 +43,7 @@ def _values(
         if name in ours:
             found = ours[name]
             excess = ratio(beyond_rounding(expected, found), allowed * norm(expected))
-            explain = partial(weight_cause, expected, found)
+            explain = partial(_weight_cause, expected, found)
             yield difference(quantity, name, excess, expected, found, explain)
 
 
@@ -88,5 +91,39 @@ def _moments(a: Step, b: Step, allowed: float) -> Iterator[Difference]:
         for name, expected in arrays.items():
             found = b.state_before[name][field]
             excess = ratio(beyond_rounding(expected, found), allowed * sizes[name])
-            explain = partial(moment_cause, field, name, a.state_before, found)
+            explain = partial(_moment_cause, field, name, a.state_before, found)
             yield difference("initial optimizer state", name, excess, expected, found, explain)
+
+
+def _weight_cause(expected: Array, found: Array) -> Explanation:
+    window = tuple(range(2, expected.ndim))
+    if expected.ndim > 1 and _is_same(expected.swapaxes(0, 1), found):
+        return Explanation("it is transposed")
+    if window and _is_same(np.flip(expected, window), found):
+        return Explanation("its window is flipped, as between a convolution and a transposed one")
+    if _is_same(np.sort(wide(expected), None), np.sort(wide(found), None)):
+        return Explanation(
+            "it has the same values in another order, as when it is transposed on one side only, "
+            "or reshaped in place of a transpose"
+        )
+    return Explanation()
+
+
+def _moment_cause(field: str, name: str, states: Mapping[str, State], found: Array) -> Explanation:
+    """`found` is the port's `field` of the leaf `name`, and `states` are the reference's."""
+    if not found.any():
+        return Explanation(f"its {field} is all zeros here")
+    for other, state in states.items():
+        for other_field, value in state.items():
+            if _is_same(value, found):
+                return Explanation(f"its {field} here is the {other_field} of {other!r} there")
+    layout = _weight_cause(states[name][field], found).cause
+    if layout:
+        return Explanation(f"its {field} differs: {layout}")
+    return Explanation(notes=(f"the values shown are of its {field}",))
+
+
+def _is_same(expected: Array, found: Array) -> bool:
+    if expected.shape != found.shape or expected.dtype.kind in "iub":
+        return False
+    return not beyond_rounding(expected, found)

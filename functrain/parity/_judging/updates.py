@@ -7,8 +7,14 @@ from functools import partial
 
 import numpy as np
 
-from functrain.parity._explaining.settings import decay_cause, differing_settings, setting_cause
-from functrain.parity._explaining.suspects import Moment, proven_mistake
+from functrain.parity._judging.mistakes import (
+    LeafStep,
+    decay_cause,
+    differing_settings,
+    proven_mistake,
+    setting_cause,
+)
+from functrain.parity._judging.rerun import tolerance, update_excess, with_close_calls
 from functrain.parity._measure import (
     Difference,
     Explanation,
@@ -20,7 +26,6 @@ from functrain.parity._measure import (
     ratio,
     wide,
 )
-from functrain.parity._rerun import tolerance, update_excess, with_close_calls
 from functrain.parity._sampling import needs_whole_leaves
 from functrain.parity._trace import Array, Options, Step
 
@@ -31,7 +36,7 @@ _STEPS_BEFORE, _STEPS_AFTER = 24, 6
 class UpdateJudge:
     def __init__(self) -> None:
         self._sizes: dict[tuple[str, str], float] = {}
-        self._history: dict[str, collections.deque[Moment]] = {}
+        self._history: dict[str, collections.deque[LeafStep]] = {}
         self._parted_at: int | None = None
         self._peak_rate = 0.0
 
@@ -116,7 +121,7 @@ class UpdateJudge:
             history.clear()
         grad, state = expected.grads[name], expected.state_before.get(name, {})
         history.append(
-            Moment(
+            LeafStep(
                 expected.number,
                 options,
                 thinned(weight),

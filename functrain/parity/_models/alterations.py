@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from functrain._core.extras import require
-from functrain.parity._models.torch_recording import Call
+from functrain.parity._models.torch_recording import ModuleCall
 from functrain.parity._models.torch_runs import Function, Tensor
 
 _USUAL_EPS = (1e-6, 1e-5, 1e-3, 1e-4, 1e-2, 1e-1, 1e-7, 1e-8, 1e-12, 0.0)
@@ -34,7 +34,7 @@ class Alteration:
     replacement: Callable[[Tensor], Tensor] | None = None
 
 
-def alterations(call: Call) -> list[Alteration]:
+def alterations(call: ModuleCall) -> list[Alteration]:
     """Those that apply to what `call` computes in its own code."""
     found = subtle_alterations(call) + _activations(call, _other_activations())
     for alteration in (*_functional_eps(), *_kernels(), *_windows(), *_attention()):
@@ -48,7 +48,7 @@ def alterations(call: Call) -> list[Alteration]:
     return found
 
 
-def subtle_alterations(call: Call) -> list[Alteration]:
+def subtle_alterations(call: ModuleCall) -> list[Alteration]:
     """The mistakes whose effect can be as small as that of rounding."""
     found = []
     for name, theirs in vars(call.module).items():
@@ -95,7 +95,7 @@ def _other_activations() -> dict[str, Function]:
     }
 
 
-def _activations(call: Call, activations: Mapping[str, Function]) -> list[Alteration]:
+def _activations(call: ModuleCall, activations: Mapping[str, Function]) -> list[Alteration]:
     is_activation = call.is_leaf and call.takes_one_tensor and not call.has_weights
     found = []
     for name, activation in activations.items():

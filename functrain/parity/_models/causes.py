@@ -8,29 +8,32 @@ import numpy as np
 
 from functrain._core.types import HostArray
 from functrain.parity._models.alterations import alterations
-from functrain.parity._models.jax_program import REARRANGING, Node, ancestors, descendants
-from functrain.parity._models.layouts import Layout, evident_layouts
-from functrain.parity._models.matching import Match, Matching, Search
-from functrain.parity._models.orders import REORDERED, is_reordering, mixer, scrambled_twin
-from functrain.parity._models.reference import Reference, as_numbers
-from functrain.parity._models.replays import UNALTERED, replay
-from functrain.parity._models.source_lines import Line
-from functrain.parity._models.torch_noise import effect_of_seed
-from functrain.parity._models.torch_recording import Call, Value, common_caller
+from functrain.parity._models.jax_program import REARRANGING, Line, Node, ancestors, descendants
+from functrain.parity._models.matching import Counterpart, MatchedPasses, SoughtArray
+from functrain.parity._models.reference import (
+    Arrangement,
+    Reference,
+    as_numbers,
+    evident_layouts,
+    squeezed,
+)
+from functrain.parity._models.torch_recording import ModuleCall, TorchValue, common_caller
+from functrain.parity._models.torch_reruns import UNALTERED, effect_of_seed, recomputed
 
 _RANDOM = {"random_bits", "rng_bit_generator", "threefry2x32"}
 _LATER_INPUTS, _EARLIER_INPUTS = 16, 6
+REORDERED = "JAX has the same numbers in another order"
 
 
 class Cause(NamedTuple):
     """`call` and `line` are set if the cause lies elsewhere than the value that shows it."""
 
     text: str
-    call: Call | None = None
+    call: ModuleCall | None = None
     line: Line | None = None
 
 
-def find_cause(matching: Matching, value: Value) -> Cause | None:
+def find_cause(matching: MatchedPasses, value: TorchValue) -> Cause | None:
     for check in (_torch_dropout, jax_dropout, _usual_mistake, _other_input, _order, _factor):
         cause = check(matching, value)
         if cause is not None:
@@ -38,14 +41,14 @@ def find_cause(matching: Matching, value: Value) -> Cause | None:
     return None
 
 
-def _torch_dropout(matching: Matching, value: Value) -> Cause | None:
+def _torch_dropout(matching: MatchedPasses, value: TorchValue) -> Cause | None:
     change = effect_of_seed(matching.torch, {value: matching.references[value]})
     if change.get(value, 0.0) <= matching.tolerances[value]:
         return None
     return Cause("torch draws random numbers here, so dropout is on: call torch_model.eval()")
 
 
-def jax_dropout(matching: Matching, value: Value) -> Cause | None:
+def jax_dropout(matching: MatchedPasses, value: TorchValue) -> Cause | None:
     """Random numbers that reach the outputs, and that no value in agreement depends on."""
     program = matching.program
     agreeing = [own.node for key, own in matching.nearest.items() if matching.agrees(key)]
@@ -68,7 +71,9 @@ def jax_dropout(matching: Matching, value: Value) -> Cause | None:
     return Cause(text, dropouts[-1] if dropouts else None, draws[0].line)
 
 
-def _found_in_jax(matching: Matching, value: Value, array: HostArray | None) -> Match | None:
+def _found_in_jax(
+    matching: MatchedPasses, value: TorchValue, array: HostArray | None
+) -> Counterpart | None:
     """The JAX value that equals `array`, which stands in for `value`."""
     if array is None or not array.size:
         return None
@@ -77,7 +82,7 @@ def _found_in_jax(matching: Matching, value: Value, array: HostArray | None) -> 
     candidates = matching.sketches.nearest(reference, most=1)
     if reference.is_plain or not candidates or candidates[0].estimate > 4 * tolerance:
         return None
-    match = matching.search({value: Search(reference, tolerance)})[value]
+    match = matching.search({value: SoughtArray(reference, tolerance)})[value]
     for known in [value, *value.sources]:
         is_alike = known.array.shape == array.shape
         if is_alike and reference.error(known.array) <= max(4 * match.error, tolerance / 2):
@@ -85,17 +90,17 @@ def _found_in_jax(matching: Matching, value: Value, array: HostArray | None) -> 
     return match if match.error <= tolerance else None
 
 
-def _usual_mistake(matching: Matching, value: Value) -> Cause | None:
+def _usual_mistake(matching: MatchedPasses, value: TorchValue) -> Cause | None:
     assert value.maker is not None
     best, least = None, math.inf
     for alteration in alterations(value.maker):
-        match = _found_in_jax(matching, value, replay(matching.torch, value, alteration))
+        match = _found_in_jax(matching, value, recomputed(matching.torch, value, alteration))
         if match is not None and match.error < 0.9 * least:
             best, least = Cause(alteration.cause, line=match.node.line), match.error
     return best
 
 
-def _other_input(matching: Matching, value: Value) -> Cause | None:
+def _other_input(matching: MatchedPasses, value: TorchValue) -> Cause | None:
     """The module is right if it gives JAX's result from some other JAX value."""
     call = value.maker
     assert call is not None
@@ -108,7 +113,7 @@ def _other_input(matching: Matching, value: Value) -> Cause | None:
     for node, array in _other_inputs(matching, given):
         if reference.error(array) <= tolerance:
             continue
-        result = replay(matching.torch, value, UNALTERED, array)
+        result = recomputed(matching.torch, value, UNALTERED, array)
         match = _found_in_jax(matching, value, result)
         if match is None:
             continue
@@ -129,7 +134,7 @@ def _other_input(matching: Matching, value: Value) -> Cause | None:
     return None
 
 
-def _other_inputs(matching: Matching, given: Value) -> Iterator[tuple[Node, HostArray]]:
+def _other_inputs(matching: MatchedPasses, given: TorchValue) -> Iterator[tuple[Node, HostArray]]:
     """JAX's values from just before and after `given`, each in the layouts that it may have."""
     own, shape = matching.nearest[given], given.array.shape
     later = [node for node in descendants([own.node]) if node.size == given.array.size]
@@ -141,12 +146,12 @@ def _other_inputs(matching: Matching, given: Value) -> Iterator[tuple[Node, Host
     for node, array in matching.program.evaluate([own for own in nodes if own.is_real]):
         if node.size != given.array.size:
             continue
-        layouts = evident_layouts(shape, node.shape) or [Layout.flat(node.size)]
+        layouts = evident_layouts(shape, node.shape) or [Arrangement.flat(node.size)]
         for layout in layouts:
             yield node, layout.to_torch(array, shape)
 
 
-def _order(matching: Matching, value: Value) -> Cause | None:
+def _order(matching: MatchedPasses, value: TorchValue) -> Cause | None:
     assert value.maker is not None
     if not (value.maker.is_leaf and value.maker.takes_one_tensor):
         for source in sorted(value.sources, key=lambda own: own.index):
@@ -161,7 +166,7 @@ def _order(matching: Matching, value: Value) -> Cause | None:
     return None
 
 
-def _factor(matching: Matching, value: Value) -> Cause | None:
+def _factor(matching: MatchedPasses, value: TorchValue) -> Cause | None:
     reference, tolerance = matching.references[value], matching.tolerances[value]
     if reference.is_plain or value.array.size < 4:
         return None
@@ -177,7 +182,7 @@ def _factor(matching: Matching, value: Value) -> Cause | None:
     return Cause(f"JAX's value is {factor:.6g} times torch's", line=node.line)
 
 
-def following(matching: Matching, value: Value) -> list[Node]:
+def following(matching: MatchedPasses, value: TorchValue) -> list[Node]:
     """What JAX computes from the last of the agreeing values that `value` is computed from."""
     sources = [own for own in value.sources if matching.agrees(own)]
     if not sources:
@@ -187,3 +192,41 @@ def following(matching: Matching, value: Value) -> list[Node]:
     if node.step is not None and node.step.name == "stack" and not node.readers:
         return descendants(node.step.inputs)
     return descendants([node])
+
+
+def is_reordering(reference: Reference, array: HostArray, tolerance: float) -> bool:
+    if reference.is_plain or array.size != reference.array.size:
+        return False
+    theirs = Reference(np.sort(reference.array, axis=None))
+    return theirs.error(np.sort(as_numbers(array), axis=None)) <= tolerance
+
+
+def mixer(matching: MatchedPasses, value: TorchValue, reader: ModuleCall) -> ModuleCall:
+    """The call that should have brought `value` into the order in which `reader` takes it."""
+    maker = value.maker
+    if maker is None:
+        return reader.parent or reader
+    if not maker.is_leaf:
+        return maker
+    for source in maker.inputs:
+        if is_reordering(matching.references[source], value.array, 0.0):
+            return maker  # such as Flatten
+    return next((own for own in reader.lineage() if own in set(maker.lineage())), reader)
+
+
+def scrambled_twin(matching: MatchedPasses, value: TorchValue) -> Node | None:
+    """A JAX value with the shape and the numbers of `value`, if none such has its order."""
+    reference = matching.references[value]
+    if not matching.agrees(value) or matching.nearest[value].reference is not reference:
+        return None
+    node = matching.nearest[value].node
+    if squeezed(node.shape) == squeezed(reference.shape):
+        return None  # at most, whole axes of equal length have changed places
+    twins = []
+    for twin in descendants([node], REARRANGING):
+        if squeezed(twin.shape) == squeezed(reference.shape):
+            twins.append(twin)
+    for _, array in matching.program.evaluate(twins):
+        if reference.error(array.reshape(reference.shape)) <= matching.tolerances[value]:
+            return None
+    return twins[-1] if twins else None

@@ -8,17 +8,20 @@ import numpy as np
 from functrain._core.extras import require
 from functrain._core.tensors import on_host
 from functrain._core.types import HostArray
-from functrain.parity._models import jax_tracing, torch_recording
-from functrain.parity._models.gradient_placing import gradient_fault
-from functrain.parity._models.gradients import NoGradients, compare_gradients, leaf_parts
-from functrain.parity._models.jax_tracing import Arguments
-from functrain.parity._models.matching import Matching
-from functrain.parity._models.outputs import compare_outputs
-from functrain.parity._models.padding import padding_from_masks, spread
+from functrain.parity._models.ends import compare_outputs
+from functrain.parity._models.gradients import (
+    NoGradients,
+    compare_gradients,
+    gradient_fault,
+    leaf_parts,
+)
+from functrain.parity._models.jax_recording import Arguments, trace_model
+from functrain.parity._models.matching import MatchedPasses
 from functrain.parity._models.placing import Weights, forward_fault
+from functrain.parity._models.reference import padding_from_masks, spread
 from functrain.parity._models.report import ModelReport
-from functrain.parity._models.summary import Comparison, summarize
-from functrain.parity._models.torch_recording import Recording
+from functrain.parity._models.summary import ModelComparison, summarize
+from functrain.parity._models.torch_recording import Recording, record_forward
 from functrain.parity._models.torch_runs import Module
 from functrain.parity._models.weights import find_weights
 
@@ -75,15 +78,15 @@ def compare_models(
     if tolerance is not None and not 0 < tolerance < 1:
         raise ValueError(f"tolerance is a relative error between 0 and 1, not {tolerance}")
     torch_arguments = _arguments("torch_inputs", torch_inputs)
-    traced = jax_tracing.trace(jax_model, _arguments("jax_inputs", jax_inputs))
+    traced = trace_model(jax_model, _arguments("jax_inputs", jax_inputs))
 
     uncompiled = getattr(torch_model, "_orig_mod", torch_model)
-    recording = torch_recording.record(uncompiled, torch_arguments, float64)
+    recording = record_forward(uncompiled, torch_arguments, float64)
     padded_by, padded = _padding(recording, padding)
-    matching = Matching(recording, traced, padded, tolerance)
+    matching = MatchedPasses(recording, traced, padded, tolerance)
     _check_outputs(matching)
     weights = find_weights(matching)
-    comparison = Comparison(matching, compare_outputs(matching), padded_by)
+    comparison = ModelComparison(matching, compare_outputs(matching), padded_by)
     comparison.finding = forward_fault(matching, comparison.outputs, weights)
     if not gradients:
         comparison.no_gradients = "gradients=False was passed"
@@ -118,7 +121,7 @@ def _padding(recording: Recording, padding: Any) -> tuple[str | None, HostArray 
     return "`padding`", padded
 
 
-def _check_outputs(matching: Matching) -> None:
+def _check_outputs(matching: MatchedPasses) -> None:
     for key, value in matching.torch.outputs.items():
         reference = matching.references[value]
         if reference.left_out is not None and np.all(reference.left_out):
@@ -128,7 +131,7 @@ def _check_outputs(matching: Matching) -> None:
             )
 
 
-def _add_gradients(comparison: Comparison, weights: Weights) -> None:
+def _add_gradients(comparison: ModelComparison, weights: Weights) -> None:
     matching, outputs = comparison.matching, comparison.outputs
     parts = leaf_parts(matching, weights)
     try:

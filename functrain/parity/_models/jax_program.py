@@ -1,20 +1,27 @@
 """One call of a JAX model as a flat list of steps. Activations are computed again, not kept."""
 
 import contextlib
+import functools
+import linecache
 import math
+import os
+import sys
+import sysconfig
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn
 
 from functrain._core.types import DType, HostArray, Shape
-from functrain.parity._models.source_lines import Line
 
+_LIBRARIES = ("jax", "jaxlib", "jaxtyping", "flax", "equinox", "optax", "functrain")
 # These move or copy elements and compute nothing.
 REARRANGING = {
     "broadcast_in_dim",
@@ -28,6 +35,48 @@ REARRANGING = {
     "transpose",
     "unstack",
 }
+_Pullback = Callable[[list[Any]], Sequence[Any]]
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}"
+
+    @property
+    def short(self) -> str:
+        return f"{Path(self.file).name}:{self.number}"
+
+    @property
+    def code(self) -> str:
+        return linecache.getline(self.file, self.number).strip()
+
+
+def user_line(equation: JaxprEqn) -> Line | None:
+    """The innermost line outside the libraries, within the trace that made `equation`."""
+    traceback = equation.source_info.traceback
+    if traceback is None:
+        return None
+    for frame in traceback.frames:
+        if not _is_library(frame.file_name):
+            return Line(frame.file_name, frame.line_num)
+        # JAX caches traces, so the frames further out may be those of some earlier caller.
+        if frame.function_name.startswith("trace_to_jaxpr"):
+            break
+    return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_library(file: str) -> bool:
+    for name in _LIBRARIES:
+        folders = getattr(sys.modules.get(name), "__path__", ())
+        if any(file.startswith(folder + os.sep) for folder in folders):
+            return True
+    is_installed = "site-packages" in file or "dist-packages" in file
+    in_python = file.startswith((sysconfig.get_path("stdlib") + os.sep, "<frozen", "<string>"))
+    return in_python and not is_installed
 
 
 @dataclass(eq=False, repr=False)
@@ -37,10 +86,10 @@ class Node:
     index: int
     shape: Shape
     dtype: DType
-    step: "Step | None" = None
+    step: "Operation | None" = None
     array: Any = None
     is_differentiable: bool = False
-    readers: list["Step"] = field(default_factory=list)
+    readers: list["Operation"] = field(default_factory=list)
 
     @property
     def size(self) -> int:
@@ -67,7 +116,7 @@ class Node:
 
 
 @dataclass(eq=False, repr=False)
-class Step:
+class Operation:
     """One operation.
 
     Attributes:
@@ -98,13 +147,13 @@ class Program:
 
     float64: bool
     nodes: list[Node] = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list)
+    steps: list[Operation] = field(default_factory=list)
     inputs: dict[Node, str] = field(default_factory=dict)
     outputs: list[tuple[str, Node]] = field(default_factory=list)
     series: list[list[Node]] = field(default_factory=list)
-    closed: list[Step] = field(default_factory=list)
+    closed: list[Operation] = field(default_factory=list)
 
-    def add_node(self, shape: Shape, dtype: DType, step: Step | None = None) -> Node:
+    def add_node(self, shape: Shape, dtype: DType, step: Operation | None = None) -> Node:
         node = Node(len(self.nodes), shape, dtype, step)
         self.nodes.append(node)
         if step is not None:
@@ -112,21 +161,21 @@ class Program:
             node.is_differentiable = node.is_inexact and step.passes_gradients
         return node
 
-    def add_step(self, step: Step) -> None:
+    def add_step(self, step: Operation) -> None:
         self.steps.append(step)
         for node in step.inputs:
             node.readers.append(step)
 
     def add_stack(self, rows: list[Node]) -> Node:
-        step = Step("stack", stack, rows, rows[0].line, is_bypassed=True)
+        step = Operation("stack", stack, rows, rows[0].line, is_bypassed=True)
         self.add_step(step)
         return self.add_node((len(rows), *rows[0].shape), rows[0].dtype, step)
 
-    def run(self, step: Step, arrays: Sequence[Any]) -> Sequence[Any]:
+    def run(self, step: Operation, arrays: Sequence[Any]) -> Sequence[Any]:
         with jax.enable_x64(True) if self.float64 else contextlib.nullcontext():
             return step.function(arrays, self.float64)
 
-    def steps_to(self, nodes: Iterable[Node]) -> list[Step]:
+    def steps_to(self, nodes: Iterable[Node]) -> list[Operation]:
         needed = {node.step for node in ancestors(nodes)}
         return [step for step in self.steps if step in needed]
 
@@ -152,13 +201,13 @@ class Program:
 class Live:
     """The arrays that some of `steps` have yet to read."""
 
-    def __init__(self, steps: Iterable[Step]) -> None:
+    def __init__(self, steps: Iterable[Operation]) -> None:
         self._reads: Counter[Node] = Counter()
         for step in steps:
             self._reads.update(step.inputs)
         self._arrays: dict[Node, Any] = {}
 
-    def read(self, step: Step) -> list[Any]:
+    def read(self, step: Operation) -> list[Any]:
         arrays = [self._arrays.get(node, node.array) for node in step.inputs]
         self._reads.subtract(step.inputs)
         for node in step.inputs:
@@ -166,7 +215,7 @@ class Live:
                 self._arrays.pop(node, None)
         return arrays
 
-    def write(self, step: Step, arrays: Sequence[Any]) -> None:
+    def write(self, step: Operation, arrays: Sequence[Any]) -> None:
         for node, array in zip(step.outputs, arrays, strict=True):
             if self._reads[node]:
                 self._arrays[node] = array
@@ -212,3 +261,96 @@ def descendants(nodes: Iterable[Node], through: Collection[str] | None = None) -
                 found |= new
                 pending.extend(new)
     return sorted(found, key=lambda node: node.index)
+
+
+def origin_of_nans(program: Program) -> Node | None:
+    """The earliest value whose NaNs reach an output. Those that a `where` drops are harmless."""
+    outputs = _with_nans(program, {node for _, node in program.outputs})
+    if not outputs:
+        return None
+    with_nans = _with_nans(program, ancestors(outputs))
+    node = _earliest(outputs)
+    while node.step is not None and with_nans.intersection(node.step.inputs):
+        node = _earliest(with_nans.intersection(node.step.inputs))
+    return node
+
+
+def _with_nans(program: Program, nodes: set[Node]) -> set[Node]:
+    floats = [node for node in nodes if node.is_float]
+    return {node for node, array in program.evaluate(floats) if np.isnan(array).any()}
+
+
+def _earliest(nodes: set[Node]) -> Node:
+    return min(nodes, key=lambda node: node.index)
+
+
+def node_gradients(
+    program: Program, seeds: Mapping[Node, HostArray]
+) -> Iterator[tuple[Node, HostArray]]:
+    """Each node that the gradient reaches, with its gradient, from the outputs back.
+
+    It is taken in the model's own dtypes, for which its custom derivatives were traced.
+    """
+    steps = program.steps_to(seeds)
+    pullbacks = _pullbacks(steps)
+    unread: Counter[Node] = Counter()
+    for step in steps:
+        unread.update(step.inputs)
+    totals = {node: seed.astype(node.dtype) for node, seed in seeds.items()}
+
+    for step in reversed(steps):
+        outputs = [node for node in step.outputs if node.is_inexact]
+        reached = {node: totals.pop(node) for node in outputs if node in totals}
+        yield from reached.items()
+        pullback = pullbacks.pop(step, None)
+        if reached and pullback is not None:
+            cotangents = [_or_zeros(reached, node) for node in outputs]
+            for position, share in zip(_moving(step), pullback(cotangents), strict=True):
+                node, share = step.inputs[position], np.asarray(share)
+                totals[node] = np.asarray(totals[node] + share) if node in totals else share
+        unread.subtract(step.inputs)
+        for node in step.inputs:
+            if node.step is None and not unread[node] and node in totals:
+                yield node, totals.pop(node)
+    yield from totals.items()  # inputs that the model returns as they are
+
+
+def _or_zeros(gradients: Mapping[Node, HostArray], node: Node) -> HostArray:
+    return gradients[node] if node in gradients else np.zeros(node.shape, node.dtype)
+
+
+def _moving(step: Operation) -> list[int]:
+    """The positions of the inputs that get a gradient."""
+    if step.is_bypassed or not step.passes_gradients:
+        return []
+    count = len(step.inputs)
+    if step.name.startswith("custom_"):
+        count -= len(step.outputs)  # the last inputs are the results from inside the call
+    return [at for at, node in enumerate(step.inputs[:count]) if node.is_differentiable]
+
+
+def _pullbacks(steps: list[Operation]) -> dict[Operation, _Pullback]:
+    live, pullbacks = Live(steps), {}
+    for step in steps:
+        arrays = live.read(step)
+        if _moving(step) and any(node.is_inexact for node in step.outputs):
+            outputs, pullbacks[step] = _with_pullback(step, arrays)
+        else:
+            outputs = step.function(arrays, False)
+        live.write(step, outputs)
+    return pullbacks
+
+
+def _with_pullback(step: Operation, arrays: list[Any]) -> tuple[Sequence[Any], _Pullback]:
+    positions = _moving(step)
+
+    def function(*moving: jax.Array) -> tuple[list[Any], Sequence[Any]]:
+        inputs = list(arrays)
+        for position, array in zip(positions, moving, strict=True):
+            inputs[position] = array
+        outputs = step.function(inputs, False)
+        pairs = zip(step.outputs, outputs, strict=True)
+        return [array for node, array in pairs if node.is_inexact], outputs
+
+    _, pullback, outputs = jax.vjp(function, *(arrays[at] for at in positions), has_aux=True)
+    return outputs, pullback

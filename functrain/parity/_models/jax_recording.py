@@ -1,6 +1,8 @@
-"""Evaluating a jaxpr equation by equation, inside every call, loop and branch, into a `Program`."""
+"""Tracing any JAX model, and evaluating it inside every call, loop and branch, into a `Program`."""
 
 import functools
+import sys
+import types
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,11 +13,20 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from functrain._core.jaxprs import bind, inner_jaxprs, walk
-from functrain._core.types import HostArray
-from functrain.parity._models.jax_program import Node, Program, Step, stack, unstack
-from functrain.parity._models.jax_tracing import Traced
-from functrain.parity._models.source_lines import Line, user_line
+from functrain._core.leaves import is_instance, path_name
+from functrain._core.tensors import is_tensor
+from functrain._core.types import HostArray, PyTree
+from functrain.parity._models.jax_program import (
+    Line,
+    Node,
+    Operation,
+    Program,
+    stack,
+    unstack,
+    user_line,
+)
 
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _CALLS = {"jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoint"}
 _CUSTOM_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call", "custom_vmap_call"}
 _DTYPE_PARAMS = ("dtype", "new_dtype", "preferred_element_type")
@@ -28,14 +39,123 @@ _FIXED_DTYPES = {
 }
 
 
-class _Value(NamedTuple):
+class Traced(NamedTuple):
+    jaxpr: ClosedJaxpr
+    inputs: list[jax.Array | np.ndarray[Any, Any]]
+    input_names: list[str]
+    output_names: list[str]
+
+
+def trace_model(model: Callable[..., Any], arguments: Arguments) -> Traced:
+    """Arrays among the arguments are inputs. Those that `model` holds are constants."""
+    with_paths, structure = jax.tree.flatten_with_path(arguments, is_leaf=_is_stateful)
+    leaves = [leaf for _, leaf in with_paths]
+    if any(is_tensor(leaf) for leaf in leaves):
+        raise TypeError("jax_inputs holds a torch tensor: pass tensor.numpy() in its place")
+    traced_at = [index for index, leaf in enumerate(leaves) if _is_array(leaf)]
+    output_names = []
+
+    def call(*arrays: jax.Array) -> list[jax.Array]:
+        copier = _Copier()
+        own_leaves = [copier.copy(leaf) for leaf in leaves]
+        for index, array in zip(traced_at, arrays, strict=True):
+            own_leaves[index] = array
+        args, kwargs = jax.tree.unflatten(structure, own_leaves)
+        result = _callable(copier.copy(model))(*args, **kwargs)
+        outputs = []
+        for path, leaf in jax.tree.leaves_with_path(result):
+            if _is_array(leaf):
+                output_names.append(path_name(path))
+                outputs.append(leaf)
+        return outputs
+
+    inputs = [leaves[index] for index in traced_at]
+    # By default, accelerators multiply float32 matrices in a lower precision.
+    with jax.default_matmul_precision("highest"):
+        jaxpr = jax.make_jaxpr(call)(*inputs)
+    if not output_names:
+        raise ValueError("jax_model returns no array, nor a pytree that holds one")
+    input_names = [path_name(with_paths[index][0][1:]) for index in traced_at]
+    return Traced(jaxpr, inputs, input_names, output_names)
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray)
+
+
+def _is_stateful(node: Any) -> bool:
+    is_nnx = is_instance(node, "flax.nnx", "Module") or is_instance(node, "flax.nnx", "Rngs")
+    return is_nnx or is_instance(node, "equinox.nn", "State")
+
+
+def _callable(model: Any) -> Any:
+    if is_instance(model, "flax.linen", "Module") and model.scope is None:
+        return model.apply
+    return model
+
+
+class _Copier:
+    """Copies what a call would change: nnx modules, and equinox's state.
+
+    It also reaches those that a method, a partial or a function such as `lambda x: model(x)` uses.
+    """
+
+    def __init__(self) -> None:
+        self._copies: dict[int, Any] = {}
+
+    def copy(self, value: Any) -> Any:
+        if id(value) not in self._copies:
+            self._copies[id(value)] = value  # a recursive function reaches itself
+            self._copies[id(value)] = self._new(value)
+        return self._copies[id(value)]
+
+    def _new(self, value: Any) -> PyTree:
+        if is_instance(value, "equinox.nn", "State"):
+            return jax.tree.map(lambda leaf: leaf, value)
+        if _is_stateful(value):
+            return sys.modules["flax.nnx"].clone(value)
+        if isinstance(value, types.MethodType):
+            return types.MethodType(value.__func__, self.copy(value.__self__))
+        if type(value) is functools.partial:
+            keywords = {name: self.copy(own) for name, own in value.keywords.items()}
+            return functools.partial(self.copy(value.func), *map(self.copy, value.args), **keywords)
+        if isinstance(value, types.FunctionType):
+            return self._function(value)
+        return value
+
+    def _function(self, function: types.FunctionType) -> types.FunctionType:
+        used_globals = {}
+        for name in function.__code__.co_names:
+            if _is_stateful(function.__globals__.get(name)):
+                used_globals[name] = self.copy(function.__globals__[name])
+        cells = tuple(self._cell(cell) for cell in function.__closure__ or ())
+        has_new_cell = any(
+            a is not b for a, b in zip(cells, function.__closure__ or (), strict=True)
+        )
+        if not used_globals and not has_new_cell:
+            return function
+        namespace = function.__globals__ | used_globals
+        copy = types.FunctionType(function.__code__, namespace, None, function.__defaults__, cells)
+        copy.__kwdefaults__ = function.__kwdefaults__
+        return copy
+
+    def _cell(self, cell: types.CellType) -> types.CellType:
+        is_empty = cell == types.CellType()
+        if is_empty or not _is_stateful(cell.cell_contents):
+            return cell
+        return types.CellType(self.copy(cell.cell_contents))
+
+
+class _Computed(NamedTuple):
     node: Node
     array: Any
 
 
-def record(traced: Traced, float64: bool, observe: Callable[[Node, HostArray], None]) -> Program:
+def record_program(
+    traced: Traced, float64: bool, observe: Callable[[Node, HostArray], None]
+) -> Program:
     """Run the model once, and show each of its values to `observe`."""
-    recorder = _Recorder(Program(float64), observe)
+    recorder = _ProgramRecorder(Program(float64), observe)
     inputs = [recorder.new_leaf(array) for array in traced.inputs]
     outputs = recorder.walk(traced.jaxpr, inputs, None)
     program = recorder.program
@@ -46,20 +166,20 @@ def record(traced: Traced, float64: bool, observe: Callable[[Node, HostArray], N
     return program
 
 
-class _Recorder:
+class _ProgramRecorder:
     def __init__(self, program: Program, observe: Callable[[Node, HostArray], None]) -> None:
         self.program = program
         self._observe = observe
-        self._leaves: dict[int, tuple[Any, _Value]] = {}
+        self._leaves: dict[int, tuple[Any, _Computed]] = {}
         self._lines: dict[int, Line | None] = {}
 
-    def leaf(self, constant: Any) -> _Value:
+    def leaf(self, constant: Any) -> _Computed:
         """A weight that several inner jaxprs close over is one node."""
         if id(constant) not in self._leaves:
             self._leaves[id(constant)] = constant, self.new_leaf(constant)
         return self._leaves[id(constant)][1]
 
-    def new_leaf(self, constant: Any) -> _Value:
+    def new_leaf(self, constant: Any) -> _Computed:
         kind = jax.typeof(constant)
         node = self.program.add_node(kind.shape, kind.dtype)
         node.array = constant
@@ -69,12 +189,14 @@ class _Recorder:
             node.array = np.asarray(constant, kind.dtype)
         return self._seen(node, node.array)
 
-    def walk(self, jaxpr: ClosedJaxpr, inputs: Sequence[_Value], line: Line | None) -> list[_Value]:
+    def walk(
+        self, jaxpr: ClosedJaxpr, inputs: Sequence[_Computed], line: Line | None
+    ) -> list[_Computed]:
         return walk(jaxpr, inputs, functools.partial(self._equation, outer_line=line), self.leaf)
 
     def _equation(
-        self, equation: JaxprEqn, inputs: list[_Value], outer_line: Line | None
-    ) -> list[_Value]:
+        self, equation: JaxprEqn, inputs: list[_Computed], outer_line: Line | None
+    ) -> list[_Computed]:
         if id(equation) not in self._lines:
             self._lines[id(equation)] = user_line(equation)
         line = self._lines[id(equation)] or outer_line
@@ -88,7 +210,9 @@ class _Recorder:
         if name == "scan" and equation.params["length"] > 0:
             return self._scan(equation, inputs, line)
 
-        step = Step(name, functools.partial(_bind, equation), [own.node for own in inputs], line)
+        step = Operation(
+            name, functools.partial(_bind, equation), [own.node for own in inputs], line
+        )
         if name in _CUSTOM_DERIVATIVES:
             # Values come from inside, and gradients from the call as a whole.
             first = len(self.program.steps)
@@ -99,8 +223,8 @@ class _Recorder:
         return self._step(step, inputs, [own.aval for own in equation.outvars])
 
     def _with_derivative(
-        self, whole: Step, results: list[_Value], inner_steps: list[Step]
-    ) -> list[_Value]:
+        self, whole: Operation, results: list[_Computed], inner_steps: list[Operation]
+    ) -> list[_Computed]:
         count, call = len(whole.inputs), whole.function
 
         def function(arrays: Sequence[Any], float64: bool) -> Sequence[Any]:
@@ -112,11 +236,13 @@ class _Recorder:
             inner.is_bypassed = True
         line = inner_steps[-1].line if inner_steps else whole.line
         nodes = [own.node for own in results]
-        step = Step(whole.name, function, whole.inputs + nodes, line)
+        step = Operation(whole.name, function, whole.inputs + nodes, line)
         self.program.add_step(step)
         return self._outputs(step, [own.array for own in results], nodes)
 
-    def _while(self, equation: JaxprEqn, inputs: list[_Value], line: Line | None) -> list[_Value]:
+    def _while(
+        self, equation: JaxprEqn, inputs: list[_Computed], line: Line | None
+    ) -> list[_Computed]:
         condition, body = equation.params["cond_jaxpr"], equation.params["body_jaxpr"]
         carry_start = len(inputs) - len(equation.outvars)
         body_start = len(inputs) - len(body.in_avals)
@@ -124,7 +250,7 @@ class _Recorder:
         going = self.walk(condition, inputs[:body_start] + carry, line)[0].array
         if np.ndim(going):  # under vmap, each row stops at its own time
             nodes = [own.node for own in inputs]
-            step = Step("while", functools.partial(_bind, equation), nodes, line)
+            step = Operation("while", functools.partial(_bind, equation), nodes, line)
             self.program.closed.append(step)
             return self._step(step, inputs, [own.aval for own in equation.outvars])
         while going:
@@ -132,7 +258,9 @@ class _Recorder:
             going = self.walk(condition, inputs[:body_start] + carry, line)[0].array
         return carry
 
-    def _scan(self, equation: JaxprEqn, inputs: list[_Value], line: Line | None) -> list[_Value]:
+    def _scan(
+        self, equation: JaxprEqn, inputs: list[_Computed], line: Line | None
+    ) -> list[_Computed]:
         body, length = inner_jaxprs(equation)[0], equation.params["length"]
         scanned = _count_stacked(equation.invars, body.in_avals)
         carried = len(equation.outvars) - _count_stacked(equation.outvars, body.out_avals)
@@ -142,7 +270,7 @@ class _Recorder:
         for value, kind in zip(
             inputs[fixed + carried :], body.in_avals[fixed + carried :], strict=True
         ):
-            step = Step("unstack", unstack, [value.node], line)
+            step = Operation("unstack", unstack, [value.node], line)
             columns.append(self._step(step, [value], [kind] * length))
 
         rows, made = {}, {}
@@ -157,11 +285,11 @@ class _Recorder:
         stacked = []
         for position, variable in enumerate(equation.outvars[carried:]):
             column = [rows[index][position] for index in range(length)]
-            step = Step("stack", stack, [own.node for own in column], line)
+            step = Operation("stack", stack, [own.node for own in column], line)
             stacked += self._step(step, column, [variable.aval])
         return carry + stacked
 
-    def _note_series(self, iterations: list[list[Step]]) -> None:
+    def _note_series(self, iterations: list[list[Operation]]) -> None:
         series = defaultdict(list)
         for steps in iterations:
             for position, step in enumerate(steps):
@@ -169,11 +297,15 @@ class _Recorder:
                     series[position, number, step.name, node.shape, node.dtype].append(node)
         self.program.series += [own for own in series.values() if len(own) == len(iterations) > 1]
 
-    def _step(self, step: Step, inputs: list[_Value], kinds: Sequence[Any]) -> list[_Value]:
+    def _step(
+        self, step: Operation, inputs: list[_Computed], kinds: Sequence[Any]
+    ) -> list[_Computed]:
         self.program.add_step(step)
         return self._outputs(step, self.program.run(step, [own.array for own in inputs]), kinds)
 
-    def _outputs(self, step: Step, arrays: Sequence[Any], kinds: Sequence[Any]) -> list[_Value]:
+    def _outputs(
+        self, step: Operation, arrays: Sequence[Any], kinds: Sequence[Any]
+    ) -> list[_Computed]:
         values = []
         for array, kind in zip(arrays, kinds, strict=True):
             # A token has neither a shape nor a dtype.
@@ -181,10 +313,10 @@ class _Recorder:
             values.append(self._seen(self.program.add_node(shape, dtype, step), array))
         return values
 
-    def _seen(self, node: Node, array: Any) -> _Value:
+    def _seen(self, node: Node, array: Any) -> _Computed:
         if node.is_real:
             self._observe(node, np.asarray(array))
-        return _Value(node, array)
+        return _Computed(node, array)
 
 
 def _count_stacked(variables: Sequence[Any], inner_kinds: Sequence[Any]) -> int:

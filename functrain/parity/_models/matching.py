@@ -8,15 +8,19 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from functrain._core.types import HostArray
-from functrain.parity._models import jax_recording, rounding
 from functrain.parity._models.jax_program import Node
-from functrain.parity._models.jax_tracing import Traced
-from functrain.parity._models.layouts import Layout, squeezed
-from functrain.parity._models.padding import spread
-from functrain.parity._models.reference import Reference
+from functrain.parity._models.jax_recording import Traced, record_program
+from functrain.parity._models.reference import (
+    FLOAT64,
+    Arrangement,
+    Reference,
+    coarsest_rounding,
+    spread,
+    squeezed,
+)
 from functrain.parity._models.sketches import Sketches
-from functrain.parity._models.torch_noise import effect_of_nudges
-from functrain.parity._models.torch_recording import Recording, Value
+from functrain.parity._models.torch_recording import Recording, TorchValue
+from functrain.parity._models.torch_reruns import effect_of_nudges
 
 _Key = TypeVar("_Key", bound=Hashable)
 # Beyond this error, a value is no more like another than a stranger is.
@@ -24,24 +28,24 @@ UNRELATED = 0.7
 
 
 @dataclass(frozen=True)
-class Match:
+class Counterpart:
     """A JAX value, and its error against `reference`: one of torch's values, or a part of one."""
 
     reference: Reference
     node: Node
-    layout: Layout
+    layout: Arrangement
     error: float
 
     def aligned(self, array: HostArray) -> HostArray:
         return self.layout.to_torch(array, self.reference.shape)
 
 
-class Search(NamedTuple):
+class SoughtArray(NamedTuple):
     reference: Reference
     tolerance: float
 
 
-class Matching:
+class MatchedPasses:
     """Both forward passes, matched by value.
 
     Attributes:
@@ -53,45 +57,45 @@ class Matching:
         self, torch: Recording, traced: Traced, padded: HostArray | None, tolerance: float | None
     ) -> None:
         self.torch = torch
-        self.references: dict[Value, Reference] = {}
+        self.references: dict[TorchValue, Reference] = {}
         for value in torch.values:
             places = None if value.maker is None else spread(padded, value.array.shape)
             self.references[value] = Reference(value.array, places)
         self._parts = {value: _parts(value, padded) for value in torch.values}
 
         self.sketches = Sketches()
-        self.program = jax_recording.record(traced, torch.float64, self.sketches.add)
+        self.program = record_program(traced, torch.float64, self.sketches.add)
 
         dtypes = torch.dtypes | {node.dtype for node in self.program.nodes if node.is_float}
-        self.own_rounding = rounding.coarsest(dtypes)
-        self.rounding = rounding.FLOAT64 if torch.float64 else self.own_rounding
+        self.own_rounding = coarsest_rounding(dtypes)
+        self.rounding = FLOAT64 if torch.float64 else self.own_rounding
         self.given_tolerance = tolerance
         self.tolerances = self._tolerances()
 
-        self.nearest: dict[Value, Match] = {}
+        self.nearest: dict[TorchValue, Counterpart] = {}
         self._match(torch.values)
         self._match_stacked_iterations()
         self._match_parts()
 
-    def agrees(self, value: Value) -> bool:
+    def agrees(self, value: TorchValue) -> bool:
         return value in self.nearest and self.nearest[value].error <= self.tolerances[value]
 
-    def is_near(self, value: Value) -> bool:
+    def is_near(self, value: TorchValue) -> bool:
         return value in self.nearest and self.nearest[value].error < UNRELATED
 
-    def disagreeing(self) -> list[Value]:
+    def disagreeing(self) -> list[TorchValue]:
         return [value for value in self.torch.values if not self.agrees(value)]
 
-    def aligned(self, match: Match) -> HostArray:
+    def aligned(self, match: Counterpart) -> HostArray:
         return match.aligned(self.program.array(match.node))
 
-    def search(self, searches: Mapping[_Key, Search]) -> dict[_Key, Match]:
+    def search(self, searches: Mapping[_Key, SoughtArray]) -> dict[_Key, Counterpart]:
         """The nearest JAX value to each array. Only the few that sketches single out are read."""
         to_check = defaultdict(list)
         for key, (reference, _) in searches.items():
             for candidate in self.sketches.nearest(reference):
                 to_check[candidate.node].append((key, candidate.layout))
-        found: dict[_Key, Match] = {}
+        found: dict[_Key, Counterpart] = {}
         for node, array in self.program.evaluate(to_check):
             for key, layout in to_check[node]:
                 reference, tolerance = searches[key]
@@ -99,10 +103,10 @@ class Matching:
                     continue
                 error = reference.error(layout.to_torch(array, reference.shape))
                 if key not in found or error < found[key].error:
-                    found[key] = Match(reference, node, layout, error)
+                    found[key] = Counterpart(reference, node, layout, error)
         return found
 
-    def _tolerances(self) -> dict[Value, float]:
+    def _tolerances(self) -> dict[TorchValue, float]:
         if self.given_tolerance is not None:
             return dict.fromkeys(self.torch.values, self.given_tolerance)
         effects = effect_of_nudges(self.torch, self.references, self.rounding.nudge)
@@ -113,12 +117,12 @@ class Matching:
             tolerances[value] = 0.0 if is_exact else self.rounding.tolerance(effect)
         return tolerances
 
-    def _match(self, values: Sequence[Value]) -> None:
-        searches = {own: Search(self.references[own], self.tolerances[own]) for own in values}
+    def _match(self, values: Sequence[TorchValue]) -> None:
+        searches = {own: SoughtArray(self.references[own], self.tolerances[own]) for own in values}
         for value, match in self.search(searches).items():
             self._offer(value, match)
 
-    def _offer(self, value: Value, match: Match) -> None:
+    def _offer(self, value: TorchValue, match: Counterpart) -> None:
         if value not in self.nearest or match.error < self.nearest[value].error:
             self.nearest[value] = match
 
@@ -141,7 +145,7 @@ class Matching:
         for value in missing:
             for parts in self._parts[value]:
                 for part in parts:
-                    searches[part] = Search(part, self.tolerances[value])
+                    searches[part] = SoughtArray(part, self.tolerances[value])
         found = self.search(searches)
         for value in missing:
             for parts in self._parts[value]:
@@ -150,7 +154,7 @@ class Matching:
                     self._offer(value, worst)
 
 
-def _parts(value: Value, padded: HostArray | None) -> list[list[Reference]]:
+def _parts(value: TorchValue, padded: HostArray | None) -> list[list[Reference]]:
     """Other ways to hold the whole value: in pieces, or without the axes along which it repeats."""
     ways = []
     if sum(piece.size for piece in value.pieces) == value.array.size:

@@ -1,15 +1,25 @@
-"""One of torch's arrays, and how far another array is from it."""
+"""How far an array is from one of torch's: in which order, at which places, and what is allowed."""
 
+import itertools
 import math
+import operator
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 
+import jax.numpy as jnp
 import numpy as np
 
-from functrain._core.types import HostArray
+from functrain._core.types import DType, HostArray, Shape
+from functrain.parity._models.torch_recording import TorchValue
 
 # Models fill masked scores with -1e4, -1e9, the lowest float or -inf. All mean the same.
 _MASKED_BELOW = -9e3
 _GAP_TO_MASKED = 30
+# The names that transformers and torch.nn use, and whether a true element means padding.
+_MASK_NAMES = {"attention_mask": False, "key_padding_mask": True, "padding_mask": True}
+_FLOAT32_EPS = float(jnp.finfo(jnp.float32).eps)
+_LOOSEST = 0.5
 
 
 def as_numbers(array: HostArray) -> HostArray:
@@ -97,3 +107,149 @@ def _masked_scores(array: HostArray) -> HostArray | None:
     if fills.size and _MASKED_BELOW * 1e4 < fills.min() < 2 * fills.max():
         return None
     return low
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """JAX's array, reshaped to `shape` and transposed by `order`, is in torch's order."""
+
+    shape: Shape
+    order: tuple[int, ...]
+
+    @classmethod
+    def flat(cls, size: int) -> "Arrangement":
+        return cls((size,), (0,))
+
+    @property
+    def transposes(self) -> bool:
+        return self.order != tuple(range(len(self.order)))
+
+    def to_torch(self, array: HostArray, shape: Shape) -> HostArray:
+        return array.reshape(self.shape).transpose(self.order).reshape(shape)
+
+    def to_jax(self, array: HostArray, shape: Shape) -> HostArray:
+        transposed = array.reshape([self.shape[axis] for axis in self.order])
+        return transposed.transpose(inverse(self.order)).reshape(shape)
+
+
+def inverse(order: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(int(axis) for axis in np.argsort(order))
+
+
+def squeezed(shape: Shape) -> Shape:
+    return tuple(length for length in shape if length != 1) or (1,)
+
+
+def evident_layouts(torch_shape: Shape, jax_shape: Shape) -> list[Arrangement]:
+    """The layouts that the two shapes announce. Any other is a mix-up in an input or an output."""
+    theirs, ours = squeezed(torch_shape), squeezed(jax_shape)
+    if math.prod(theirs) != math.prod(ours):
+        return []
+    layouts = []
+    if _only_merges_axes(theirs, ours) or _only_merges_axes(ours, theirs):
+        layouts.append(Arrangement.flat(math.prod(ours)))
+    elif sorted(theirs) == sorted(ours):
+        layouts.append(Arrangement(ours, _order_by_lengths(theirs, ours)))
+
+    rank = len(jax_shape)
+    is_image = rank >= 4 or (rank == 3 and torch_shape != jax_shape)
+    if is_image:
+        channels_first = (0, rank - 1, *range(1, rank - 1))
+        if tuple(jax_shape[axis] for axis in channels_first) == torch_shape:
+            layouts.append(Arrangement(jax_shape, channels_first))
+    return layouts
+
+
+def _only_merges_axes(coarse: Shape, fine: Shape) -> bool:
+    cuts = set(itertools.accumulate(fine, operator.mul))
+    return cuts.issuperset(itertools.accumulate(coarse, operator.mul))
+
+
+def _order_by_lengths(theirs: Shape, ours: Shape) -> tuple[int, ...]:
+    """Axes of equal length keep their order."""
+    order: list[int] = []
+    for length in theirs:
+        order.append(next(a for a, own in enumerate(ours) if own == length and a not in order))
+    return tuple(order)
+
+
+def padding_from_masks(inputs: Mapping[str, TorchValue]) -> tuple[str, HostArray] | None:
+    """The name of the model's padding mask and the places that it pads, if there is just one."""
+    found = []
+    for name, value in inputs.items():
+        padded = _padded_places(name, value.array)
+        if padded is not None:
+            found.append((name, padded))
+    return found[0] if len(found) == 1 else None
+
+
+def _padded_places(name: str, mask: HostArray) -> HostArray | None:
+    if mask.ndim != 2 or not np.isin(mask, (0, 1)).all():
+        return None
+    meanings = [true_pads for end, true_pads in _MASK_NAMES.items() if name.endswith(end)]
+    if name == "mask":
+        meanings = [False, True]
+    for true_pads in meanings:
+        padded = np.asarray((mask != 0) == true_pads)
+        # Each row is one run of tokens, with padding before or after it.
+        runs = (np.diff(padded.astype(int), axis=1, prepend=1) == -1).sum(axis=1)
+        if not padded.any() or (runs != 1).any():
+            continue
+        # A bare "mask" may also be a causal one, or mark places to predict.
+        is_square = mask.shape[0] == mask.shape[1]
+        is_causal = is_square and (~padded == np.tri(len(mask), dtype=bool)).all()
+        if name != "mask" or (not padded.any(axis=1).all() and not is_causal):
+            return padded
+    return None
+
+
+def spread(padded: HostArray | None, shape: Shape) -> HostArray | None:
+    """The padded places of an array whose axes begin with the batch and the positions."""
+    if padded is None:
+        return None
+    if shape[: padded.ndim] == padded.shape:
+        places = padded
+    elif len(shape) >= 3 and shape[1::-1] == padded.shape:  # time first
+        places = padded.T
+    elif len(shape) == 4 and shape[0:3:2] == padded.shape:  # heads before positions
+        places = padded[:, None]
+    else:
+        return None
+    return np.broadcast_to(places.reshape(places.shape + (1,) * (len(shape) - places.ndim)), shape)
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """The torch model is run again with each operation's result nudged, to see how errors grow.
+
+    Attributes:
+        name: The dtype's.
+        eps: The dtype's.
+        nudge: The relative change of an element.
+        margin: A tolerance is this many times the effect of the nudges.
+        floor: The smallest tolerance.
+    """
+
+    name: str
+    eps: float
+    nudge: float
+    margin: float
+    floor: float
+
+    def tolerance(self, effect: float) -> float:
+        return min(max(self.floor, self.margin * effect), _LOOSEST)
+
+
+FLOAT32 = Rounding("float32", _FLOAT32_EPS, nudge=6 * _FLOAT32_EPS, margin=4, floor=1e-5)
+# Constants such as 1 / sqrt(d), and tables in buffers, were rounded to float32 beforehand.
+FLOAT64 = Rounding("float64", 2.0**-52, nudge=_FLOAT32_EPS / 6, margin=4, floor=2e-7)
+
+
+def coarsest_rounding(dtypes: Iterable[DType]) -> Rounding:
+    """The rounding of a computation that uses all of these dtypes."""
+    floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
+    dtype = max(floats, key=lambda own: float(jnp.finfo(own).eps), default=jnp.dtype("float32"))
+    eps = float(jnp.finfo(dtype).eps)
+    if eps > _FLOAT32_EPS:
+        return Rounding(dtype.name, eps, nudge=eps / 2, margin=2.5, floor=4 * eps)
+    return FLOAT32 if eps == _FLOAT32_EPS else FLOAT64

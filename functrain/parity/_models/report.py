@@ -1,15 +1,18 @@
-"""What a comparison of two models found."""
+"""What a comparison of two models found, as text and as a picture."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from functrain._core.extras import require
 from functrain._core.tables import aligned
-from functrain.parity._models.picture import draw
-from functrain.parity._models.source_lines import Line
+from functrain.parity._models.jax_program import Line
 from functrain.parity._report import Report
 
 _ROWS_BEFORE, _ROWS_AFTER, _MOST_ROWS = 6, 3, 24
+_MOST_TICKS = 20
+_LONGEST_NAME = 26
+_LARGEST_ERROR = 1e3
 
 
 class Layer(NamedTuple):
@@ -72,12 +75,12 @@ class ModelReport(Report):
         """Draw the error against the depth, and return the axes.
 
         Args:
-            ax: The matplotlib axes to draw on. By default, those of a new figure.
+            ax: The matplotlib axes to _draw on. By default, those of a new figure.
         """
         if ax is None:
             pyplot = require("matplotlib.pyplot", "plot")
             ax = pyplot.subplots(figsize=(8, 4.8), layout="constrained")[1]
-        draw(self, ax)
+        _draw(self, ax)
         return ax
 
     def _verdict(self) -> list[str]:
@@ -135,3 +138,83 @@ class ModelReport(Report):
 
 def _number(value: float | None) -> str:
     return "-" if value is None else f"{value:.1e}"
+
+
+def _draw(report: ModelReport, ax: Any) -> None:
+    _draw_errors(report, ax)
+    if report.first is not None:
+        label = f"first difference: {report.name or report.layers[report.first].value}"
+        ax.axvline(report.first, color="grey", linestyle=":", label=label)
+    _name_modules(report, ax)
+    ax.set(yscale="log", ylabel="relative error")
+    legend = ax.legend(
+        fontsize="small", loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False
+    )
+    for text in [*legend.get_texts(), ax.xaxis.label]:
+        text.set_parse_math(False)  # a module's name is no formula
+
+
+def _draw_errors(report: ModelReport, ax: Any) -> None:
+    agreeing, differing, gradients, unmatched = {}, {}, {}, []
+    for depth, layer in enumerate(report.layers):
+        if layer.error is None or not math.isfinite(layer.error):
+            unmatched.append(depth)
+        elif layer.agrees:
+            agreeing[depth] = layer.error
+        else:
+            differing[depth] = layer.error
+        if layer.gradient_error is not None:
+            gradients[depth] = layer.gradient_error
+    errors = [*agreeing.values(), *differing.values(), *gradients.values()]
+    # A log scale has no place for an error of 0.
+    lowest = min((error for error in errors if 0 < error < 1), default=1e-8) / 2
+
+    def dots(by_depth: dict[int, float], label: str, **style: Any) -> None:
+        shown = []
+        for error in by_depth.values():
+            shown.append(max(error, lowest) if error < _LARGEST_ERROR else _LARGEST_ERROR)
+        if shown:
+            ax.plot(list(by_depth), shown, label=label, linestyle="", **style)
+
+    tolerances = [layer.tolerance or math.nan for layer in report.layers]
+    ax.plot(tolerances, color="black", linewidth=0.8, label="tolerance of the values")
+    dots(agreeing, "values that agree", color="C0", marker=".")
+    dots(differing, "values that differ", color="C3", marker=".")
+    dots(gradients, "gradients", color="C2", marker="x", markersize=4)
+    if unmatched:
+        ax.set_ymargin(0.15)
+        ax.plot(
+            unmatched,
+            [0.96] * len(unmatched),
+            "^",
+            color="grey",
+            markersize=4,
+            transform=ax.get_xaxis_transform(),
+            label="no JAX value is near",
+        )
+
+
+def _name_modules(report: ModelReport, ax: Any) -> None:
+    """Ticks at some of the modules, with the faulty one among them."""
+    layers = report.layers
+    every = math.ceil(len(layers) / _MOST_TICKS) or 1
+    ticks = range((report.first or 0) % every, len(layers), every)
+    parent = _common_parent([layer.name for layer in layers if layer.name])
+    names = []
+    for depth in ticks:
+        name = layers[depth].name.removeprefix(f"{parent}.") or layers[depth].value
+        if len(name) > _LONGEST_NAME:
+            name = f"…{name[1 - _LONGEST_NAME :]}"
+        names.append(name)
+    style = {"rotation": 45, "ha": "right", "rotation_mode": "anchor", "size": "x-small"}
+    ax.set_xticks(ticks, names, minor=False, parse_math=False, **style)
+    ax.set_xlabel(
+        f"torch's modules in {parent}, in order" if parent else "torch's modules, in order"
+    )
+
+
+def _common_parent(names: list[str]) -> str:
+    parent = names[0].rpartition(".")[0] if names else ""
+    while parent and not all(name.startswith(f"{parent}.") for name in names):
+        parent = parent.rpartition(".")[0]
+    return parent

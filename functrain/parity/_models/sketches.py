@@ -15,17 +15,16 @@ import numpy as np
 
 from functrain._core.types import HostArray, Shape
 from functrain.parity._models.jax_program import Node
-from functrain.parity._models.layouts import Layout, inverse, squeezed
-from functrain.parity._models.reference import Reference
+from functrain.parity._models.reference import Arrangement, Reference, inverse, squeezed
 
 _SAMPLES = 64
 _MOST_AXES = 6
 _LAYOUTS_OF_A_NODE = 4
 
 
-class Candidate(NamedTuple):
+class Lookalike(NamedTuple):
     node: Node
-    layout: Layout
+    layout: Arrangement
     estimate: float
 
 
@@ -79,7 +78,7 @@ class Sketches:
 
     def nearest(
         self, reference: Reference, most: int = 12, within: float = 0.0, any_factor: bool = False
-    ) -> list[Candidate]:
+    ) -> list[Lookalike]:
         """The nodes that seem nearest to `reference`, in the order in which JAX computes them.
 
         Args:
@@ -108,10 +107,10 @@ class Sketches:
             for column in np.argsort(row, kind="stable")[:_LAYOUTS_OF_A_NODE]:
                 if row[column] <= 1.5 * row.min():
                     layout = _layout(reference.shape, node.shape, column)
-                    candidates.append(Candidate(node, layout, float(row[column])))
+                    candidates.append(Lookalike(node, layout, float(row[column])))
         return candidates
 
-    def equal(self, reference: Reference, tolerance: float) -> list[Candidate]:
+    def equal(self, reference: Reference, tolerance: float) -> list[Lookalike]:
         """Every node whose error seems to be within `tolerance`."""
         candidates = self.nearest(reference, sys.maxsize, tolerance)
         return [own for own in candidates if own.estimate <= tolerance]
@@ -143,11 +142,11 @@ def _distances(
     return np.asarray(np.sqrt(squares / counted.sum(-1)))
 
 
-def _layout(torch_shape: Shape, jax_shape: Shape, column: int) -> Layout:
+def _layout(torch_shape: Shape, jax_shape: Shape, column: int) -> Arrangement:
     theirs, ours = squeezed(torch_shape), squeezed(jax_shape)
     our_orders, _ = _orders_and_positions(ours)
     if column < len(our_orders):
-        return Layout(ours, our_orders[column])
+        return Arrangement(ours, our_orders[column])
     their_orders, _ = _orders_and_positions(theirs)
     order = their_orders[column - len(our_orders) + 1]
-    return Layout(tuple(theirs[axis] for axis in order), inverse(order))
+    return Arrangement(tuple(theirs[axis] for axis in order), inverse(order))

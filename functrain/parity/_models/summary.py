@@ -6,19 +6,17 @@ from dataclasses import dataclass, field
 import jax.numpy as jnp
 import numpy as np
 
-from functrain.parity._models.findings import Finding
+from functrain._core.selectors import listed
+from functrain.parity._models.ends import Finding, Outputs
 from functrain.parity._models.gradients import Gradients
-from functrain.parity._models.matching import Matching
-from functrain.parity._models.nans import origin_of_nans
-from functrain.parity._models.outputs import Outputs
+from functrain.parity._models.jax_program import origin_of_nans
+from functrain.parity._models.matching import MatchedPasses
 from functrain.parity._models.report import Layer, ModelReport
-from functrain.parity._models.torch_recording import Value
-
-_MOST_NAMES = 4
+from functrain.parity._models.torch_recording import TorchValue
 
 
 @dataclass
-class Comparison:
+class ModelComparison:
     """All that was found.
 
     Attributes:
@@ -28,7 +26,7 @@ class Comparison:
         no_gradients: Why no gradients were compared.
     """
 
-    matching: Matching
+    matching: MatchedPasses
     outputs: Outputs
     padded_by: str | None
     finding: Finding | None = None
@@ -37,7 +35,7 @@ class Comparison:
     no_gradients: str | None = None
 
 
-def summarize(comparison: Comparison) -> ModelReport:
+def summarize(comparison: ModelComparison) -> ModelReport:
     finding, layers = comparison.finding, tuple(_layers(comparison))
     errors = _errors(layers)
     if finding is None:
@@ -94,13 +92,13 @@ def _subject(finding: Finding) -> str:
     return f"{subject}, of shape {value.array.shape}"
 
 
-def _position(matching: Matching, value: Value) -> int | None:
+def _position(matching: MatchedPasses, value: TorchValue) -> int | None:
     if value.place is not None:
         return value.index
     return next((own.index for own in matching.torch.values if value in own.sources), None)
 
 
-def _layers(comparison: Comparison) -> Iterator[Layer]:
+def _layers(comparison: ModelComparison) -> Iterator[Layer]:
     matching = comparison.matching
     gradients = comparison.leaves.errors | comparison.inner.errors
     for value in matching.torch.values:
@@ -127,14 +125,14 @@ def _errors(layers: Sequence[Layer]) -> dict[str, dict[int, float]]:
     return {"activations": multiples}
 
 
-def _output_tolerance(comparison: Comparison) -> float:
+def _output_tolerance(comparison: ModelComparison) -> float:
     matching = comparison.matching
     return max(
         matching.tolerances[matching.torch.outputs[key]] for key in comparison.outputs.agreeing
     )
 
 
-def _smallest_fault(comparison: Comparison) -> str:
+def _smallest_fault(comparison: ModelComparison) -> str:
     tolerance = _output_tolerance(comparison)
     text = f"The smallest fault that would show changes an output by {tolerance:.0e}"
     if comparison.leaves.tolerances:
@@ -147,12 +145,7 @@ def _smallest_fault(comparison: Comparison) -> str:
     return f"{text}, relatively."
 
 
-def _listed(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMES
-    return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
-
-
-def _compared(comparison: Comparison) -> Iterator[str]:
+def _compared(comparison: ModelComparison) -> Iterator[str]:
     matching, outputs = comparison.matching, comparison.outputs
     values, returned = matching.torch.values, matching.torch.outputs
     trained = [own for own in matching.torch.weights.values() if own.is_parameter]
@@ -168,7 +161,7 @@ def _compared(comparison: Comparison) -> Iterator[str]:
             shapes = f"{match.node.shape} in JAX and {match.reference.shape} in torch"
             yield f"The axes of {_output(key)} are in another order: {shapes}."
     if comparison.leaves.untied:
-        names = _listed([own.title for own in comparison.leaves.untied])
+        names = listed([own.title for own in comparison.leaves.untied])
         yield f"JAX holds copies of {names}, whose gradients add up to torch's. Tie them to train."
 
 
@@ -176,15 +169,15 @@ def _output(key: str) -> str:
     return f"the output {key!r}" if key else "the output"
 
 
-def _not_compared(comparison: Comparison) -> Iterator[str]:
+def _not_compared(comparison: ModelComparison) -> Iterator[str]:
     matching, outputs, torch = comparison.matching, comparison.outputs, comparison.matching.torch
     only_torch = outputs.only_torch + torch.skipped_outputs
     for side, keys in (("torch", only_torch), ("JAX", outputs.only_jax)):
         if keys:
-            yield f"Not compared: {side}'s outputs {_listed([repr(key) for key in keys])}."
+            yield f"Not compared: {side}'s outputs {listed([repr(key) for key in keys])}."
     lacking = [_name(value) for value in matching.disagreeing()]
     if lacking:
-        yield f"Not compared, since JAX has no equal value: {_listed(lacking)}."
+        yield f"Not compared, since JAX has no equal value: {listed(lacking)}."
     if comparison.padded_by and any(
         own.padding is not None for own in matching.references.values()
     ):
@@ -200,21 +193,21 @@ def _not_compared(comparison: Comparison) -> Iterator[str]:
     if comparison.no_gradients:
         yield f"Not compared: the gradients, since {comparison.no_gradients}."
     elif skipped:
-        yield f"Not compared: the gradients of {_listed(skipped)}, frozen or held in another form."
+        yield f"Not compared: the gradients of {listed(skipped)}, frozen or held in another form."
     if any(call.module.training and "batch_norm" in call.functions for call in torch.calls):
         yield "Not compared: the running statistics that BatchNorm stores; `compare` judges those."
     if matching.program.closed:
         names = sorted({step.name for step in matching.program.closed})
-        yield f"Not compared: the values inside JAX's {_listed(names)}."
+        yield f"Not compared: the values inside JAX's {listed(names)}."
 
 
-def _name(value: Value) -> str:
+def _name(value: TorchValue) -> str:
     if value.is_output and value.maker is not None:
         return f"the {value.title} of {value.maker.name!r}"
     return f"the {value.title}"
 
 
-def _nans(comparison: Comparison) -> Iterator[str]:
+def _nans(comparison: ModelComparison) -> Iterator[str]:
     node = origin_of_nans(comparison.matching.program)
     if node is None:
         return
@@ -225,15 +218,15 @@ def _nans(comparison: Comparison) -> Iterator[str]:
         yield f"JAX's output holds NaN, which first appears in `{node.step.name}`{where}."
 
 
-def _failing_gradients(comparison: Comparison) -> Iterator[str]:
+def _failing_gradients(comparison: ModelComparison) -> Iterator[str]:
     leaves = comparison.leaves
     failing = sorted(leaves.failing(), key=lambda own: -leaves.errors[own])
     if failing:
         names = [f"{own.title} ({leaves.errors[own]:.1e})" for own in failing]
-        yield f"The gradients that differ are those of {_listed(names)}."
+        yield f"The gradients that differ are those of {listed(names)}."
 
 
-def _precision(comparison: Comparison) -> Iterator[str]:
+def _precision(comparison: ModelComparison) -> Iterator[str]:
     matching = comparison.matching
     rounding = matching.rounding
     if rounding.eps <= jnp.finfo(jnp.float32).eps:

@@ -10,9 +10,20 @@ import jax.numpy as jnp
 from functrain._core.extras import require
 from functrain._core.tensors import is_tensor, to_numpy
 from functrain._core.types import DType, HostArray
-from functrain.parity._models import torch_runs
-from functrain.parity._models.jax_tracing import Arguments
-from functrain.parity._models.torch_runs import Function, Module, Place, Tensor, Watcher
+from functrain.parity._models.jax_recording import Arguments
+from functrain.parity._models.torch_runs import (
+    Border,
+    Function,
+    Module,
+    Tensor,
+    Watcher,
+    is_decision,
+    name_of,
+    run_watched,
+    tensors_in,
+    weights_of,
+    writes_in_place,
+)
 
 _CUTS = {"__getitem__", "chunk", "narrow", "select", "split", "split_with_sizes", "unbind"}
 _VIEWS = {"contiguous", "flatten", "permute", "reshape", "transpose", "unflatten", "view"}
@@ -21,7 +32,7 @@ _READ_FIRST_ONLY = {"expand_as", "reshape_as", "to", "type_as", "view_as"}
 
 
 @dataclass(eq=False, repr=False)
-class Call:
+class ModuleCall:
     """One call of a module.
 
     Attributes:
@@ -33,13 +44,13 @@ class Call:
     index: int
     name: str
     module: Module
-    parent: "Call | None"
+    parent: "ModuleCall | None"
     repeat: int
     takes_one_tensor: bool
     begins_with_grad: bool
     device: Any = None
-    inputs: list["Value"] = field(default_factory=list)
-    outputs: list["Value"] = field(default_factory=list)
+    inputs: list["TorchValue"] = field(default_factory=list)
+    outputs: list["TorchValue"] = field(default_factory=list)
     functions: set[str] = field(default_factory=set)
     is_leaf: bool = True
 
@@ -51,9 +62,9 @@ class Call:
 
     @property
     def has_weights(self) -> bool:
-        return bool(torch_runs.weights_of(self.module))
+        return bool(weights_of(self.module))
 
-    def lineage(self) -> Iterator["Call"]:
+    def lineage(self) -> Iterator["ModuleCall"]:
         yield self
         if self.parent is not None:
             yield from self.parent.lineage()
@@ -62,12 +73,12 @@ class Call:
 class Cut(NamedTuple):
     """A `detach` or a `no_grad` block in a call's own code, before the value `next_index`."""
 
-    call: Call
+    call: ModuleCall
     next_index: int
 
 
 @dataclass(eq=False, repr=False)
-class Value:
+class TorchValue:
     """A tensor at a module's border, or a weight.
 
     Attributes:
@@ -82,12 +93,12 @@ class Value:
     index: int
     title: str
     array: HostArray
-    maker: Call | None = None
-    place: Place | None = None
-    sources: frozenset["Value"] = frozenset()
+    maker: ModuleCall | None = None
+    place: Border | None = None
+    sources: frozenset["TorchValue"] = frozenset()
     is_parameter: bool = False
     is_trained: bool = False
-    readers: list[Call] = field(default_factory=list)
+    readers: list[ModuleCall] = field(default_factory=list)
     cuts: list["Cut"] = field(default_factory=list)
     pieces: list[HostArray] = field(default_factory=list)
 
@@ -113,28 +124,28 @@ class Recording:
     model: Module
     arguments: Arguments
     float64: bool
-    calls: list[Call] = field(default_factory=list)
-    values: list[Value] = field(default_factory=list)
-    weights: dict[str, Value] = field(default_factory=dict)
-    inputs: dict[str, Value] = field(default_factory=dict)
-    outputs: dict[str, Value] = field(default_factory=dict)
+    calls: list[ModuleCall] = field(default_factory=list)
+    values: list[TorchValue] = field(default_factory=list)
+    weights: dict[str, TorchValue] = field(default_factory=dict)
+    inputs: dict[str, TorchValue] = field(default_factory=dict)
+    outputs: dict[str, TorchValue] = field(default_factory=dict)
     skipped_outputs: list[str] = field(default_factory=list)
     decisions: list[Tensor] = field(default_factory=list)
     dtypes: set[DType] = field(default_factory=set)
 
     def run_again(self, watcher: Watcher, grad: bool = False) -> None:
-        torch_runs.run(self.model, self.arguments, watcher, self.float64, grad)
+        run_watched(self.model, self.arguments, watcher, self.float64, grad)
 
 
-def record(model: Module, arguments: Arguments, float64: bool) -> Recording:
+def record_forward(model: Module, arguments: Arguments, float64: bool) -> Recording:
     recording = Recording(model, arguments, float64)
-    recording.run_again(_Recorder(recording))
+    recording.run_again(_ForwardRecorder(recording))
     if not recording.outputs:
         raise ValueError("torch_model returns no tensor, nor a tuple or dict that holds one")
     return recording
 
 
-def upstream(values: Iterable[Value]) -> set[Value]:
+def upstream(values: Iterable[TorchValue]) -> set[TorchValue]:
     """`values`, and all that they are computed from."""
     found = set(values)
     pending = list(found)
@@ -145,31 +156,33 @@ def upstream(values: Iterable[Value]) -> set[Value]:
     return found
 
 
-def common_caller(calls: Iterable[Call]) -> Call:
+def common_caller(calls: Iterable[ModuleCall]) -> ModuleCall:
     """The innermost call that holds all of `calls`."""
     first, *others = calls
     lineages = [set(other.lineage()) for other in others]
     return next(call for call in first.lineage() if all(call in own for own in lineages))
 
 
-class _Recorder(Watcher):
+class _ForwardRecorder(Watcher):
     def __init__(self, recording: Recording) -> None:
         self._torch = require("torch", "torch")
         by_tensor = require("torch.utils.weak", "torch").WeakIdKeyDictionary
         self._recording = recording
         self._names = {module: name for name, module in recording.model.named_modules()}
-        self._own_weights = torch_runs.weights_of(recording.model)
+        self._own_weights = weights_of(recording.model)
         self._repeats = dict.fromkeys(self._names, 0)
-        self._call: Call | None = None
+        self._call: ModuleCall | None = None
         self._dtypes: set[Any] = set()
-        self._known: dict[Tensor, tuple[Value, int]] = by_tensor()
-        self._flow: dict[Tensor, frozenset[Value]] = by_tensor()
-        self._view_of: dict[Tensor, Value] = by_tensor()
+        self._known: dict[Tensor, tuple[TorchValue, int]] = by_tensor()
+        self._flow: dict[Tensor, frozenset[TorchValue]] = by_tensor()
+        self._view_of: dict[Tensor, TorchValue] = by_tensor()
 
     def begin(self, weights: Mapping[str, Tensor]) -> None:
         for name, tensor in self._own_weights.items():
             if tensor.numel() and not tensor.is_complex():
-                value = Value(-1, repr(name), to_numpy(tensor), is_trained=tensor.requires_grad)
+                value = TorchValue(
+                    -1, repr(name), to_numpy(tensor), is_trained=tensor.requires_grad
+                )
                 value.is_parameter = isinstance(tensor, self._torch.nn.Parameter)
                 self._recording.weights[name] = value
                 self._flow[weights[name]] = frozenset([value])
@@ -180,13 +193,15 @@ class _Recorder(Watcher):
         with_grad = self._torch.is_grad_enabled()
         calls, parent = self._recording.calls, self._call
         name, repeat = self._names[module], self._repeats[module]
-        self._call = Call(len(calls), name, module, parent, repeat, takes_one_tensor, with_grad)
+        self._call = ModuleCall(
+            len(calls), name, module, parent, repeat, takes_one_tensor, with_grad
+        )
         calls.append(self._call)
         self._repeats[module] += 1
         if parent is not None:
             parent.is_leaf = False
 
-    def passes(self, place: Place, tensor: Tensor) -> None:
+    def passes(self, place: Border, tensor: Tensor) -> None:
         call = self._recording.calls[place.call]
         value, version = self._known.get(tensor, (None, None))
         if value is None or version != tensor._version:
@@ -207,12 +222,12 @@ class _Recorder(Watcher):
 
     def apply(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = function(*args, **kwargs)
-        name = torch_runs.name_of(function)
-        written = [tensor for _, tensor in torch_runs.tensors_in(result)]
+        name = name_of(function)
+        written = [tensor for _, tensor in tensors_in(result)]
         for tensor in written:
-            if torch_runs.is_decision(name, args, tensor):
+            if is_decision(name, args, tensor):
                 self._recording.decisions.append(tensor.clone())
-        if torch_runs.writes_in_place(name) and args and is_tensor(args[0]):
+        if writes_in_place(name) and args and is_tensor(args[0]):
             written += [own for own in (args[0], args[0]._base) if own is not None]
         if not written or self._call is None:
             return result
@@ -233,19 +248,19 @@ class _Recorder(Watcher):
         return result
 
     def end(self, result: Any) -> None:
-        for key, _ in torch_runs.tensors_in(result):
+        for key, _ in tensors_in(result):
             if key not in self._recording.outputs:
                 self._recording.skipped_outputs.append(key)
         for dtype in self._dtypes:
             if dtype.is_floating_point:
                 self._recording.dtypes.add(jnp.dtype(str(dtype).removeprefix("torch.")))
 
-    def _sources(self, name: str, args: tuple[Any, ...], kwargs: Any) -> frozenset[Value]:
+    def _sources(self, name: str, args: tuple[Any, ...], kwargs: Any) -> frozenset[TorchValue]:
         if name.endswith("_like") or name.startswith("new_"):
             return frozenset()
         read = args[:1] if name in _READ_FIRST_ONLY else (args, kwargs)
-        sources: frozenset[Value] = frozenset()
-        for _, tensor in torch_runs.tensors_in(read):
+        sources: frozenset[TorchValue] = frozenset()
+        for _, tensor in tensors_in(read):
             sources |= self._flow.get(tensor, frozenset())
         return sources
 
@@ -253,7 +268,7 @@ class _Recorder(Watcher):
         whole = self._view_of.get(argument)
         if whole is None:
             return
-        if torch_runs.writes_in_place(name):
+        if writes_in_place(name):
             del self._view_of[argument]
         elif name in _VIEWS:
             self._view_of[results[0]] = whole
@@ -263,11 +278,11 @@ class _Recorder(Watcher):
                 if 0 < piece.numel() < whole.array.size and piece.numel() <= room:
                     whole.pieces.append(_copy(piece))
 
-    def _new_value(self, call: Call, place: Place, tensor: Tensor) -> Value:
+    def _new_value(self, call: ModuleCall, place: Border, tensor: Tensor) -> TorchValue:
         maker = call if place.role == "output" else call.parent
         values = self._recording.values
         sources = self._flow.get(tensor, frozenset())
-        value = Value(len(values), _title(call, place), _copy(tensor), maker, place, sources)
+        value = TorchValue(len(values), _title(call, place), _copy(tensor), maker, place, sources)
         values.append(value)
         self._known[tensor] = value, tensor._version
         self._flow[tensor] = frozenset([value])
@@ -280,7 +295,7 @@ def _copy(tensor: Tensor) -> HostArray:
     return to_numpy(tensor).copy()
 
 
-def _title(call: Call, place: Place) -> str:
+def _title(call: ModuleCall, place: Border) -> str:
     if place.role == "output":
         return f"output {place.key!r}" if place.key else "output"
     name = _argument_name(call.module, place.key)

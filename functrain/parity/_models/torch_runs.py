@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 from functrain._core.extras import require
 from functrain._core.tensors import is_tensor
-from functrain.parity._models.jax_tracing import Arguments
+from functrain.parity._models.jax_recording import Arguments
 
 Tensor: TypeAlias = Any
 Module: TypeAlias = Any
 Function: TypeAlias = Callable[..., Any]
 
 
-class Place(NamedTuple):
+class Border(NamedTuple):
     """Where a tensor passes a module's border. Calls are numbered in the order that they begin."""
 
     call: int
@@ -32,7 +32,7 @@ class Watcher:
     def enter(self, module: Module, arguments: Arguments) -> None:
         """A call begins. Its inputs follow."""
 
-    def passes(self, place: Place, tensor: Tensor) -> None:
+    def passes(self, place: Border, tensor: Tensor) -> None:
         """A tensor enters or leaves a module."""
 
     def leave(self) -> None:
@@ -46,10 +46,10 @@ class Watcher:
         """The forward pass is over."""
 
 
-def run(
+def run_watched(
     model: Module, arguments: Arguments, watcher: Watcher, float64: bool, grad: bool = False
 ) -> None:
-    """Call `model` on copies of `arguments`. Each run draws the same random numbers."""
+    """ModuleCall `model` on copies of `arguments`. Each run draws the same random numbers."""
     torch = require("torch", "torch")
     devices = {own.device.index for own in model.parameters() if own.is_cuda}
     with contextlib.ExitStack() as stack:
@@ -218,7 +218,7 @@ class _Relay:
     def _show(self, role: str, value: Any) -> None:
         for key, tensor in tensors_in(value):
             if memory_of(tensor) and tensor.numel() and not tensor.is_complex():
-                self._watcher.passes(Place(self._open[-1], role, key), tensor)
+                self._watcher.passes(Border(self._open[-1], role, key), tensor)
 
     def _apply(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._in_hook:

@@ -8,11 +8,10 @@ import numpy as np
 
 from functrain._core.types import HostArray, Shape
 from functrain.parity._models.jax_program import REARRANGING, Node, descendants
-from functrain.parity._models.layouts import Layout
-from functrain.parity._models.matching import Matching
-from functrain.parity._models.reference import Reference
-from functrain.parity._models.sketches import Candidate, Sketches
-from functrain.parity._models.torch_recording import Value
+from functrain.parity._models.matching import MatchedPasses
+from functrain.parity._models.reference import Arrangement, Reference
+from functrain.parity._models.sketches import Lookalike, Sketches
+from functrain.parity._models.torch_recording import TorchValue
 
 Index = tuple[slice, ...]
 # Gated layers pack two projections, attention three and an LSTM four.
@@ -23,21 +22,21 @@ class Holder(NamedTuple):
     """`node`, cut by `slices`, has the values of one of torch's arrays."""
 
     node: Node
-    layout: Layout
+    layout: Arrangement
     slices: Index = ()
 
 
 @dataclass(eq=False)
-class Part:
+class WeightPart:
     """`value`, cut by `slices`, and the places at which JAX has the same values."""
 
-    value: Value
+    value: TorchValue
     holders: list[Holder]
     is_plain: bool
     slices: Index = ()
 
 
-def find_weights(matching: Matching) -> dict[Value, list[Part]]:
+def find_weights(matching: MatchedPasses) -> dict[TorchValue, list[WeightPart]]:
     """The weights that JAX holds. Those that it changed beforehand, as by folding, are absent."""
     nodes, floor = matching.program.nodes, matching.own_rounding.floor
     leaves = [node for node in nodes if node.step is None and node.is_real]
@@ -52,7 +51,7 @@ def find_weights(matching: Matching) -> dict[Value, list[Part]]:
     for weight in matching.torch.weights.values():
         holders, is_plain = whole(weight.array), Reference(weight.array).is_plain
         if holders:
-            found[weight] = [Part(weight, holders, is_plain)]
+            found[weight] = [WeightPart(weight, holders, is_plain)]
         elif not is_plain:
             missing.append(weight)
 
@@ -61,10 +60,10 @@ def find_weights(matching: Matching) -> dict[Value, list[Part]]:
     for weight in missing:
         holders = packed.holding(weight.array, floor)
         if holders:
-            found[weight] = [Part(weight, holders, False)]
+            found[weight] = [WeightPart(weight, holders, False)]
             continue
         for indices in _equal_cuts(weight.array.shape):
-            parts = [Part(weight, whole(weight.array[own]), False, own) for own in indices]
+            parts = [WeightPart(weight, whole(weight.array[own]), False, own) for own in indices]
             if all(part.holders for part in parts):
                 found[weight] = parts
                 break
@@ -91,7 +90,7 @@ class _PackedLeaves:
         return holders
 
 
-def _equal(sketches: Sketches, array: HostArray, tolerance: float) -> list[Candidate]:
+def _equal(sketches: Sketches, array: HostArray, tolerance: float) -> list[Lookalike]:
     return sketches.equal(Reference(array), tolerance)
 
 

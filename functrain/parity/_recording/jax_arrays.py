@@ -1,8 +1,8 @@
-"""Bringing a JAX run's arrays to the host: whole, or as samples that are taken on the device."""
+"""Reading a JAX run's arrays: whole or as samples, and summed over a window's calls."""
 
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,13 @@ import numpy as np
 
 from functrain._core.arithmetic import dtype_of, widen
 from functrain._core.layers import modules
-from functrain._core.leaves import Leaves, flatten
+from functrain._core.leaves import Leaves, flatten, unbox
 from functrain._core.types import Arrays, PyTree, Selector, Shape
 from functrain._mapping.entries import NameMapping
 from functrain._mapping.equinox_statistics import find_statistics, is_model_with_state
 from functrain._mapping.translation import Translation
-from functrain.optim.stages.stage import Part
+from functrain.optim.stages.stage import Part, Stage
+from functrain.optim.stages.states import AccumulateState
 from functrain.parity._optimizer_state import looks_at_whole_leaves
 from functrain.parity._sampling import (
     a_few_to_keep_whole,
@@ -119,3 +120,55 @@ def _gather(array: jax.Array, places: tuple[jax.Array, ...]) -> jax.Array:
 @jax.jit
 def _norm(array: jax.Array) -> jax.Array:
     return jnp.sqrt(jnp.sum(jnp.square(widen(array))))
+
+
+class AccumulationWindow(NamedTuple):
+    """One `optim.accumulate`, as it stands before a call."""
+
+    leaves: Leaves
+    calls: int
+    closes: bool
+    takes_mean: bool
+    grad_sum: Leaves
+
+
+def windows_of(
+    stage: Stage, state: Any, params: Leaves, outer: bool = False
+) -> Iterator[AccumulationWindow]:
+    if isinstance(state, AccumulateState) and max(stage.window, stage.first_window) > 1:
+        if outer:
+            raise ValueError("a trace cannot follow one optim.accumulate inside another")
+        outer, calls = True, int(unbox(state.calls))
+        length = stage.window if unbox(state.windows) else stage.first_window
+        takes_mean = getattr(stage, "reduce", None) == "mean"
+        yield AccumulationWindow(
+            params, calls, calls + 1 >= length, takes_mean, flatten(state.grad_sum)
+        )
+    for child in stage.children(state, params):
+        yield from windows_of(child.stage, child.state, child.params, outer)
+
+
+class GradientSums:
+    """The optimizer has its own sums, but a clip around it would have changed those."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, jax.Array | None] = {}
+
+    def forget(self) -> None:
+        self._sums = {}
+
+    def add(self, window: AccumulationWindow, names: Leaves, grads: Arrays) -> Arrays:
+        """The gradients that the window hands on, if this call closes it."""
+        closed = {}
+        for name in window.leaves.only(names):
+            total = None
+            if window.calls:  # the recording may have begun inside the window
+                total = self._sums.pop(name, window.grad_sum[name])
+            if name in grads:
+                total = widen(grads[name]) if total is None else total + widen(grads[name])
+            if not window.closes:
+                # A copy, since the loop may donate the gradients.
+                self._sums[name] = None if total is None else total.copy()
+            elif total is not None:
+                closed[name] = total / (window.calls + 1) if window.takes_mean else total
+        return closed

@@ -1,6 +1,7 @@
 """Recording a JAX loop."""
 
 import contextlib
+import functools
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,12 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.typing import ArrayLike, DTypeLike
 
 from functrain._core import checks
 from functrain._core.arithmetic import dtype_of, widen
-from functrain._core.leaves import Leaves, flatten
+from functrain._core.jaxprs import all_equations
+from functrain._core.leaves import Leaves, flatten, is_array
 from functrain._core.types import Arrays, PyTree, Selector
 from functrain._io.files import StrPath
 from functrain._mapping.entries import NameMapping
@@ -21,13 +22,15 @@ from functrain.optim.stages.optimizer import as_stage, trained_leaves
 from functrain.optim.stages.stage import Part, parts
 from functrain.parity._optimizer_state import adam_fields, options_of, slots_of
 from functrain.parity._recording.jax_arrays import (
+    AccumulationWindow,
     ArrayReader,
+    GradientSums,
     buffer_arrays,
     choose_elements,
     norms,
+    windows_of,
 )
-from functrain.parity._recording.windows import GradientSums, Window, windows_of
-from functrain.parity._recording.writer import DEFAULT_BUDGET, Writer
+from functrain.parity._recording.writer import DEFAULT_BUDGET, TraceWriter
 from functrain.parity._sampling import buffers_to_keep
 from functrain.parity._trace import Array, Step
 from functrain.train import Trainer, TrainerState
@@ -36,7 +39,7 @@ _Pair = tuple[PyTree, PyTree]
 
 
 @dataclass
-class _Call:
+class _OptimizerCall:
     """The arguments of `JaxRecorder.add`, and what only a trainer tells."""
 
     params: _Pair
@@ -57,7 +60,7 @@ class _Call:
 
 
 @dataclass
-class _Update:
+class _PendingUpdate:
     """What the calls that make one update have gathered."""
 
     is_whole: bool
@@ -73,13 +76,17 @@ class JaxRecorder:
     """What `record_jax` yields. Use `step` with a trainer, and `add` in a loop of your own."""
 
     def __init__(
-        self, writer: Writer, leaves: Selector, mapping: NameMapping | None, whole: Selector | None
+        self,
+        writer: TraceWriter,
+        leaves: Selector,
+        mapping: NameMapping | None,
+        whole: Selector | None,
     ) -> None:
         self._writer, self._leaves, self._mapping, self._whole = writer, leaves, mapping, whole
         self._reader = ArrayReader({}, {})
         self._started = False
         self._buffer_names: list[str] = []
-        self._update: _Update | None = None
+        self._update: _PendingUpdate | None = None
         self._sums = GradientSums()
         self._is_random: dict[Trainer, bool] = {}
 
@@ -93,16 +100,20 @@ class JaxRecorder:
             state: Its state, which is not donated.
             batch: The second argument of the loss.
         """
-        after, metrics, grads = _step_with_gradients(trainer, state, batch)
+        # An equinox module also has functions among its leaves, which `jit` cannot take.
+        arrays, others = _partitioned(state)
+        new_arrays, metrics, grads = _step_with_gradients(trainer, others, arrays, batch)
+        after = _combined(new_arrays, others)
         if trainer not in self._is_random:
-            traced = _step_with_gradients.trace(trainer, state, batch)
-            self._is_random[trainer] = _draws_random_numbers(traced.jaxpr.jaxpr)
+            jaxpr = _step_with_gradients.trace(trainer, others, arrays, batch).jaxpr
+            names = {equation.primitive.name for equation in all_equations(jaxpr)}
+            self._is_random[trainer] = "random_bits" in names
         ema = None if state.ema is None else (state.ema, after.ema)
         if isinstance(trainer.settings.ema_decay, tuple):
             ema = state.ema[0], after.ema[0]
         # A trace has a window's loss as the plain mean of its calls' losses.
         is_mean = trainer.settings.reduce == "mean" and trainer.settings.microbatch_weight is None
-        call = _Call(
+        call = _OptimizerCall(
             (state.params, after.params),
             grads,
             loss=metrics["loss"] if state.window is None or is_mean else None,
@@ -158,12 +169,12 @@ class JaxRecorder:
         if (optimizer is None) != (opt_state is None):
             raise ValueError("give both optimizer and opt_state, or neither")
         self._add(
-            _Call(
+            _OptimizerCall(
                 params, grads, loss, optimizer, opt_state, ema, buffers, loss_scale, skipped, dtype
             )
         )
 
-    def _add(self, call: _Call) -> None:
+    def _add(self, call: _OptimizerCall) -> None:
         leaves = flatten(call.params[0]).floating()
         chosen = leaves.select(self._leaves, "leaves")
         optimizer_parts, windows = _outline(call)
@@ -191,7 +202,9 @@ class JaxRecorder:
         if closes:
             self._next_step()
 
-    def _start(self, call: _Call, leaves: Leaves, chosen: Leaves, own_parts: list[Part]) -> None:
+    def _start(
+        self, call: _OptimizerCall, leaves: Leaves, chosen: Leaves, own_parts: list[Part]
+    ) -> None:
         shapes = {name: np.shape(leaf) for name, leaf in leaves.items()}
         elements, sample = {}, self._writer.sample
         if sample is not None:
@@ -216,8 +229,8 @@ class JaxRecorder:
         self._writer.number += 1
         self._update = None
 
-    def _new_update(self, call: _Call, chosen: Leaves, is_whole: bool) -> _Update:
-        update = _Update(is_whole)
+    def _new_update(self, call: _OptimizerCall, chosen: Leaves, is_whole: bool) -> _PendingUpdate:
+        update = _PendingUpdate(is_whole)
         if is_whole and call.ema is not None:
             update.ema_before = self._reader.copies(chosen.match(call.ema[0], "ema"))
         if is_whole and call.buffers is not None:
@@ -229,7 +242,11 @@ class JaxRecorder:
         return {name: np.array(arrays[name], dtype_of(arrays[name])) for name in self._buffer_names}
 
     def _gather(
-        self, call: _Call, update: _Update, chosen: Leaves, windows: list[Window]
+        self,
+        call: _OptimizerCall,
+        update: _PendingUpdate,
+        chosen: Leaves,
+        windows: list[AccumulationWindow],
     ) -> Arrays:
         """Add the call to `update`, and return the gradients that now reach the rules."""
         grads = chosen.match(call.grads, "grads", none_ok=True)
@@ -245,7 +262,9 @@ class JaxRecorder:
             handed_on |= self._sums.add(window, chosen, grads)
         return handed_on
 
-    def _step(self, call: _Call, update: _Update, stepped: Leaves, grads: Arrays) -> Step:
+    def _step(
+        self, call: _OptimizerCall, update: _PendingUpdate, stepped: Leaves, grads: Arrays
+    ) -> Step:
         reader = self._reader
         step = Step(
             self._writer.number,
@@ -274,7 +293,7 @@ class JaxRecorder:
             step.weight_norms = norms(dict(stepped))
         return step
 
-    def _add_optimizer(self, step: Step, call: _Call, own_parts: list[Part]) -> None:
+    def _add_optimizer(self, step: Step, call: _OptimizerCall, own_parts: list[Part]) -> None:
         if call.opt_state is None:
             return
         fields = adam_fields(own_parts)
@@ -290,7 +309,7 @@ class JaxRecorder:
             step.position |= dict.fromkeys(names, part.position(fields))
 
 
-def _outline(call: _Call) -> tuple[list[Part], list[Window]]:
+def _outline(call: _OptimizerCall) -> tuple[list[Part], list[AccumulationWindow]]:
     """The optimizer's parts and windows, as they stand before the call."""
     if call.opt_state is None:
         return [], []
@@ -299,7 +318,9 @@ def _outline(call: _Call) -> tuple[list[Part], list[Window]]:
     return list(parts(stage, state, trained)), list(windows_of(stage, state, trained))
 
 
-def _open_windows(optimizer_parts: list[Part], windows: list[Window]) -> tuple[set[str], int]:
+def _open_windows(
+    optimizer_parts: list[Part], windows: list[AccumulationWindow]
+) -> tuple[set[str], int]:
     """The leaves that this call leaves waiting, and the calls since any leaf was last updated."""
     waiting: set[str] = set()
     for window in windows:
@@ -318,27 +339,31 @@ def _precision(dtype: DTypeLike | None, grads: Arrays) -> str:
     return min(dtypes, key=lambda one: one.itemsize, default=np.dtype("float32")).name
 
 
-def _draws_random_numbers(jaxpr: Jaxpr) -> bool:
-    for equation in jaxpr.eqns:
-        if equation.primitive.name == "random_bits":
-            return True
-        if any(map(_draws_random_numbers, jaxprs_in_params(equation.params))):
-            return True
-    return False
+def _partitioned(state: TrainerState) -> tuple[list[Any], Any]:
+    """The leaves that `jit` can trace, and all else of `state`."""
+    leaves, structure = jax.tree.flatten(state)
+    fixed = {at: x for at, x in enumerate(leaves) if not is_array(x) and type(x) is not float}
+    arrays = [None if at in fixed else leaf for at, leaf in enumerate(leaves)]
+    return arrays, (structure, tuple(fixed.items()))
 
 
-def _unjitted_step(
-    trainer: Trainer, state: TrainerState, batch: PyTree
-) -> tuple[TrainerState, dict[str, Any], PyTree]:
+def _combined(arrays: list[Any], others: Any) -> TrainerState:
+    structure, fixed = others
+    state: TrainerState = structure.unflatten((dict(enumerate(arrays)) | dict(fixed)).values())
+    return state
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _step_with_gradients(
+    trainer: Trainer, others: Any, arrays: list[Any], batch: PyTree
+) -> tuple[list[Any], dict[str, Any], PyTree]:
+    state = _combined(arrays, others)
     after, metrics, scaled = trainer.step_with_gradients(state, batch)
     if state.loss_scale is None:
         grads = jax.tree.map(widen, scaled)
     else:
         grads = state.loss_scale.unscale(scaled)
-    return after, metrics, flatten(state.params).build(grads)
-
-
-_step_with_gradients = jax.jit(_unjitted_step, static_argnums=0)
+    return _partitioned(after)[0], metrics, flatten(state.params).build(grads)
 
 
 @contextlib.contextmanager
@@ -374,5 +399,5 @@ def record_jax(
     >>> with record_jax(getfixture("tmp_path")) as recorder:
     ...     state, metrics = recorder.step(trainer, trainer.init(jnp.ones(())), 2.0)
     """
-    writer = Writer(path, steps, first_step, max_bytes, overwrite, sample)
+    writer = TraceWriter(path, steps, first_step, max_bytes, overwrite, sample)
     yield JaxRecorder(writer, leaves, mapping, whole)

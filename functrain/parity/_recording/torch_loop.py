@@ -1,10 +1,11 @@
 """Recording an unchanged PyTorch loop, through hooks."""
 
 import contextlib
-import functools
 import itertools
 import math
 from collections.abc import Callable, Container, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -22,220 +23,237 @@ from functrain.interop.classes.live import (
 from functrain.interop.classes.optimizers import is_lbfgs, rerunnable_rule
 from functrain.interop.classes.schedulers import position_of
 from functrain.interop.classes.timm_schedulers import is_timm_s
-from functrain.parity._recording.torch_arrays import (
+from functrain.parity._recording.torch_model import (
+    ForwardWatcher,
     Tensor,
     TensorReader,
     averaged_tensors,
+    dtype_name,
     tensor_norm,
 )
-from functrain.parity._recording.torch_forward import ForwardWatcher, dtype_name
-from functrain.parity._recording.writer import DEFAULT_BUDGET, Writer
-from functrain.parity._sampling import a_few_to_keep_whole, elements_to_keep, needs_whole_leaves
-from functrain.parity._shared_norm import clips_itself
-from functrain.parity._trace import Array, State, Step
+from functrain.parity._recording.writer import DEFAULT_BUDGET, TraceWriter
+from functrain.parity._sampling import (
+    a_few_to_keep_whole,
+    clips_itself,
+    elements_to_keep,
+    needs_whole_leaves,
+)
+from functrain.parity._trace import State, Step
 
 _SLOTS = 2  # a guess at a leaf's state, before the optimizer has made it
 
 
-class _Backward(NamedTuple):
+class _BackwardPasses(NamedTuple):
     """What the backward passes since a parameter's last update have left."""
 
     passes: int = 0
     norm: Tensor = None
 
 
+@dataclass(eq=False)
+class _Followed:
+    """One of the loop's optimizers."""
+
+    optimizer: Any
+    scheduler: Any
+    calls: int
+    """Those of its `step`, with skipped ones and those before the recording."""
+
+    @property
+    def rule(self) -> str | None:
+        return rerunnable_rule(type(self.optimizer))
+
+    def position(self) -> int:
+        if self.scheduler is None or is_timm_s(vars(self.scheduler)):  # timm's keep none
+            return self.calls
+        return position_of(self.scheduler.state_dict())
+
+
 class TorchRecorder:
     """What `record_torch` yields. `bytes_per_step` is its estimate of the trace's growth."""
 
-    bytes_per_step: int
-
     def __init__(
         self,
-        writer: Writer,
+        writer: TraceWriter,
         model: Any,
-        optimizers: list[Any],
-        schedulers: list[Any],
+        followed: list[_Followed],
         ema: Any,
         loss: Callable[[], Any] | None,
         leaves: Selector,
         whole: Selector | None,
     ) -> None:
-        self._torch, self._writer, self._loss = require("torch", "torch"), writer, loss
-        self._optimizers, self._schedulers, self._ema = optimizers, schedulers, ema
+        self._writer, self._followed, self._ema, self._loss = writer, followed, ema, loss
         self._all = named_parameters(model)
         chosen = select_names(leaves, self._all, self._all, "leaves")
         self._params = {name: self._all[name] for name in chosen}
         self._shapes = {name: tuple(param.shape) for name, param in self._all.items()}
-        self._elements = self._choose_elements(whole)
-        self._reader = TensorReader(self._shapes, self._elements)
+        elements = {}
+        if writer.sample is not None:
+            kept_whole = self._kept_whole(whole, writer.sample)
+            elements = elements_to_keep(self._shapes, writer.sample, kept_whole)
+        self._reader = TensorReader(self._shapes, elements)
         self._forward = ForwardWatcher(model, self._all, writer.sample)
-        self._calls = [self._first_position(one) for one in optimizers]
-        self._order: list[int] = []  # of the optimizers, as they first stepped
-        self._last: int | None = None
+        self._usual_order: list[_Followed] = []
+        self._stepped: list[_Followed] = []
+        """The optimizers that have had their turn in the open step."""
         self._step: Step | None = None
-        self._backward: dict[str, _Backward] = {}
-        self._scale: float | None = None
-        self._forward_step: int | None = None
+        """The open step, if it is wanted."""
+        self._backward: dict[str, _BackwardPasses] = {}
+        self._loss_scale: float | None = None
 
-    def skip(self) -> None:
-        """Call it where the loop itself leaves out `optimizer.step()` but steps its scheduler."""
-        for index in self._order or range(len(self._optimizers)):
-            self._before(index, skipped=True)
-            self._after(index)
-
-    def _choose_elements(self, whole: Selector | None) -> dict[str, Array]:
-        count = self._writer.sample
-        if count is None:
-            return {}
-        if whole is not None:
-            kept_whole = select_names(whole, self._params, self._all, "whole")
-            return elements_to_keep(self._shapes, count, kept_whole)
-        by_class: dict[type, dict[str, tuple[int, ...]]] = {}
-        for index, optimizer in enumerate(self._optimizers):
-            rule = rerunnable_rule(type(optimizer))
-            options = [{**group, "rule": rule} for group in optimizer.param_groups]
-            if rule is None or any(map(needs_whole_leaves, options)):  # an unknown class may
-                shapes = by_class.setdefault(type(optimizer), {})
-                shapes |= {name: self._shapes[name] for name in self._members(index)}
-        kept_whole = []
-        for shapes in by_class.values():
-            kept_whole += a_few_to_keep_whole(shapes, count)
-        return elements_to_keep(self._shapes, count, kept_whole)
-
-    def _start(self) -> None:
-        trained: set[str] = set()
-        for index in range(len(self._optimizers)):
-            trained.update(self._members(index))
+        trained = {name for one in followed for name in self._members(one)}
         averaged, frozen = self._averaged(), []
-        self.bytes_per_step = self._forward.bytes_per_step
+        self.bytes_per_step: int = self._forward.bytes_per_step
         for name, param in self._params.items():
             copies = (2 + _SLOTS) * (name in trained) + (name in averaged)
             self.bytes_per_step += copies * self._reader.bytes_of(name, param)
             if name not in trained and not param.requires_grad:
                 frozen.append(name)
         buffer_shapes = self._forward.buffer_shapes
-        self._writer.start(
-            "torch", self._shapes, self.bytes_per_step, self._elements, buffer_shapes, frozen
-        )
-        self._forward.begin(self._writer.wants(self._writer.number))
+        writer.start("torch", self._shapes, self.bytes_per_step, elements, buffer_shapes, frozen)
+        self._forward.begin(writer.wants(writer.number))
+
+    def skip(self) -> None:
+        """Call it where the loop itself leaves out `optimizer.step()` but steps its scheduler."""
+        for one in self._usual_order or self._followed:
+            self._begin_update(one, skipped=True)
+            self._end_update(one)
+
+    def _kept_whole(self, whole: Selector | None, count: int) -> list[str]:
+        if whole is not None:
+            return select_names(whole, self._params, self._all, "whole")
+        by_class: dict[type, dict[str, tuple[int, ...]]] = {}
+        for one in self._followed:
+            options = [{**group, "rule": one.rule} for group in one.optimizer.param_groups]
+            if one.rule is None or any(map(needs_whole_leaves, options)):  # an unknown class may
+                shapes = by_class.setdefault(type(one.optimizer), {})
+                shapes |= {name: self._shapes[name] for name in self._members(one)}
+        return [name for shapes in by_class.values() for name in a_few_to_keep_whole(shapes, count)]
 
     def _hook(self, stack: contextlib.ExitStack, scaler_class: Any) -> None:
-        handles = []
-        for index, optimizer in enumerate(self._optimizers):
-            handles.append(optimizer.register_step_pre_hook(functools.partial(self._on_pre, index)))
-            handles.append(
-                optimizer.register_step_post_hook(functools.partial(self._on_post, index))
-            )
+        for one in self._followed:
+            stack.enter_context(one.optimizer.register_step_pre_hook(partial(self._on_step, one)))
+            hook = partial(self._after_step, one)
+            stack.enter_context(one.optimizer.register_step_post_hook(hook))
         for name, param in self._params.items():
             if param.requires_grad:
-                hook = functools.partial(self._on_gradient, name)
-                handles.append(param.register_post_accumulate_grad_hook(hook))
+                hook = partial(self._on_gradient, name)
+                stack.enter_context(param.register_post_accumulate_grad_hook(hook))
         self._forward.hook(stack)
-        for handle in handles:
-            stack.callback(handle.remove)
-        original = scaler_class.step
+        stack.enter_context(mock.patch.object(scaler_class, "step", self._wrap(scaler_class.step)))
 
-        # A GradScaler has no hooks, and a step that it skips never reaches the optimizer's.
+    def _wrap(self, scaler_step: Callable[..., Any]) -> Callable[..., Any]:
+        """A GradScaler has no hooks, and a step that it skips never reaches the optimizer's."""
+        by_optimizer = {one.optimizer: one for one in self._followed}
+
         def step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            inner = [i for i, one in enumerate(self._optimizers) if one is unwrapped(optimizer)]
-            if not (inner and scaler.is_enabled()):
-                return original(scaler, optimizer, *args, **kwargs)
-            self._scale, calls = scaler.get_scale(), self._calls[inner[0]]
-            result = original(scaler, optimizer, *args, **kwargs)
-            if self._calls[inner[0]] == calls:
-                self._before(inner[0], skipped=True)
-                self._after(inner[0])
+            one = by_optimizer.get(unwrapped(optimizer))
+            if one is None or not scaler.is_enabled():
+                return scaler_step(scaler, optimizer, *args, **kwargs)
+            self._loss_scale, calls = scaler.get_scale(), one.calls
+            result = scaler_step(scaler, optimizer, *args, **kwargs)
+            if one.calls == calls:
+                self._begin_update(one, skipped=True)
+                self._end_update(one)
             return result
 
-        stack.enter_context(mock.patch.object(scaler_class, "step", step))
+        return step
 
     def _on_gradient(self, name: str, param: Tensor) -> None:
-        passes = self._backward.get(name, _Backward()).passes + 1
+        passes = self._backward.get(name, _BackwardPasses()).passes + 1
         # The step before may still be open, and then this pass belongs to the next one.
         number = self._writer.number
         is_wanted = self._writer.wants(number) or self._writer.wants(number + 1)
-        self._backward[name] = _Backward(passes, tensor_norm(param.grad) if is_wanted else None)
+        norm = tensor_norm(param.grad) if is_wanted else None
+        self._backward[name] = _BackwardPasses(passes, norm)
 
-    def _on_pre(self, index: int, optimizer: Any, args: Any, kwargs: Any) -> Any:
+    def _on_step(self, one: _Followed, optimizer: Any, args: Any, kwargs: Any) -> Any:
         # A fused optimizer is handed the scaler's findings, and its gradients may be still scaled.
-        found_inf = getattr(optimizer, "found_inf", None)
+        skipped = bool(getattr(optimizer, "found_inf", False))
         scale = getattr(optimizer, "grad_scale", None)
-        skipped = found_inf is not None and bool(found_inf)
-        self._before(index, skipped, 1.0 if scale is None else float(scale))
-        if self._step is None or not is_lbfgs(optimizer.param_groups[0]):
+        self._begin_update(one, skipped, 1.0 if scale is None else float(scale))
+        step = self._step
+        if step is None or not is_lbfgs(optimizer.param_groups[0]):
             return None
-        closure = kwargs["closure"] if "closure" in kwargs else args[1]
-        return args[:1], {"closure": self._noting_first_gradients(closure, self._step, index)}
+        closure, calls = kwargs.get("closure") or args[1], itertools.count()
 
-    def _noting_first_gradients(
-        self, closure: Callable[[], Any], step: Step, index: int
-    ) -> Callable[[], Any]:
-        """LBFGS calls its closure at many weights. The first are those that the step began at."""
-        calls = itertools.count()
-
-        def noting() -> Any:
+        def noting_first_gradients() -> Any:
+            """LBFGS calls its closure at many weights. The step began at the first."""
             loss = closure()
             if next(calls) == 0:
-                self._take_gradients(step, index, 1.0)
+                self._take_gradients(step, one, 1.0)
             return loss
 
-        return noting
+        return args[:1], {"closure": noting_first_gradients}
 
-    def _on_post(self, index: int, optimizer: Any, args: Any, kwargs: Any) -> None:
+    def _after_step(self, one: _Followed, optimizer: Any, args: Any, kwargs: Any) -> None:
         has_closure = any(map(callable, (*args[1:], *kwargs.values())))
         if self._step is not None and has_closure and not is_lbfgs(optimizer.param_groups[0]):
-            self._take_gradients(self._step, index, 1.0)  # a closure made them during the step
-        self._after(index)
+            self._take_gradients(self._step, one, 1.0)  # a closure made them during the step
+        self._end_update(one)
 
-    def _before(self, index: int, skipped: bool, scale: float = 1.0) -> None:
+    def _begin_update(self, one: _Followed, skipped: bool, scale: float = 1.0) -> None:
         """Optimizers that step in their usual order, each at most once, make one step."""
-        if index not in self._order:
-            self._order.append(index)
-        if self._last is not None and self._order.index(index) <= self._order.index(self._last):
-            self._finish(with_ema=True)
-        if self._last is None and self._writer.wants(self._writer.number):
+        order = self._usual_order
+        if one not in order:
+            order.append(one)
+        if self._stepped and order.index(one) <= order.index(self._stepped[-1]):
+            self._close_step(with_ema=True)
+        if not self._stepped and self._writer.wants(self._writer.number):
             self._step = Step(self._writer.number, ema_before=self._reader.copies(self._averaged()))
-        self._last = index
-        position = self._calls[index]
-        self._calls[index] += 1
+        self._stepped.append(one)
         step = self._step
-        if step is None:
-            return
-        optimizer, scheduler = self._optimizers[index], self._schedulers[index]
-        if scheduler is not None and not is_timm_s(vars(scheduler)):  # those keep no position
-            position = position_of(scheduler.state_dict())
-        for name, group in self._members(index).items():
-            param = self._params[name]
-            step.weights_before[name] = self._reader.copy(name, param)
-            step.state_before[name] = self._state(name, optimizer, group)
-            step.options[name] = {"rule": rerunnable_rule(type(optimizer)), **group_options(group)}
-            step.position[name] = position
-            if self._writer.wants_weight_norms:
-                step.weight_norms[name] = float(tensor_norm(param))
-        step.skipped, step.loss_scale = step.skipped or skipped, self._scale
-        self._take_gradients(step, index, scale)
+        if step is not None:
+            members = self._members(one)
+            step.position |= dict.fromkeys(members, one.position())
+            for name, group in members.items():
+                step.weights_before[name] = self._reader.copy(name, self._params[name])
+                step.state_before[name] = self._state(name, one, group)
+                step.options[name] = {"rule": one.rule, **group_options(group)}
+                if self._writer.wants_weight_norms:
+                    step.weight_norms[name] = float(tensor_norm(self._params[name]))
+            step.skipped, step.loss_scale = step.skipped or skipped, self._loss_scale
+            self._take_gradients(step, one, scale)
+        one.calls += 1
 
-    def _state(self, name: str, optimizer: Any, group: Mapping[str, Any]) -> State:
-        state = dict(optimizer.state.get(self._params[name], {}))
-        if "step" in group and rerunnable_rule(type(optimizer)):  # Lamb counts for the whole group
+    def _end_update(self, one: _Followed) -> None:
+        step = self._step
+        for name, group in self._members(one).items():
+            self._backward.pop(name, None)
+            if step is not None:
+                step.weights[name] = self._reader.copy(name, self._params[name])
+                step.state[name] = self._state(name, one, group)
+        if step is not None:
+            step.precision = self._precision()
+            if self._loss is not None and step.loss is None:
+                loss = self._loss()
+                step.loss = float(loss.detach() if is_tensor(loss) else loss)
+            if len(self._stepped) == 1:
+                self._forward.add_to(step)
+        self._forward.begin(self._writer.wants(self._writer.number + 1))
+        if len(self._followed) == 1 and self._ema is None:
+            self._close_step(with_ema=False)
+
+    def _close_step(self, with_ema: bool) -> None:
+        """The loop moves its average after the optimizers, so that is read as late as can be."""
+        step, self._step = self._step, None
+        if step is not None and step.weights.keys() == step.weights_before.keys():
+            step.ema = self._reader.copies(self._averaged()) if with_ema else {}
+            self._writer.write(step)
+        if self._stepped:
+            self._writer.number += 1
+        self._stepped = []
+
+    def _state(self, name: str, one: _Followed, group: Mapping[str, Any]) -> State:
+        state = dict(one.optimizer.state.get(self._params[name], {}))
+        if "step" in group and one.rule:  # Lamb counts for the whole group
             state["step"] = int(group["step"])
         return self._reader.state(name, state)
 
-    def _note_shared_norm(self, step: Step, index: int, scale: float) -> None:
-        clipping = [name for name in self._members(index) if clips_itself(step.options[name])]
-        if not clipping:
-            return
-        norms = []
-        for group in self._optimizers[index].param_groups:
-            norms += [float(tensor_norm(p.grad)) for p in group["params"] if p.grad is not None]
-        for name in clipping:
-            step.options[name] = {**step.options[name], "grad_norm": math.hypot(*norms) / scale}
-
-    def _take_gradients(self, step: Step, index: int, scale: float) -> None:
-        self._note_shared_norm(step, index, scale)
-        now, after_backward = [], []
-        for name in self._members(index):
-            grad, backward = self._params[name].grad, self._backward.get(name, _Backward())
+    def _take_gradients(self, step: Step, one: _Followed, scale: float) -> None:
+        members, norms, norms_after_backward = self._members(one), [], []
+        for name in members:
+            grad, backward = self._params[name].grad, self._backward.get(name, _BackwardPasses())
             step.backward_passes = max(step.backward_passes, backward.passes)
             step.grads[name] = None
             if grad is None:
@@ -245,67 +263,38 @@ class TorchRecorder:
             if self._writer.sample is not None:
                 step.grad_norms[name] = norm
             if backward.norm is not None:
-                now.append(norm)
-                after_backward.append(float(backward.norm) / (self._scale or 1))
-        clipped, unclipped = math.hypot(*now), math.hypot(*after_backward)
+                norms.append(norm)
+                norms_after_backward.append(float(backward.norm) / (self._loss_scale or 1))
+        clipped, unclipped = math.hypot(*norms), math.hypot(*norms_after_backward)
         if unclipped > 0 and math.isfinite(clipped + unclipped):
             step.clip_factor = clipped / unclipped
 
-    def _after(self, index: int) -> None:
-        members, optimizer = self._members(index), self._optimizers[index]
-        for name in members:
-            self._backward.pop(name, None)
-        step = self._step
-        if step is not None:
-            for name, group in members.items():
-                step.weights[name] = self._reader.copy(name, self._params[name])
-                step.state[name] = self._state(name, optimizer, group)
-            step.precision = self._precision()
-            if self._loss is not None and step.loss is None:
-                loss = self._loss()
-                step.loss = float(loss.detach() if is_tensor(loss) else loss)
-        if self._forward_step != self._writer.number:  # the first of this step's optimizers
-            self._forward_step = self._writer.number
-            if step is not None:
-                self._forward.add_to(step)
-        self._forward.begin(self._writer.wants(self._writer.number + 1))
-        if len(self._optimizers) == 1 and self._ema is None:
-            self._finish(with_ema=False)
+        clipping = [name for name in members if clips_itself(step.options[name])]
+        if clipping:  # by the norm of all its gradients, recorded or not
+            grads = [p.grad for group in one.optimizer.param_groups for p in group["params"]]
+            total = math.hypot(*(float(tensor_norm(grad)) for grad in grads if grad is not None))
+            for name in clipping:
+                step.options[name] = {**step.options[name], "grad_norm": total / scale}
 
     def _precision(self) -> str:
         if self._forward.precision is not None:
             return self._forward.precision
-        if self._scale:
+        if self._loss_scale:
             return "float16"
         dtypes = [param.dtype for param in self._params.values()]
         return dtype_name(min(dtypes, key=lambda dtype: dtype.itemsize))
-
-    def _finish(self, with_ema: bool) -> None:
-        """The loop moves its average after the optimizers, so that is read as late as can be."""
-        step, self._step = self._step, None
-        if step is not None and step.weights.keys() == step.weights_before.keys():
-            step.ema = self._reader.copies(self._averaged()) if with_ema else {}
-            self._writer.write(step)
-        if self._last is not None:
-            self._writer.number += 1
-        self._last = None
 
     def _averaged(self) -> dict[str, Tensor]:
         averaged = averaged_tensors(self._ema, self._all)
         return {name: tensor for name, tensor in averaged.items() if name in self._params}
 
-    def _members(self, index: int) -> dict[str, Mapping[str, Any]]:
+    def _members(self, one: _Followed) -> dict[str, Mapping[str, Any]]:
         """The `param_group` of each of the optimizer's parameters that are recorded."""
-        optimizer = self._optimizers[index]
-        groups = zip(optimizer.param_groups, group_names(optimizer, self._all), strict=True)
         members: dict[str, Mapping[str, Any]] = {}
-        for group, names in groups:
+        by_group = group_names(one.optimizer, self._all)
+        for group, names in zip(one.optimizer.param_groups, by_group, strict=True):
             members |= {name: group for name in names if name in self._params}
         return members
-
-    def _first_position(self, optimizer: Any) -> int:
-        steps = (int(state.get("step", 0)) for state in optimizer.state.values())
-        return self._writer.number or max(steps, default=0)
 
 
 @contextlib.contextmanager
@@ -359,10 +348,13 @@ def record_torch(
         raise ValueError(f"got {len(optimizers)} optimizers but {len(schedulers)} schedulers")
     if loss is not None and not callable(loss):
         raise TypeError(f"loss must be a function such as `lambda: loss`, got {loss!r}")
-    writer = Writer(path, steps, first_step, max_bytes, overwrite, sample)
-    recorder = TorchRecorder(writer, model, optimizers, list(schedulers), ema, loss, leaves, whole)
-    recorder._start()
-    scaler_class = recorder._torch.amp.GradScaler if scaler is None else type(scaler)
+    writer = TraceWriter(path, steps, first_step, max_bytes, overwrite, sample)
+    followed = []
+    for one, its_scheduler in zip(optimizers, schedulers, strict=True):
+        counts = [int(state.get("step", 0)) for state in one.state.values()]
+        followed.append(_Followed(one, its_scheduler, first_step or max(counts, default=0)))
+    scaler_class = require("torch", "torch").amp.GradScaler if scaler is None else type(scaler)
+    recorder = TorchRecorder(writer, model, followed, ema, loss, leaves, whole)
     has_ended = False
     try:
         with contextlib.ExitStack() as stack:
@@ -370,4 +362,4 @@ def record_torch(
             yield recorder
         has_ended = True
     finally:
-        recorder._finish(with_ema=has_ended)
+        recorder._close_step(with_ema=has_ended)

@@ -27,7 +27,7 @@ from functrain.parity._trace import (
 DEFAULT_BUDGET = 10 * 2**30
 
 
-class Writer:
+class TraceWriter:
     """Counts the steps, and stores those that are asked for while the budget lasts."""
 
     def __init__(

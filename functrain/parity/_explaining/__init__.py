@@ -1,1 +1,0 @@
-"""Finding the cause of a difference, by checking known mistakes against the numbers."""
