@@ -1,5 +1,6 @@
 """A converted model."""
 
+import functools
 import hashlib
 import linecache
 from collections.abc import Callable, Collection, Mapping
@@ -40,7 +41,6 @@ class Model:
         stacks: Collection[str],
     ) -> None:
         self.source = source
-        self._function = compiled(source)
         self._param_names, self._buffer_names = grouped(params, stacks), grouped(buffers, stacks)
         self.params, self.buffers = self._arrays(params, buffers)
         self.ties = dict(ties)
@@ -79,7 +79,7 @@ class Model:
         inputs = map_leaves(
             lambda _, leaf: to_numpy(leaf) if is_tensor(leaf) else leaf, as_call(inputs)
         )
-        result: tuple[PyTree, Weights] = self._function(params, buffers, inputs, train, key)
+        result: tuple[PyTree, Weights] = compiled(self.source)(params, buffers, inputs, train, key)
         return result
 
     def to_torch(
@@ -122,6 +122,7 @@ def as_call(inputs: Any) -> Any:
     return inputs if isinstance(inputs, Mapping | tuple | list) else (inputs,)
 
 
+@functools.lru_cache(maxsize=64)
 def compiled(source: str) -> Callable[..., Any]:
     """The source's `apply`. Tracebacks show its lines."""
     filename = f"<converted model {hashlib.sha256(source.encode()).hexdigest()[:8]}>"

@@ -124,7 +124,11 @@ def _in_order(records: list[Any]) -> list[Draw]:
 
 
 def _draws_inside(jaxpr: ClosedJaxpr | Jaxpr) -> bool:
-    return any(equation.primitive.name == "random_bits" for equation in all_equations(jaxpr))
+    return any(map(_is_draw, all_equations(jaxpr)))
+
+
+def _is_draw(equation: JaxprEqn) -> bool:
+    return equation.primitive.name == "random_bits" or equation.params.get("name") == "keep_mask"
 
 
 def _run(jaxpr: ClosedJaxpr | Jaxpr, inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -137,7 +141,8 @@ def _run(jaxpr: ClosedJaxpr | Jaxpr, inputs: Sequence[Any]) -> tuple[list[Any], 
             outputs = bind(equation, inputs)
             records.append(Draw("other", _line(equation), outputs[0]))
             return outputs
-        if not any(map(_draws_inside, inner)) or equation.params.get("differentiated"):
+        draws = _is_draw(equation) or any(map(_draws_inside, inner))
+        if not draws or equation.params.get("differentiated"):
             return bind(equation, inputs)
         if name == "jit" and equation.params["name"] in _KINDS:
             outputs, own = _sampler(equation, inputs)
@@ -164,6 +169,8 @@ def _sampler(equation: JaxprEqn, inputs: list[Any]) -> tuple[list[Any], list[Any
     parameters: list[Any] = []
 
     def note_the_threshold(inner: JaxprEqn, operands: list[Any]) -> list[Any]:
+        if inner.primitive.name == "jit":
+            return walk(inner.params["jaxpr"], operands, note_the_threshold, jnp.asarray)
         if inner.primitive.name == "lt":
             is_scaled = jnp.issubdtype(operands[1].dtype, jnp.integer)  # against raw bits
             parameters[:] = [operands[1] / 2.0**32 if is_scaled else operands[1]]

@@ -119,7 +119,9 @@ def _index_add(x: Value, dim: int, index: Value, source: Value, alpha: Any) -> s
 @rule("scatter", promotes=True)
 def _scatter(
     x: Value, dim: int, index: Value, src: Any = None, value: Any = None, reduce: str = "set"
-) -> str:
+) -> str | None:
+    if reduce == "multiply" and x.differentiable:
+        return None  # JAX has no derivative for it
     how = {"set": None, "add": "sum", "multiply": "prod"}[reduce]
     return call(arrays.scatter, x, dim, index, value if src is None else src, reduce=how)
 
@@ -147,3 +149,26 @@ def _embedding(weight: Value, indices: Value, padding_idx: int, sparse: bool) ->
 @rule("bucketize")
 def _bucketize(x: Any, boundaries: Value, right: bool, out_int32: bool) -> str:
     return call(arrays.searchsorted, boundaries, x, right=right)
+
+
+@rule("embedding_bag")
+def _embedding_bag(
+    weight: Value,
+    indices: Value,
+    offsets: Value,
+    mode: int,
+    sparse: bool,
+    per_sample_weights: Value | None,
+    include_last_offset: bool,
+    padding_idx: int | None = None,
+) -> tuple[str, ...]:
+    options = {"include_last_offset": include_last_offset, "padding_idx": padding_idx}
+    how = ("sum", "mean", "max")[mode]
+    bags = call(arrays.embedding_bag, weight, indices, offsets, how, per_sample_weights, **options)
+    return bags, "None", "None", "None"  # the rest is for torch's backward pass
+
+
+@rule("as_strided")
+def _as_strided(x: Value, size: Any, stride: Any, storage_offset: Any) -> str:
+    """The recorder has made sure that `x` is its whole storage, in order."""
+    return call(arrays.as_strided, x, size, stride, offset=storage_offset or 0)

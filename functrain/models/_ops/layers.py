@@ -82,6 +82,16 @@ def _pools(axes: int) -> None:
             return f"{x}.mean({tuple(range(-axes, 0))}, keepdims=True)"
         return call(images.adaptive_avg_pool, x, out.shape[-axes:])
 
+    @rule(f"adaptive_max_pool{axes}d")
+    def adaptive_max_pool(x: Value, out: tuple[Value, Value], output_size: Window) -> str:
+        return call(images.adaptive_max_pool, x, out[0].shape[-axes:])
+
+    @rule(f"max_unpool{axes}d")
+    def max_unpool(
+        x: Value, indices: Value, output_size: Window, stride: Any = None, padding: Any = None
+    ) -> str:
+        return call(images.max_unpool, x, indices, output_size)
+
 
 for _axes in (1, 2, 3):
     _pools(_axes)
@@ -176,6 +186,22 @@ def _mse_loss(x: Value, target: Value, reduction: int) -> str:
 @rule("binary_cross_entropy")
 def _binary_cross_entropy(x: Value, target: Value, weight: Any, reduction: int) -> str:
     return call(losses.binary_cross_entropy, x, target, weight, reduction=_REDUCTIONS[reduction])
+
+
+@rule("ctc_loss")
+def _ctc_loss(
+    log_probs: Value,
+    targets: Value,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int,
+    reduction: int,
+    zero_infinity: bool,
+) -> str | None:
+    if log_probs.ndim != 3:
+        return None
+    options = {"blank": blank, "reduction": _REDUCTIONS[reduction], "zero_infinity": zero_infinity}
+    return call(losses.ctc_loss, log_probs, targets, input_lengths, target_lengths, **options)
 
 
 def _recurrent(name: str) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from functrain.models._graph import Value, dtype_code, literal
+from functrain.models._graph import Code, Value, dtype_code, literal
 from functrain.models._ops.table import call, cast, helpers, rule, templates
 from functrain.models._runtime import elementwise
 
@@ -16,12 +16,10 @@ templates(
         "neg negative": "-{x}",
         "reciprocal": "1 / {x}",
         "rsqrt": "jax.lax.rsqrt({x})",
-        "round": "jnp.round({x})",
         "erf": "jax.lax.erf({x})",
         "erfc": "jax.lax.erfc({x})",
         "erfinv": "jax.lax.erf_inv({x})",
         "lgamma": "jax.lax.lgamma({x})",
-        "digamma": "jax.lax.digamma({x})",
         "special_ndtri": "jax.scipy.special.ndtri({x})",
         "special_i0e": "jax.lax.bessel_i0e({x})",
         "special_i1e": "jax.lax.bessel_i1e({x})",
@@ -31,7 +29,6 @@ templates(
         "floor_divide": "{x} // {other}",
         "remainder": "{x} % {other}",
         "fmod": "jnp.fmod({x}, {other})",
-        "atan2": "jnp.atan2({x}, {other})",
         "hypot": "jnp.hypot({x}, {other})",
         "logaddexp": "jnp.logaddexp({x}, {other})",
         "maximum max": "jnp.maximum({x}, {other})",
@@ -61,12 +58,16 @@ templates(
         "glu": "jax.nn.glu({x}, {dim})",
         "leaky_relu": "jnp.where({x} > 0, {x}, {negative_slope} * {x})",
         "threshold": "jnp.where({x} <= {threshold}, {value}, {x})",
-        "complex": "jax.lax.complex({real}, {imag})",
+        "lcm": "jnp.lcm({x}, {other})",
+        "igamma": "jax.scipy.special.gammainc({x}, {other})",
+        "igammac": "jax.scipy.special.gammaincc({x}, {other})",
+        "special_log_ndtr": "jax.scipy.special.log_ndtr({x})",
     },
     promotes=True,
 )
 templates(
     {
+        "complex": "jax.lax.complex(*jnp.broadcast_arrays({real}, {imag}))",
         "isnan": "jnp.isnan({x})",
         "isinf": "jnp.isinf({x})",
         "isfinite": "jnp.isfinite({x})",
@@ -81,12 +82,14 @@ templates(
 )
 helpers(
     {
-        "clamp clip clamp_min clamp_max": elementwise.clamp,
         "hardtanh": elementwise.hardtanh,
         "gelu": elementwise.gelu,
         "elu": elementwise.elu,
         "softplus": elementwise.softplus,
+        "atan2": elementwise.atan2,
         "xlogy": elementwise.xlogy,
+        "special_xlog1py": elementwise.xlog1py,
+        "digamma": elementwise.digamma,
     },
     promotes=True,
 )
@@ -132,9 +135,24 @@ def _div(x: Any, other: Any, out: Value, rounding_mode: str | None = None) -> st
 
 @rule("pow", promotes=True)
 def _pow(x: Any, exponent: Any) -> str:
+    if isinstance(exponent, Value) and exponent.is_float:
+        return call(elementwise.power, x, exponent)
     if isinstance(exponent, float) and exponent.is_integer():
         exponent = int(exponent)  # JAX then multiplies, as torch does
     return f"({literal(x)}) ** {literal(exponent)}"
+
+
+@rule("round")
+def _round(x: Value, decimals: int = 0) -> str:
+    return f"jnp.round({x}, {decimals})" if decimals else f"jnp.round({x})"
+
+
+@rule("clamp clip clamp_min clamp_max", promotes=True)
+def _clamp(x: Value, min: Any = None, max: Any = None) -> str:
+    if isinstance(min, Value) and min.differentiable and max is not None:
+        # Between equal bounds, torch gives the lower one no gradient.
+        min = Code(f"jnp.where({min} == {max}, jax.lax.stop_gradient({min}), {min})")
+    return call(elementwise.clamp, x, min, max)
 
 
 @rule("abs")

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeAlias
 
-from functrain.models._graph import Value, dtype_code, literal
+from functrain.models._graph import Code, Value, dtype_code, literal
 from functrain.models._ops.table import call, helpers, rule, templates
 from functrain.models._runtime import statistics
 
@@ -16,7 +16,7 @@ templates(
         "dot": "{x} @ {tensor}",
         "outer": "jnp.outer({x}, {vec2})",
         "linalg_inv": "jnp.linalg.inv({A})",
-        "linalg_det": "jnp.linalg.det({A})",
+        "linalg_svdvals": "jnp.linalg.svd({A}, compute_uv=False)",
         "linalg_matrix_exp": "jnp.vectorize(jax.scipy.linalg.expm, signature='(n,n)->(n,n)')({x})",
     },
     promotes=True,
@@ -87,6 +87,7 @@ _along_one_axis("cumsum", "jnp.cumsum")
 _along_one_axis("cumprod", "jnp.cumprod")
 _along_one_axis("logcumsumexp", "jax.lax.cumlogsumexp")
 _along_one_axis("softmax _softmax", "jax.nn.softmax", "jnp.exp({x} - {x})")
+_along_one_axis("_safe_softmax", "safe_softmax", "safe_softmax({x}[None], 0)[0]")
 _along_one_axis("log_softmax _log_softmax", "jax.nn.log_softmax", "{x} - {x}")
 
 
@@ -164,6 +165,57 @@ def _addmm(
     return f"{product} + {x}" if beta == 1 else f"{product} + {literal(beta)} * {x}"
 
 
+@rule("addbmm", promotes=True)
+def _addbmm(x: Value, batch1: Value, batch2: Value, beta: Any, alpha: Any) -> str:
+    product = f"{literal(alpha)} * ({batch1} @ {batch2}).sum(0)"
+    return f"{product} + {literal(beta)} * {x}" if beta else product
+
+
+@rule("bilinear")
+def _bilinear(input1: Value, input2: Value, weight: Value, bias: Value | None) -> str:
+    product = f"jnp.einsum('...i,oij,...j->...o', {input1}, {weight}, {input2})"
+    return product if bias is None else f"{product} + {bias}"
+
+
+@rule("linalg_det")
+def _det(A: Value) -> str | None:
+    return None if 0 in A.shape else f"jnp.linalg.det({A})"
+
+
+@rule("linalg_slogdet")
+def _slogdet(A: Value) -> str | None:
+    return None if 0 in A.shape else f"jnp.linalg.slogdet({A})"
+
+
+@rule("linalg_solve")
+def _solve(A: Value, B: Value) -> str:
+    if B.ndim == 1 or B.shape == A.shape[:-1]:
+        return f"jnp.linalg.solve({A}, {B}[..., None])[..., 0]"
+    return f"jnp.linalg.solve({A}, {B})"
+
+
+@rule("linalg_cholesky")
+def _cholesky(x: Value, upper: bool) -> str:
+    return f"jnp.linalg.cholesky({x})" + ".mT" * upper
+
+
+@rule("_pdist_forward")
+def _pdist(x: Value, p: float) -> str:
+    return f"{call(statistics.cdist, x, x, p)}[np.triu_indices({x.shape[0]}, 1)]"
+
+
+@rule("kthvalue")
+def _kthvalue(x: Value, k: Any, dim: int, keepdim: bool) -> str | None:
+    return call(statistics.kth_value, x, k, dim, keepdims=keepdim) if x.ndim else None
+
+
+@rule("median")
+def _median(x: Value, dim: int | None = None, keepdim: bool = False) -> str | None:
+    if dim is None:
+        return call(statistics.median, x)
+    return _kthvalue(x, Code(f"({x.shape[dim]} + 1) // 2"), dim, keepdim) if x.ndim else None
+
+
 @rule("_grouped_mm")
 def _grouped_mm(x: Value, mat2: Value, offs: Value | None) -> str | None:
     if (x.ndim, mat2.ndim) != (2, 3):
@@ -181,12 +233,31 @@ def _fourier(name: str) -> None:
     def along_one(x: Value, n: Any, dim: int, norm: str | None) -> str:
         return f"jnp.fft.{name}({x}, {n}, {dim}, {norm!r})"
 
-    @rule(f"fft_{name}2 fft_{name}n")
-    def along_several(x: Value, s: Any, dim: Axes, norm: str | None) -> str | None:
-        if s is not None and (-1 in s or dim is None):
-            return None
-        return f"jnp.fft.{name}n({x}, {s}, {(dim,) if isinstance(dim, int) else dim}, {norm!r})"
-
 
 for _name in ("fft", "ifft", "rfft", "irfft"):
     _fourier(_name)
+
+
+def _scaled_fourier(code: str, normalization: int, sizes: str) -> str:
+    return f"{code} / float(np.prod({sizes})) ** {normalization / 2}" if normalization else code
+
+
+@rule("_fft_c2c")
+def _fft_c2c(x: Value, dim: tuple[int, ...], normalization: int, forward: bool) -> str:
+    name, norm = ("fftn", "backward") if forward else ("ifftn", "forward")
+    code = f"jnp.fft.{name}({x}, axes={dim}, norm={norm!r})"
+    return _scaled_fourier(code, normalization, f"{[x.shape[axis] for axis in dim]}")
+
+
+@rule("_fft_r2c")
+def _fft_r2c(x: Value, dim: tuple[int, ...], normalization: int, onesided: bool) -> str:
+    code = f"jnp.fft.{'rfftn' if onesided else 'fftn'}({x}, axes={dim})"
+    return _scaled_fourier(code, normalization, f"{[x.shape[axis] for axis in dim]}")
+
+
+@rule("_fft_c2r")
+def _fft_c2r(
+    x: Value, out: Value, dim: tuple[int, ...], normalization: int, last_dim_size: Any
+) -> str:
+    sizes = f"{[out.shape[axis] for axis in dim]}"
+    return _scaled_fourier(f"jnp.fft.irfftn({x}, {sizes}, {dim}, 'forward')", normalization, sizes)

@@ -95,3 +95,38 @@ def write_through(x: Array, view: Callable[[Array], Array], new: Array) -> Array
     """`x` with `new` in place of the elements that `view` shows."""
     positions = view(jnp.arange(x.size).reshape(x.shape))
     return x.ravel().at[positions].set(new).reshape(x.shape)
+
+
+def as_strided(x: Array, size: tuple[int, ...], stride: tuple[int, ...], offset: int = 0) -> Array:
+    steps = [
+        index * step for index, step in zip(np.indices(size, sparse=True), stride, strict=True)
+    ]
+    return x.ravel()[sum(steps, np.full(size, offset))]
+
+
+def embedding_bag(
+    weight: Array,
+    ids: Array,
+    offsets: Array,
+    mode: str,
+    shares: Array | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Array:
+    """The "sum", "mean" or "max" of the rows for each run of `ids` that starts at an offset."""
+    count = len(offsets) - include_last_offset
+    bags = jnp.searchsorted(offsets, jnp.arange(len(ids)), "right") - 1
+    if padding_idx is not None:
+        bags = jnp.where(ids == padding_idx % len(weight), count, bags)  # it is in no bag
+    rows = embedding(ids, weight) * (1 if shares is None else shares[:, None])
+    sizes = jax.ops.segment_sum(jnp.ones(len(ids), rows.dtype), bags, count)[:, None]
+    if mode != "max":
+        return jax.ops.segment_sum(rows, bags, count) / (
+            jnp.maximum(sizes, 1) if mode == "mean" else 1
+        )
+    # The first of equal rows gets the whole gradient.
+    is_top = rows == jax.ops.segment_max(jax.lax.stop_gradient(rows), bags, count)[bags]
+    first = jax.ops.segment_min(
+        jnp.where(is_top, jnp.arange(len(ids))[:, None], len(ids)), bags, count
+    )
+    return jnp.where(sizes > 0, jnp.take_along_axis(rows, first, 0, mode="clip"), 0)

@@ -17,6 +17,13 @@ def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
     return y if bias is None else y + bias
 
 
+def safe_softmax(x: Array, dim: int) -> Array:
+    """It gives 0 where all of `x` is `-inf`."""
+    top = jax.lax.stop_gradient(x.max(dim, keepdims=True, initial=-np.inf))
+    weights = jnp.exp(x - jnp.where(top == -np.inf, 0, top))
+    return weights * (1 / jnp.where(top == -np.inf, 1, weights.sum(dim, keepdims=True)))
+
+
 def attention(
     query: Array,
     key: Array,
@@ -38,7 +45,4 @@ def attention(
         scores = jnp.where(jnp.tri(query.shape[-2], key.shape[-2], dtype=bool), scores, -np.inf)
     if mask is not None:
         scores = jnp.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
-    top = jax.lax.stop_gradient(scores.max(-1, keepdims=True, initial=-np.inf))
-    weights = jnp.exp(scores - jnp.where(top == -np.inf, 0, top))
-    weights /= jnp.where(top == -np.inf, 1, weights.sum(-1, keepdims=True))
-    return dropout(weights, rate, rate > 0, keys).astype(value.dtype) @ value
+    return dropout(safe_softmax(scores, -1), rate, rate > 0, keys).astype(value.dtype) @ value

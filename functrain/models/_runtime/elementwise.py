@@ -3,6 +3,7 @@
 # mypy: disable-error-code="no-any-return"
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -45,3 +46,27 @@ def xlogy(x: ArrayLike, other: ArrayLike) -> Array:
     """`x * log(other)`, which is 0 where `x` is."""
     undefined = jnp.equal(x, 0) & jnp.less_equal(other, 0)
     return jnp.log(jnp.where(undefined, 1, other)) * x
+
+
+def xlog1py(x: ArrayLike, other: ArrayLike) -> Array:
+    undefined = jnp.equal(x, 0) & jnp.less_equal(other, -1)
+    return jnp.log1p(jnp.where(undefined, 0, other)) * x
+
+
+def power(x: ArrayLike, exponent: Array) -> Array:
+    """The gradients of `0 ** 0` are 0."""
+    return jnp.where(jnp.equal(x, 0) & (exponent == 0), 1, x) ** exponent
+
+
+def digamma(x: Array) -> Array:
+    """By reflection below 0, where the derivative of JAX's own is off."""
+    negative = jnp.where(x < 0, x, -0.5)
+    reflected = jax.lax.digamma(1 - negative) - np.pi / jnp.tan(np.pi * (negative % 1))
+    return jnp.where(x < 0, reflected, jax.lax.digamma(jnp.where(x < 0, 1, x)))
+
+
+def atan2(x: Array, other: Array) -> Array:
+    """Its gradient at the origin is 0."""
+    at_origin = (x == 0) & (other == 0)
+    angle = jnp.atan2(x, jnp.where(at_origin, 1, other))
+    return jnp.where(at_origin, jax.lax.stop_gradient(jnp.atan2(x, other)), angle)

@@ -172,6 +172,32 @@ def adaptive_avg_pool(x: Array, size: tuple[int, ...]) -> Array:
     return x
 
 
+def adaptive_max_pool(x: Array, size: tuple[int, ...]) -> tuple[Array, Array]:
+    """The values, and their places in each image."""
+    leading, space = x.shape[: -len(size)], x.shape[-len(size) :]
+    places = np.zeros((1, 1), int)  # for each window, those that it covers
+    for old, new in zip(space, size, strict=True):
+        edges = np.arange(new + 1) * old
+        starts, ends = edges[:-1, None] // new, -(-edges[1:, None] // new)
+        along = np.minimum(starts + np.arange((ends - starts).max()), ends - 1)
+        places = (old * places[:, None, :, None] + along[:, None]).reshape(len(places) * new, -1)
+    flat = x.reshape(*leading, int(np.prod(space)))
+    best = jnp.asarray(places)[np.arange(len(places)), flat[..., places].argmax(-1)]
+    return jnp.take_along_axis(flat, best, -1).reshape(leading + size), best.reshape(leading + size)
+
+
+def max_unpool(x: Array, indices: Array, size: tuple[int, ...]) -> Array:
+    """Elements that go to the same place each get its gradient."""
+    leading = x.shape[: -len(size)]
+    rows = x.reshape(int(np.prod(leading)), -1)
+    places, fixed = (
+        (jnp.arange(len(rows))[:, None], indices.reshape(rows.shape)),
+        jax.lax.stop_gradient(rows),
+    )
+    empty = jnp.zeros((len(rows), int(np.prod(size))), x.dtype)
+    return empty.at[places].set(fixed).at[places].add(rows - fixed).reshape(leading + size)
+
+
 def resampling_weight(distance: Any, mode: str) -> Any:
     t = abs(distance)
     if mode.startswith("linear"):

@@ -1,6 +1,8 @@
 """Losses. Classes are along axis 1, or along the only axis."""
 
 # mypy: disable-error-code="no-any-return"
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -79,3 +81,43 @@ def binary_cross_entropy(
     slope = (fixed - fixed_target) / jnp.maximum(fixed * (1 - fixed), 1e-12)
     losses = -target * log_yes - (1 - target) * log_no + slope * (x - fixed)
     return reduced(losses if weight is None else losses * weight, reduction, losses.size)
+
+
+def ctc_loss(
+    log_probs: Array,
+    targets: Array,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> Array:
+    """`log_probs` is (time, batch, classes). `targets` is padded rows, or all rows in one."""
+    input_lengths, target_lengths = jnp.asarray(input_lengths), jnp.asarray(target_lengths)
+    if targets.ndim == 1:
+        starts = jnp.cumsum(target_lengths) - target_lengths
+        targets = jnp.take(targets, starts[:, None] + jnp.arange(len(targets)), mode="clip")
+    never = -1e30
+    states = jnp.full((len(targets), 2 * targets.shape[1] + 1), blank).at[:, 1::2].set(targets)
+
+    def shifted(x: Array, by: int, fill: float) -> Array:
+        return jnp.pad(x, ((0, 0), (by, 0)), constant_values=fill)[:, :-by]
+
+    def step(paths: Array, frame: tuple[Array, Array]) -> tuple[Array, None]:
+        skipping = jnp.where(states != shifted(states, 2, blank), shifted(paths, 2, never), never)
+        reached = jax.nn.logsumexp(jnp.stack([paths, shifted(paths, 1, never), skipping]), 0)
+        emitted = jnp.take_along_axis(frame[1], states, 1, mode="clip")
+        return jnp.where((frame[0] < input_lengths)[:, None], reached + emitted, paths), None
+
+    start = jnp.full(states.shape, never, log_probs.dtype).at[:, 0].set(0)
+    paths, _ = jax.lax.scan(step, start, (jnp.arange(len(log_probs)), log_probs))
+    last = 2 * target_lengths
+    losses = -jnp.logaddexp(at_class(paths, last), at_class(shifted(paths, 1, never), last))
+    # torch's gradient includes that of a softmax, which changes nothing behind `log_softmax`.
+    is_read = jnp.arange(len(log_probs))[:, None] < input_lengths
+    total = jnp.where(is_read, jnp.exp(log_probs).sum(-1), 0).sum(0)
+    losses += total - jax.lax.stop_gradient(total)
+    losses = jnp.where(losses > -never / 2, 0 if zero_infinity else jnp.inf, losses)
+    if reduction == "mean":
+        losses /= jnp.maximum(target_lengths, 1)
+    return reduced(losses, reduction, len(losses))

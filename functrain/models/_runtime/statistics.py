@@ -47,6 +47,20 @@ def topk(x: Array, k: int, axis: int = -1, largest: bool = True) -> tuple[Array,
     return jnp.take_along_axis(x, order, axis), order
 
 
+def kth_value(x: Array, k: int, axis: int, keepdims: bool = False) -> tuple[Array, Array]:
+    values, order = sort(x, axis)
+    return (
+        jax.lax.index_in_dim(values, k - 1, axis, keepdims),
+        jax.lax.index_in_dim(order, k - 1, axis, keepdims),
+    )
+
+
+def median(x: Array) -> Array:
+    """The lower of the two middle elements. Equal ones share the gradient."""
+    middle = jax.lax.stop_gradient(jnp.sort(x, None)[(x.size - 1) // 2])
+    return jnp.where((x == middle) | jnp.isnan(x), x, x.min() - 1).max()
+
+
 def cummax(x: Array, axis: int) -> tuple[Array, Array]:
     axis %= x.ndim
     is_record = (x == jax.lax.cummax(jax.lax.stop_gradient(x), axis)) | jnp.isnan(x)

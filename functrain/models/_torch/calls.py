@@ -102,11 +102,13 @@ class Calls(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if self._recorder.in_kernel:
+        if self._recorder.kernels.running:
             return function(*args, **(kwargs or {}))
         if function == torch.Tensor.data.__set__:
             with torch.no_grad():
                 return self._recorder.assign(*args)
+        if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
+            args = (*_with_symbols_selected(args[0], args[1]), *args[2:])
         if function is torch.Tensor.contiguous:  # its shortcut would assume that no size is 1
             return torch.ops.aten.contiguous(*args, **(kwargs or {}))
         if function is torch.Tensor.register_hook:
@@ -192,7 +194,7 @@ class Calls(TorchFunctionMode):  # type: ignore[misc]
             if _is_among(results[index], context.dirty):
                 tape.write(tape.slot(results[index]), value)
             else:
-                with self._recorder.kernel():
+                with self._recorder.kernels.unrecorded():
                     results[index] = torch.empty_like(results[index])
                 tape.bind(results[index], Slot(value))
         return tuple(results) if isinstance(result, tuple) else results[0]
@@ -237,6 +239,30 @@ class Calls(TorchFunctionMode):  # type: ignore[misc]
         if any(statement.has_effect for statement in scope.body):
             tape.refuse(f"{function.__name__}.backward draws random numbers", "Draw in `forward`.")
         return scope
+
+
+def _with_symbols_selected(x: Tensor, index: Any) -> tuple[Tensor, Any]:
+    """`x[:, length - 1]` as a `select`, since a subscript would fix the symbol."""
+    items = index if isinstance(index, tuple) else (index,)
+    if not any(isinstance(item, torch.SymInt) for item in items):
+        return x, index
+    axis, others = 0, []
+    for position, item in enumerate(items):
+        if isinstance(item, torch.SymInt):
+            x = x.select(axis, item)
+            continue
+        others.append(item)
+        if item is Ellipsis:
+            axis = x.ndim - sum(map(_axes_taken, items[position + 1 :]))
+        else:
+            axis += _axes_taken(item)
+    return x, tuple(others)
+
+
+def _axes_taken(item: Any) -> int:
+    if isinstance(item, torch.Tensor) and item.dtype == torch.bool:
+        return int(item.ndim)
+    return 0 if item is None or isinstance(item, bool) else 1
 
 
 def _is_among(tensor: Tensor, tensors: tuple[Tensor, ...]) -> bool:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from functrain._core.selectors import listed
 from functrain._core.tensors import on_host, to_numpy
 from functrain._core.types import HostArray
 from functrain.models import draws
@@ -42,31 +43,17 @@ def check(
 ) -> None:
     if any(getattr(leaf, "is_meta", False) for leaf in leaves(inputs).values()):
         raise ConversionError("the check needs inputs with values: pass real ones, or check=False")
-    cases = [(True, inputs, ""), (False, inputs, "")]
-    resized = _at_other_sizes(inputs, graphs)
-    if resized is not None:
-        shapes = [tuple(leaf.shape) for leaf in leaves(resized).values() if torch.is_tensor(leaf)]
-        cases.append((True, resized, f" with inputs of the shapes {shapes}"))
-    for train, given, sizes in cases:
-        case = _Case(model, module, given, train, params, buffers)
-        try:
-            # A fault shows with any weights. An element that sits on a kink does not.
-            differences = case.differences(seed=0) and case.differences(seed=1)
-        except _ModuleRaisedError as error:
-            if sizes:
-                continue  # cut or repeated rows need not be valid data
-            raise ConversionError(
-                f"the module itself fails on these inputs: {error}"
-            ) from error.__cause__
-        if differences:
-            mode = "training" if train else "evaluation"
-            listing = "".join(f"\n- {difference}" for difference in differences[:8])
-            more = f"\n- and {len(differences) - 8} more" if len(differences) > 8 else ""
-            raise MismatchError(
-                f"the converted model differs from the module, in {mode}{sizes}:{listing}{more}\n"
-                "The module may keep state or read values in a way that a trace cannot see. "
-                "To read the source, convert with check=False."
-            )
+    # Training is checked at the second size, where a size that was baked in would show too.
+    resized = _at_other_sizes(inputs, graphs[0])
+    for train, candidates in ((True, [resized, inputs]), (False, [inputs])):
+        for given in filter(lambda given: given is not None, candidates):
+            try:
+                _Case(model, module, given, train, params, buffers).assert_agrees()
+                break
+            except _ModuleRaisedError as error:
+                if given is inputs:  # rows that were cut or repeated need not be valid data
+                    message = f"the module itself fails on these inputs: {error}"
+                    raise ConversionError(message) from error.__cause__
 
 
 class MismatchError(ConversionError):
@@ -88,14 +75,28 @@ class _Case:
     params: Mapping[str, Tensor]
     buffers: Mapping[str, Tensor]
 
-    def differences(self, seed: int) -> list[str]:
+    def assert_agrees(self) -> None:
+        # A fault shows with any weights. An element that sits on a kink does not.
+        differences = self._differences(seed=0) and self._differences(seed=1)
+        if not differences:
+            return
+        mode = "training" if self.train else "evaluation"
+        shapes = [tuple(x.shape) for x in leaves(self.inputs).values() if torch.is_tensor(x)]
+        listing = listed(differences, 8, "\n- ")
+        raise MismatchError(
+            f"the converted model differs from the module, in {mode} with inputs of the shapes "
+            f"{shapes}:\n- {listing}\nThe module may keep state or read values in a way that a "
+            "trace cannot see. To read the source, convert with check=False."
+        )
+
+    def _differences(self, seed: int) -> list[str]:
         params = {}
         for name, tensor in self.params.items():
             params[name] = state.as_tensor(disturbed(name, to_numpy(tensor), seed))
         buffers = {name: self._disturbed_buffer(name, seed) for name in self.buffers}
         with jax.default_matmul_precision("highest"):
-            actual, listed = self._in_jax(params, buffers, jax.random.key(seed))
-        expected, problems = self._in_torch(params, buffers, listed)
+            actual, drawn = self._in_jax(params, buffers, jax.random.key(seed))
+        expected, problems = self._in_torch(params, buffers, drawn)
         if problems:
             return problems
         differences = _forms_that_differ(expected, actual)
@@ -104,7 +105,7 @@ class _Case:
         errors = _errors(expected, actual)
         if max(errors.values(), default=0) <= _TOLERANCE:
             return []
-        noise = _errors(expected, self._in_torch(params, buffers, listed, jitter=True)[0])
+        noise = _errors(expected, self._in_torch(params, buffers, drawn, jitter=True)[0])
         for name, error in errors.items():
             if not error <= min(_TOLERANCE + _MARGIN * noise[name], _LOOSEST):
                 differences.append(
@@ -168,7 +169,9 @@ class _Case:
                 (floats if path in self._floats else others)[path_text("inputs", path)] = to_numpy(
                     leaf
                 )
-        listed = draws.made_by(self._forward, params, buffers, floats | others, key)
+        drawn = []
+        if "key_stream" in model.source:
+            drawn = draws.made_by(self._forward, params, buffers, floats | others, key)
         (by_weight, by_input), (outputs, after) = self._step(
             trained, floats, fixed, buffers, others, key
         )
@@ -178,10 +181,10 @@ class _Case:
         results |= {_GRADIENT + name: array for name, array in gradients.items()}
         _, (again, _) = self._step(trained, floats, fixed, after, others, key)
         results |= {f"{name} of a second call": array for name, array in again.items()}
-        return results, listed
+        return results, drawn
 
     def _in_torch(
-        self, params: Any, buffers: Any, listed: list[draws.Draw], jitter: bool = False
+        self, params: Any, buffers: Any, drawn: list[draws.Draw], jitter: bool = False
     ) -> tuple[Results, list[str]]:
         """With `jitter`, weights and inputs change in their last bits."""
 
@@ -207,7 +210,7 @@ class _Case:
             sources = {name: weights[name] for name in self.params if weights[name].requires_grad}
             sources |= {path_text("inputs", path): tensor for path, tensor in floats.items()}
             try:
-                with draws.Replay(listed) as replay:
+                with draws.Replay(drawn) as replay:
                     outputs = _named_outputs(state.call(self.module, inputs))
                     results = {name: _kept(leaf) for name, leaf in outputs.items()}
                     for name, tensor in buffers.items():
@@ -220,7 +223,7 @@ class _Case:
                     gradient = torch.zeros_like(source) if source.grad is None else source.grad
                     results[_GRADIENT + name] = to_numpy(gradient)
                 # State that the trace did not see shows in a second call.
-                with draws.Replay(listed):
+                with draws.Replay(drawn):
                     again = _named_outputs(state.call(self.module, new_inputs()[0]))
             except Exception as error:
                 raise _ModuleRaisedError(f"{type(error).__name__}: {error}") from error
@@ -309,9 +312,9 @@ def _distance_and_size(one: HostArray, other: HostArray) -> tuple[float, float]:
     ) / count
 
 
-def _at_other_sizes(inputs: Any, graphs: list[Graph]) -> Any:
+def _at_other_sizes(inputs: Any, graph: Graph) -> Any:
     """The inputs, cut or repeated to other sizes that the training graph allows, or `None`."""
-    graph, tensors = graphs[0], leaves(inputs)
+    tensors = leaves(inputs)
     example = {symbol: tensors[path].shape[axis] for symbol, (path, axis) in graph.symbols.items()}
     sizes = dict(example)
     # Sizes that are equal in the example may have to stay so. First all change, then some.

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from functrain._core.tensors import on_host
 from functrain.models._torch import frames
-from functrain.models._torch.recorder import by_name, name_of
+from functrain.models._torch.kernels import by_name, name_of
 from functrain.models._torch.state import as_tensor
 from functrain.models._torch.tape import Tensor
 from functrain.models.draws import Draw, describe

@@ -3,30 +3,26 @@
 It runs below autograd, where a call such as `linear` or `layer_norm` still arrives whole.
 """
 
-import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
 
 import torch
 from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 
 from functrain.models import _ops
 from functrain.models._errors import ConversionError
 from functrain.models._graph import Statement, Value, dtype_code, literal
+from functrain.models._torch.kernels import Kernels, Operation, by_name, name_of, tensors_in
 from functrain.models._torch.tape import SYMBOLIC, Slot, Tape, Tensor, View
 
 aten = torch.ops.aten
-Operation: TypeAlias = Any
-_RENAMED = {"self": "x", "input": "x", "from": "start"}
 _PRODUCT = re.compile(r" @ |^(linear|conv|conv_transpose|attention|recurrent|jnp\.einsum)\(")
-_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_NATIVE_NORM = re.compile(r"_?native_\w+_norm\w*|_batch_norm_\w+_update")
 _CHECKS = ("_assert_", "_functional_assert", "sym_constrain_range", "_linalg_check", "_print")
 BRANCH_ON_DATA = "Use torch.where, or keep the number as a tensor."
 SHAPE_FROM_DATA = "JAX needs fixed shapes: mask with torch.where instead of selecting."
@@ -36,24 +32,6 @@ class StoppedError(ConversionError):
     """The trace cannot go past a problem, which is already on the tape."""
 
 
-def name_of(operation: Operation) -> str:
-    name: str = operation._schema.name
-    return name.removeprefix("aten::")
-
-
-def by_name(operation: Operation, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Every argument of a call, under the name that the table uses."""
-    arguments = {}
-    for index, spec in enumerate(operation._schema.arguments):
-        value = args[index] if index < len(args) else kwargs.get(spec.name, spec.default_value)
-        arguments[_RENAMED.get(spec.name, spec.name)] = value
-    return arguments
-
-
-def tensors_in(nest: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, torch.Tensor)]
-
-
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def __init__(
         self, tape: Tape, fake_of: Callable[[Tensor], Tensor], supplied: Mapping[str, str]
@@ -61,7 +39,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         """`fake_of` stands in for a real tensor. `supplied` has the user's functions' names."""
         super().__init__()
         self.tape, self._fake_of, self._supplied = tape, fake_of, supplied
-        self.in_kernel: str | None = None
+        self.kernels = Kernels()
         self._decomposing: list[Operation] = []
         self._uniform: set[str] = set()
 
@@ -71,21 +49,15 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def known(self, tensor: Tensor) -> Tensor:
         return tensor if isinstance(tensor, FakeTensor) else self._fake_of(tensor)
 
-    @contextlib.contextmanager
-    def kernel(self, name: str = "empty") -> Iterator[None]:
-        """For calls that only work out a shape."""
-        before, self.in_kernel = self.in_kernel, name
-        try:
-            with enable_python_dispatcher():
-                yield
-        finally:
-            self.in_kernel = before
-
     def __torch_dispatch__(
         self, operation: Operation, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = dict(kwargs or {}), name_of(operation)
-        if self.in_kernel or operation.namespace in ("prim", "profiler") or name.startswith("sym_"):
+        if (
+            self.kernels.running
+            or operation.namespace in ("prim", "profiler")
+            or name.startswith("sym_")
+        ):
             return operation(*args, **kwargs)
         if name.startswith(_CHECKS):
             return None
@@ -121,12 +93,14 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def _from_table(self, operation: Operation, args: Any, kwargs: Any) -> Any:
         name, arguments = name_of(operation), by_name(operation, args, kwargs)
+        if name == "as_strided" and not _is_whole_storage(args[0]):
+            return NotImplemented
         result = self._fake_result(operation, args, kwargs)
         source = arguments.get("x")
         if result is source:
             if name != "dropout" and not (name == "to" and torch.is_grad_enabled()):
                 return result
-            with self.kernel():
+            with self.kernels.unrecorded():
                 result = aten.alias(source)
         operands = {key: self.operand(argument) for key, argument in arguments.items()}
         changed = []
@@ -146,27 +120,15 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         return result
 
     def _fake_result(self, operation: Operation, args: Any, kwargs: Any) -> Any:
-        name, arguments = name_of(operation), by_name(operation, args, kwargs)
-        if name == "squeeze":  # whether a size is 1 decides the rank, so it becomes a condition
-            x = arguments["x"]
-            dims = tree_leaves(arguments.get("dim", list(range(x.ndim))))
-            asked = [axis % max(x.ndim, 1) for axis in dims]
-            kept = [size for axis, size in enumerate(x.shape) if axis not in asked or size != 1]
-            with self.kernel():
-                return x.view(kept)
-        try:
-            with self.kernel(name):
-                if name in _RECURRENT and "x" in arguments:
-                    return _recurrent_result(arguments)
-                if name == "dropout":
-                    return args[0].clone() if arguments["train"] and arguments["p"] else args[0]
-                result = operation(*args, **kwargs)
-        except torch._subclasses.fake_tensor.DynamicOutputShapeException:
-            result = None
-        if result is None or free_unbacked_symbols([t.shape for t in tensors_in(result)]):
-            self.tape.refuse(f"The shape of `{name}`'s result depends on data", SHAPE_FROM_DATA)
-            raise StoppedError
+        result = self.kernels.result(operation, args, kwargs)
+        if result is None:
+            self._stop_at_a_shape(operation)
         return result
+
+    def _stop_at_a_shape(self, operation: Operation) -> NoReturn:
+        name = name_of(self._decomposing[0] if self._decomposing else operation)
+        self.tape.refuse(f"The shape of `{name}`'s result depends on data", SHAPE_FROM_DATA)
+        raise StoppedError
 
     def _record(
         self, operation: Operation, code: str | tuple[str, ...], result: Any, source: Any
@@ -227,6 +189,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                         result = decomposition_table[operation](*args, **kwargs)
             finally:
                 self._decomposing.pop()
+            if result is not NotImplemented and _NATIVE_NORM.fullmatch(name_of(operation)):
+                with self:  # their statistics carry no gradient
+                    return result[0], *(statistic.detach() for statistic in result[1:])
             if result is not NotImplemented:
                 return result
         return self._missing(operation, args, kwargs)
@@ -235,17 +200,15 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         # The user knows the operation that they called, and not the parts that it was taken into.
         called = self._decomposing[0] if self._decomposing else operation
         name = called._schema.name
-        is_dynamic = torch.Tag.dynamic_output_shape in operation.tags
-        if is_dynamic:
-            self.tape.refuse(f"The shape of `{name}`'s result depends on data", SHAPE_FROM_DATA)
-            raise StoppedError
+        if torch.Tag.dynamic_output_shape in operation.tags:
+            self._stop_at_a_shape(operation)
         self.tape.refuse(
             f"The operation `{name}` is missing"
             + ("" if called is operation else f" ({operation})"),
             f"Supply it in JAX, with from_torch(..., ops={{{name!r}: function}}).",
         )
         try:
-            with self.kernel():
+            with self.kernels.unrecorded():
                 result = operation(*args, **kwargs)
         except Exception as error:
             raise StoppedError from error
@@ -272,7 +235,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         for target, result in zip(targets, results, strict=True):
             if torch.Tag.inplace_view in operation.tags:
                 slot = self.tape.slot(result)
-                with self.kernel():
+                with self.kernels.unrecorded():
                     operation(*args, **kwargs)
                 self.tape.bind(target, slot)
             else:
@@ -354,8 +317,6 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         return number
 
 
-def _recurrent_result(arguments: dict[str, Any]) -> tuple[Tensor, ...]:
-    """torch's own rule unrolls the steps, which would fix the length."""
-    x, state = arguments["x"], tensors_in(arguments["hx"])
-    width = state[0].shape[-1] * (1 + arguments["bidirectional"])
-    return x.new_empty((*x.shape[:2], width)), *(part.new_empty(part.shape) for part in state)
+def _is_whole_storage(x: Tensor) -> bool:
+    size = x.untyped_storage().nbytes() // x.element_size()
+    return bool(x.is_contiguous() and x.storage_offset() == 0 and x.numel() == size)

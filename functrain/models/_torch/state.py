@@ -149,7 +149,7 @@ def write_into(module: Module, arrays: Mapping[str, Any]) -> None:
             raise ValueError(f"the module has no tensor {name} of the shape {array.shape}")
         if tensors[name].is_meta:
             raise ValueError(f"{name} is on the meta device: call module.to_empty(device='cpu')")
-        if not isinstance(array, np.ndarray | jax.Array):
+        if not isinstance(array, np.ndarray | np.generic | jax.Array):
             raise TypeError(f"{name} must be an array, got {type(array).__name__}")
     with torch.no_grad():
         for name, array in arrays.items():

@@ -57,6 +57,8 @@ class Tape:
         """The array behind each number that `.item()` gave."""
         self.constants: dict[str, Callable[[], Tensor]] = {}
         """How to compute the arrays that depend on no weight, input or draw."""
+        self.namespaces: dict[int, dict[str, Any]] = {}
+        """The globals of the code that has run."""
         self._slots: dict[int, tuple[Tensor, Slot]] = {}
         self._size_tokens: dict[Formula, Size] = {}
 
@@ -142,7 +144,10 @@ class Tape:
         """Take the names that the user's code has for its tensors."""
         if variables is None:
             frame = frames.model_frame()
-            variables = {} if frame is None else frame.f_locals
+            if frame is None:
+                return
+            variables = frame.f_locals
+            self.namespaces[id(frame.f_globals)] = frame.f_globals
         for name, variable in variables.items():
             name = "x" if name == "input" else str(name).strip("_")
             if not name.isidentifier() or keyword.iskeyword(name) or not self.knows(variable):

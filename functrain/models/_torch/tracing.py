@@ -43,31 +43,39 @@ def trace(
     ]
     if {shape[0] for shape in shapes if shape} == {1}:  # one example stands for any batch
         freedoms.insert(0, lambda axis, size: max(size, 2) if size > 1 or axis == 0 else None)
-    generators, reason = unseen.Generators(module), ""
+    generators = unseen.Generators(module)
     for freedom in freedoms:
-        tracer = _Tracer(module, supplied, constants)
         try:
-            graph = tracer.run(inputs, train, freedom)
-        except ConversionError as error:
-            if (
-                generators.rewind()
-                or not isinstance(error, _FailedError)
-                or freedom is freedoms[-1]
-            ):
+            graph = _without_unseen_draws(
+                lambda: _Tracer(module, supplied, constants), (inputs, train, freedom), generators
+            )
+        except _FailedError:
+            if freedom is freedoms[-1]:
                 raise
-            reason = reason or frames.line_of(error.__cause__ or error)
             continue
-        if generators.rewind():
-            tracer = _Tracer(module, supplied, constants)
-            with unseen.watching_lines(generators, tracer.tape):
-                tracer.run(inputs, train, freedom)
-            raise ConversionError("the forward pass draws from Python's or numpy's generator")
-        example = {
-            symbol: leaves(inputs)[path].shape[axis]
-            for symbol, (path, axis) in graph.symbols.items()
-        }
+        tensors = leaves(inputs)
+        example = {s: tensors[path].shape[axis] for s, (path, axis) in graph.symbols.items()}
         if all(condition.subs(example) for condition in graph.conditions):
             break
+    return graph
+
+
+def _without_unseen_draws(
+    new_tracer: Callable[[], "_Tracer"],
+    call: tuple[Any, bool, Freedom],
+    generators: unseen.Generators,
+) -> Graph:
+    tracer = new_tracer()
+    try:
+        graph = tracer.run(*call)
+        if generators.watch(tracer.tape.namespaces.values()):
+            graph = new_tracer().run(*call)
+    finally:
+        if generators.rewind():  # this is the cause to name, whatever else went wrong
+            tracer = new_tracer()
+            with unseen.watching_lines(generators, tracer.tape):
+                tracer.run(*call)
+            raise ConversionError("the forward pass draws from Python's or numpy's generator")
     return graph
 
 
@@ -89,7 +97,7 @@ class _Tracer:
         self.tape, self._module, self._constants = Tape(), module, constants
         self._recorder = Recorder(self.tape, self._fake_of, supplied)
         self._calls = Calls(self._recorder, module, self._store_buffers_of)
-        self._sizes = FreeSizes(self.tape.graph, lambda: self._recorder.in_kernel)
+        self._sizes = FreeSizes(self.tape.graph, lambda: self._recorder.kernels.running)
         self._fakes: dict[int, tuple[Tensor, Tensor]] = {}
         self._tensors = Tensors()
         self._stored: dict[str, tuple[Tensor, str]] = {}
@@ -131,7 +139,7 @@ class _Tracer:
         return tape.graph
 
     def _fake(self, shape: Any, dtype: Any) -> Tensor:
-        with self._recorder.kernel():
+        with self._recorder.kernels.unrecorded():
             return self._sizes.fake(shape, dtype)
 
     def _replace_weights(self) -> None:

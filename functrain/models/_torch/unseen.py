@@ -1,9 +1,10 @@
 """What a trace would bake in with no word: Python's draws, numpy's, and counters."""
 
 import contextlib
+import pickle
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 from unittest import mock
@@ -36,38 +37,29 @@ def _set_state(generator: Any, state: Any) -> None:
 
 
 class Generators:
-    """Those that the module can reach: the global ones, its own, and its files'."""
+    """Those that the module may draw from, each with its state at the start."""
 
     def __init__(self, module: Module) -> None:
-        namespaces = {}
-        for part in module.modules():
-            for namespace in (vars(part), getattr(part.forward, "__globals__", {})):
-                namespaces[id(namespace)] = namespace
-        candidates = [vars(random)["_inst"], vars(np.random.mtrand)["_rand"]]
-        for namespace in namespaces.values():
-            candidates += namespace.values()
-        self._states = {}
-        for candidate in candidates:
-            if (
-                issubclass(type(candidate), _GENERATORS)
-                and type(candidate) is not random.SystemRandom
-            ):
-                self._states[candidate] = _state(candidate)
+        self._states: dict[Any, bytes] = {}
+        self.watch([vars(random), vars(np.random.mtrand), *map(vars, module.modules())])
+
+    def watch(self, namespaces: Iterable[Mapping[str, Any]]) -> bool:
+        """Whether these have a generator that was not watched before."""
+        count = len(self._states)
+        for namespace in namespaces:
+            for value in namespace.values():
+                if issubclass(type(value), _GENERATORS) and type(value) is not random.SystemRandom:
+                    self._states.setdefault(value, pickle.dumps(_state(value)))
+        return len(self._states) > count
 
     def rewind(self) -> bool:
         """Put back each that has drawn, and say whether any had."""
         has_drawn = False
         for generator, state in self._states.items():
-            try:
-                np.testing.assert_equal(_flat(_state(generator)), _flat(state))
-            except AssertionError:
-                _set_state(generator, state)
+            if pickle.dumps(_state(generator)) != state:
+                _set_state(generator, pickle.loads(state))
                 has_drawn = True
         return has_drawn
-
-
-def _flat(state: Any) -> Any:
-    return np.array(state[1]) if isinstance(state, tuple) else state
 
 
 @contextlib.contextmanager

@@ -54,6 +54,8 @@ class _Writer:
     ) -> None:
         self._scope, self._graph, self._callees, self._stacks = scope, graph, callees, stacks
         self._arguments = scope.parameters + scope.inputs
+        if scope is graph.root:  # one that is otherwise unused may give a size
+            self._arguments = [value.token for value in graph.inputs.values()]
         self._wishes: dict[str, str] = {}
         self._numbers = itertools.count(len(graph.values) + len(graph.sizes))
         self._formulas = dict(graph.sizes)
@@ -67,9 +69,8 @@ class _Writer:
         lines = self._with_sizes([rewritten(line, self._weight) for line in lines])
         arguments = [*self._arguments, *self._from_caller.values()]
         if scope is self._graph.root:
-            taken = [
-                (v.token, path) for path, v in self._graph.inputs.items() if v.token in arguments
-            ]
+            used = set(names_in(lines))
+            taken = [(v.token, path) for path, v in self._graph.inputs.items() if v.token in used]
             self._wishes |= {token: path[-1] for token, path in taken if isinstance(path[-1], str)}
             lines[:0] = parsed("\n".join(f"{t} = {path_text('inputs', path)}" for t, path in taken))
             arguments = []

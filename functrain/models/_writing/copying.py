@@ -26,6 +26,7 @@ def runtime() -> dict[str, Helper]:
     for info in pkgutil.iter_modules(_runtime.__path__):
         module = importlib.import_module(f"{_runtime.__name__}.{info.name}")
         for name, function in vars(module).items():
+            function = inspect.unwrap(function)  # from `jit` or `custom_vjp`
             if inspect.isfunction(function) and function.__module__ == module.__name__:
                 helpers[name] = function
     return helpers

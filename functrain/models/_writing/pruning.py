@@ -1,8 +1,14 @@
 """Dropping what nothing uses, and finding what goes into and comes out of each scope."""
 
+import collections
+import copy
 from collections.abc import Collection, Iterable
+from typing import TypeAlias
 
 from functrain.models._graph import TOKEN, Graph, Scope, Statement
+
+_Returned: TypeAlias = dict[tuple[str, str, int], set[int]]
+"""For like layers of one container, which of the arrays that they make are used outside."""
 
 
 def arrays_in(code: str) -> list[str]:
@@ -14,7 +20,9 @@ def prune(graphs: Iterable[Graph]) -> None:
     graphs = list(graphs)
     large = set()
     for graph in graphs:
-        _drop_unused(graph.root, set())
+        returned: _Returned = collections.defaultdict(set)
+        _drop_unused(copy.deepcopy(graph.root), set(), returned)  # only to fill `returned`
+        _drop_unused(graph.root, set(), returned)
         large |= {scope.path for scope in graph.root.scopes() if len(scope.body) > 1}
     for graph in graphs:
         for scope in graph.root.scopes():
@@ -22,24 +30,34 @@ def prune(graphs: Iterable[Graph]) -> None:
             _find_inputs(scope, graph)
 
 
-def _drop_unused(scope: Scope, used: set[str]) -> None:
+def _drop_unused(scope: Scope, used: set[str], returned: _Returned) -> None:
     """`used` has what later code reads, and gains what this scope does."""
     used.update(arrays_in(scope.returns or ""))
     kept = []
     for statement in reversed(scope.body):
         inner = statement.scope
         if inner is not None and inner.returns is None:
-            statement.targets = [token for token in _defined(inner) if token in used]
-            _drop_unused(inner, used)
+            statement.targets = _results(inner, used, returned)
+            used.update(statement.targets)
+            _drop_unused(inner, used, returned)
             inner.outputs = statement.targets
             if inner.body:
                 kept.append(statement)
         elif statement.has_effect or not used.isdisjoint(statement.targets):
             if inner is not None:
-                _drop_unused(inner, used)
+                _drop_unused(inner, used, returned)
             used.update(arrays_in(statement.code))
             kept.append(statement)
     scope.body = kept[::-1]
+
+
+def _results(scope: Scope, used: set[str], returned: _Returned) -> list[str]:
+    """What is used later. Repeated layers all return the same, so that they share a function."""
+    defined = _defined(scope)
+    container, _, number = (scope.path or "").rpartition(".")
+    places = returned[container, scope.kind, len(defined)] if number.isdecimal() else set()
+    places.update(place for place, token in enumerate(defined) if token in used)
+    return [defined[place] for place in sorted(places)]
 
 
 def _defined(scope: Scope) -> list[str]:

@@ -25,9 +25,12 @@ def names_in(nodes: Iterable[ast.AST], context: type[ast.expr_context] = ast.Loa
 
 
 def in_order(node: ast.AST) -> Iterator[ast.AST]:
-    yield node
-    for child in ast.iter_child_nodes(node):
-        yield from in_order(child)
+    waiting = [node]
+    while waiting:
+        node = waiting.pop()
+        yield node
+        if not isinstance(node, ast.Name | ast.Constant):
+            waiting += reversed(list(ast.iter_child_nodes(node)))
 
 
 def rewritten(node: _Node, change: Callable[[ast.AST], ast.AST | None]) -> _Node:

@@ -1,0 +1,217 @@
+"""Convert tiny versions of transformers' models and of timm's families, and count the outcomes.
+
+    python -m parity_tests.tools.model_sweep out/sweep.jsonl [--minutes 30] [names...]
+
+Models come in a seeded order, so a run that is cut short is a random sample. A second run goes on
+where the first stopped. Each model is built from its configuration alone, in a process of its own.
+"""
+
+import argparse
+import collections
+import contextlib
+import json
+import logging
+import multiprocessing
+import os
+import random
+import re
+import resource
+import sys
+import time
+import traceback
+import types
+import warnings
+from pathlib import Path
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+# torchvision's usual build fails in this module beside a torch without CUDA.
+sys.modules["torchvision._meta_registrations"] = types.ModuleType("_meta_registrations")
+
+import timm
+import torch
+import transformers
+from tqdm import tqdm
+from transformers.models.auto import modeling_auto
+
+from functrain import models
+from functrain.models._torch.checking import MismatchError
+
+CPU_SECONDS = 120
+MOST_PARAMETERS = 30_000_000
+TASKS = {
+    "ImageClassification": modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
+    "Seq2SeqLM": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    "MaskedLM": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    "CausalLM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+}
+TINY = {
+    r"(n|num)_(\w+_)?layers?|(en|de)coder_layers": 2,
+    r"hidden_size|d_model|n_embd|dim|emb_dim|embedding_size|word_embed_proj_dim|d_embed": 32,
+    r"\w*intermediate_size\w*|\w*ffn_dim|d_ff|n_inner|d_inner|dff": 48,
+    r"hidden_dim|\w*ffn_hidden_size": 48,
+    r"\w*(attention|key_value|kv)_heads|(n|num)_heads?": 2,
+    r"head_dim|d_kv|d_head|v_head_dim|kv_channels|qk_head_dim|\w+_lora_rank": 16,
+    r"qk_rope_head_dim|qk_nope_head_dim|rotary_dim": 8,
+    r"(n|num|moe_num)_(local_|routed_)?experts": 4,
+    r"num_experts_per_tok\w*|moe_topk|moe_k|top_k_experts": 2,
+    r"n_group|topk_group|first_k_dense_replace": 1,
+    r"\w*vocab_size\w*": 99,
+    r"\w+_token_(id|index)|(bos|eos|pad|unk|mask)_index": 1,
+    r"image_size": 64,
+}
+SMALL_NAMES = "test_ atto femto pico nano xxs xxt 050 18 _xs tiny _t b0 n0 small _s 26 50 base"
+
+
+def every_name():
+    """One task for each of transformers' types, and each of timm's files."""
+    tasks = {}
+    for task, kinds in TASKS.items():
+        for kind in kinds:
+            tasks.setdefault(kind, task)
+    names = [f"{task}/{kind}" for kind, task in tasks.items()]
+    names += [f"timm/{family}" for family in timm.list_modules()]
+    return random.Random(0).sample(sorted(names), len(names))
+
+
+def shrunk(options):
+    tiny = {}
+    for name, value in options.items():
+        if isinstance(value, dict) and "model_type" in value:
+            value = shrunk(value)
+        elif type(value) is int:
+            limits = [size for pattern, size in TINY.items() if re.fullmatch(pattern, name)]
+            value = min([value, *limits])
+        elif name.endswith(("layer_types", "block_type")) and isinstance(value, list):
+            value = (list(dict.fromkeys(value)) * 2)[:2]
+        elif name == "depths" and isinstance(value, list | tuple):
+            value = [min(depth, 2) if type(depth) is int else depth for depth in value]
+        tiny[name] = value
+    return tiny
+
+
+def of_transformers(task, kind):
+    usual = transformers.AutoConfig.for_model(kind)
+    config = type(usual).from_dict(shrunk(usual.to_dict()))
+    auto = getattr(transformers, f"AutoModelFor{task}")
+    with torch.device("meta"):
+        if auto.from_config(config).num_parameters() > MOST_PARAMETERS:
+            raise ValueError("it is still large")
+    if task == "ImageClassification":
+        size = getattr(getattr(config, "vision_config", config), "image_size", 64)
+        images = torch.randn(3, 3, *(size if isinstance(size, list | tuple) else (size, size)))
+        return auto.from_config(config), {"pixel_values": images, "labels": torch.tensor([0, 1, 1])}
+    ids = torch.randint(3, 20, (3, 8))
+    mask = (torch.arange(8) < torch.tensor([[8], [6], [8]])).long()
+    return auto.from_config(config), {
+        "input_ids": ids,
+        "attention_mask": mask,
+        "labels": ids.clone(),
+    }
+
+
+def of_timm(family):
+    def rank(name):
+        hints = [index for index, hint in enumerate(SMALL_NAMES.split()) if hint in name]
+        return min(hints, default=99), len(name)
+
+    name = min(timm.list_models(module=family), key=rank)
+    usual = timm.get_pretrained_cfg(name).input_size[-1]
+    for options in ({"img_size": 64}, {}):
+        with contextlib.suppress(Exception):
+            return shallow(name, 64, options)
+    return shallow(name, usual, {})
+
+
+def shallow(name, size, options):
+    module = timm.create_model(name, num_classes=5, **options)
+    for part in list(module.modules()):  # two of each run of like blocks are enough
+        if isinstance(part, torch.nn.Sequential | torch.nn.ModuleList):
+            while len(part) > 2 and len(set(map(shapes, list(part)[-2:]))) == 1:
+                delattr(part, list(part._modules)[-1])
+    inputs = {"x": torch.randn(3, 3, size, size)}
+    module(**inputs)
+    return module, inputs
+
+
+def shapes(module):
+    return type(module), *(parameter.shape for parameter in module.parameters())
+
+
+def outcome_of(name):
+    source, kind = name.split("/")
+    torch.manual_seed(0)
+    try:
+        module, inputs = of_timm(kind) if source == "timm" else of_transformers(source, kind)
+        module.train()(**inputs)
+    except Exception as error:
+        return "does not run in torch", repr(error)
+    try:
+        models.from_torch(module, inputs)
+    except MismatchError as error:
+        return "stopped by the check", str(error)
+    except models.ConversionError as error:
+        return "refused" if exports(module, inputs) else "refused, as by torch.export", str(error)
+    except Exception as error:
+        return "crashed", "".join(traceback.format_exception(error, limit=-4))
+    return "converts", ""
+
+
+def exports(module, inputs):
+    if hasattr(module, "config"):
+        module.config.use_cache = False  # torch.export cannot return a cache
+    try:
+        torch.export.export(module, (), inputs)
+    except Exception:
+        return False
+    return True
+
+
+def work(name, connection):
+    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    connection.send((*outcome_of(name), time.process_time()))
+
+
+def run(name):
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=work, args=(name, sender))
+    process.start()
+    sender.close()
+    try:
+        outcome, detail, seconds = receiver.recv()
+    except EOFError:
+        outcome, detail, seconds = "out of time", "", CPU_SECONDS
+    process.kill()
+    process.join()
+    return {"name": name, "outcome": outcome, "seconds": round(seconds), "detail": detail[-1500:]}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("names", nargs="*", help="such as CausalLM/llama or timm/resnet")
+    parser.add_argument("--minutes", type=float, default=float("inf"), help="when to stop")
+    arguments = parser.parse_intermixed_args()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    models.from_torch(torch.nn.ReLU(), torch.ones(2), check=False)  # imports, once for all
+
+    arguments.results.touch()
+    rows = list(map(json.loads, arguments.results.read_text().splitlines()))
+    names, done = arguments.names or every_name(), {row["name"] for row in rows}
+    deadline = time.monotonic() + 60 * arguments.minutes
+    for name in tqdm([name for name in names if name not in done], disable=None):
+        if time.monotonic() > deadline:
+            break
+        rows.append(run(name))
+        with arguments.results.open("a") as file:
+            print(json.dumps(rows[-1]), file=file)
+    print(f"{len(rows)} of {len(names)} models")
+    for library in ("transformers", "timm"):
+        own = [row for row in rows if row["name"].startswith("timm/") == (library == "timm")]
+        print(library, dict(collections.Counter(row["outcome"] for row in own)))
+
+
+if __name__ == "__main__":
+    main()
