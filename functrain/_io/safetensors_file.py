@@ -14,8 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from functrain._core.progress import Progress
-from functrain._core.transfer import map_file
-from functrain._io.files import StrPath, atomic_write, foreign_format, local_path
+from functrain._io.files import AnyPath, StrPath, any_path, atomic_write, foreign_format, map_opened
 from functrain._io.streaming import AnyArray, blocks
 
 Array = np.ndarray[Any, Any]
@@ -58,13 +57,16 @@ class Header(NamedTuple):
 
 def read(path: StrPath, *, writable: bool = True) -> tuple[dict[str, Array], dict[str, str]]:
     """The arrays, memory-mapped so that writing to them leaves the file alone, and the metadata."""
-    with open(local_path(path), "rb") as file:
+    path = any_path(path)
+    with path.open("rb") as file:
         header = read_header(file, path)
-        return mapped_arrays(file, header, writable=writable), header.metadata
+        return mapped_arrays(file, path, header, writable=writable), header.metadata
 
 
-def mapped_arrays(file: BinaryIO, header: Header, *, writable: bool) -> dict[str, Array]:
-    data = np.frombuffer(map_file(file, writable=writable), np.uint8)
+def mapped_arrays(
+    file: BinaryIO, path: AnyPath, header: Header, *, writable: bool
+) -> dict[str, Array]:
+    data = np.frombuffer(map_opened(file, path, writable=writable), np.uint8)
     data = data[len(header.raw) :]
     return {
         name: data[entry.start : entry.stop].view(entry.dtype).reshape(entry.shape)
@@ -83,7 +85,7 @@ def write(
     entries = lay_out({name: (array.dtype, array.shape) for name, array in arrays.items()})
     header = encode_header(entries, metadata or {})
     total = sum(array.nbytes for array in arrays.values())
-    with Progress(activity, total) as progress, atomic_write(path) as file:
+    with Progress(activity, total) as progress, atomic_write(path, size=total) as file:
         file.write(header)
         for name in entries:
             for block in blocks(arrays[name]):

@@ -7,7 +7,17 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from functrain._io.files import make_folders, remove_temporaries, sync_folder, temporary_of
+from functrain._io.files import (
+    AnyPath,
+    atomic_write,
+    deepest_first,
+    make_folders,
+    remove,
+    remove_temporaries,
+    sync_folder,
+    temporary_of,
+)
+from functrain._io.stores import StorePath
 from functrain.checkpoint._history import Retention, Saved, assumed_origin
 from functrain.checkpoint._latest import parse_name, paths_in
 from functrain.checkpoint._load import opened, take_loads, verify
@@ -20,11 +30,11 @@ SET_ASIDE = "set_aside"
 class Folder:
     """The files `{prefix}{step}.safetensors` in `directory`, for a manager with `settings`."""
 
-    directory: Path
+    directory: AnyPath
     prefix: str
     settings: Retention
 
-    def path(self, step: int) -> Path:
+    def path(self, step: int) -> AnyPath:
         return self.directory / f"{self.prefix}{step}.safetensors"
 
     def checkpoints(self) -> list[Saved]:
@@ -38,7 +48,7 @@ class Folder:
                 checkpoints.append(saved)
         return sorted(checkpoints, key=lambda saved: saved.step)
 
-    def named_by_hand(self) -> list[Path]:
+    def named_by_hand(self) -> list[AnyPath]:
         """The files with names like `step_007.ckpt`, newest first."""
         numbered = []
         for path in paths_in(self.directory):
@@ -82,41 +92,36 @@ class Folder:
         except (ValueError, FileNotFoundError):
             return False
 
-    def write(self, step: int, snapshot: Snapshot, *, replace: bool) -> None:
-        """Without `replace`, it is a `FileExistsError` if another writer gets there first."""
-        path = self.path(step)
-        if path.is_symlink():
-            path.unlink()  # What it points to is not the manager's to replace.
-        snapshot.write(path, replace=replace)
+    def detach(self, step: int, snapshot: Snapshot) -> Snapshot:
+        return snapshot.detached(self._own_path(step))
 
-    def set_aside(self, steps: list[int], *, copy: bool = False) -> Path:
+    def write(self, step: int, snapshot: Snapshot, replaced: Saved | None) -> None:
+        """It is a `FileExistsError` if the name has come to hold another file than `replaced`."""
+
+        def check_unchanged() -> None:
+            if self.read(step) not in (replaced, None):
+                raise FileExistsError(f"another writer has saved {self.path(step)}")
+
+        path = self._own_path(step)
+        snapshot.write(path, replace=replaced is not None, last_check=check_unchanged)
+
+    def set_aside(self, steps: list[int], *, copy: bool = False) -> AnyPath:
         """Move or copy these steps' files to a new folder under `set_aside`, and return it."""
-        folder = self._new_folder()
         # The highest go last, so that after a kill a resume does not land in mid-run.
-        for step in sorted(steps):
-            path = self.path(step)
-            with contextlib.suppress(FileNotFoundError):  # Another writer was faster.
-                if not copy:
-                    path.rename(folder / path.name)
-                elif path.is_dir():
-                    shutil.copytree(path, folder / path.name)
-                else:
-                    shutil.copy2(path, folder / path.name)
-        sync_folder(folder)
-        sync_folder(self.directory)
-        return folder
+        names = [self.path(step).name for step in sorted(steps)]
+        if isinstance(self.directory, StorePath):
+            return _set_objects_aside(self.directory, names, copy)
+        return _set_files_aside(self.directory, names, copy)
 
     def delete(self, step: int) -> None:
-        path = self.path(step)
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
+        remove(self.path(step))
 
     def delete_unfinished(self, up_to: int) -> None:
         """Delete what killed saves of the steps up to `up_to` have left."""
+        if isinstance(self.directory, StorePath) or not self.directory.exists():
+            return  # An upload that was never completed is no object.
         leftovers = []
-        for path in paths_in(self.directory):
+        for path in self.directory.iterdir():
             step = self.step_of(temporary_of(path) or "")
             if step is not None and step <= up_to:
                 leftovers.append(path)
@@ -129,16 +134,62 @@ class Folder:
         return None
 
     @functools.cached_property
-    def _real_directory(self) -> Path:
+    def _real_directory(self) -> AnyPath:
         """Cached, so that a step which is not saved touches no disk."""
         return self.directory.resolve()
 
-    def _new_folder(self) -> Path:
-        make_folders(self.directory / SET_ASIDE)
-        for number in itertools.count(1):
-            folder = self.directory / SET_ASIDE / str(number)
+    def _own_path(self, step: int) -> AnyPath:
+        path = self.path(step)
+        if path.is_symlink():
+            path.unlink(missing_ok=True)  # What it points to is not the manager's to replace.
+        return path
+
+
+def _set_files_aside(directory: Path, names: list[str], copy: bool) -> Path:
+    make_folders(directory / SET_ASIDE)
+    for number in itertools.count(1):
+        folder = directory / SET_ASIDE / str(number)
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            break
+    sync_folder(folder.parent)
+    for name in names:
+        path = directory / name
+        with contextlib.suppress(FileNotFoundError):  # Another writer was faster.
+            if not copy:
+                path.rename(folder / name)
+            elif path.is_dir():
+                shutil.copytree(path, folder / name)
+            else:
+                shutil.copy2(path, folder / name)
+    sync_folder(folder)
+    sync_folder(directory)
+    return folder
+
+
+def _set_objects_aside(directory: StorePath, names: list[str], copy: bool) -> StorePath:
+    folder = _claim_folder(directory / SET_ASIDE)
+    for name in names:
+        path = directory / name
+        with contextlib.suppress(FileNotFoundError):  # Another writer was faster.
+            objects = deepest_first(path.objects() or [path])
+            before = [each.stat() for each in objects]
+            for each in objects:
+                each.copy_to(folder / each.relative_to(directory).as_posix())
+            for each, copied in zip(objects, before, strict=True):
+                if not copy and each.stat() == copied:  # or else we hold no copy of it
+                    each.unlink(missing_ok=True)
+    return folder
+
+
+def _claim_folder(parent: StorePath) -> StorePath:
+    """A folder that no other writer has. Only one of them can create an object in it."""
+    taken = {path.name for path in paths_in(parent)}
+    for number in itertools.count(1):
+        if str(number) not in taken:
+            folder = parent / str(number)
             with contextlib.suppress(FileExistsError):
-                folder.mkdir()
+                with atomic_write(folder / ".claimed", replace=False) as file:
+                    file.write(b"functrain\n")
                 break
-        sync_folder(folder.parent)
-        return folder
+    return folder

@@ -4,9 +4,8 @@ import json
 import os
 import threading
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypedDict
 
 import jax
@@ -18,7 +17,7 @@ from functrain._core.transfer import LARGE_BYTES, lies_in, staging_buffer, submi
 from functrain._core.types import PyTree
 from functrain._io import safetensors_file, streaming
 from functrain._io.checksums import crc32
-from functrain._io.files import atomic_write
+from functrain._io.files import AnyPath, atomic_write
 from functrain._io.safetensors_file import Array, ArrayEntry, Header
 from functrain.checkpoint._history import Retention, RunOrigin
 from functrain.checkpoint._leaf import StoredLeaf, stored_as
@@ -55,7 +54,14 @@ class Index(NamedTuple):
     origin: RunOrigin | None = None
 
 
-def write(path: Path, index: Index, arrays: Mapping[str, Any], *, replace: bool = True) -> None:
+def write(
+    path: AnyPath,
+    index: Index,
+    arrays: Mapping[str, Any],
+    *,
+    replace: bool = True,
+    last_check: Callable[[], object] = lambda: None,
+) -> None:
     """Arrays come to the host one at a time, and are checksummed while they are written."""
     entries = safetensors_file.lay_out({name: stored_as(a) for name, a in arrays.items()})
     text = _encode_index(index)
@@ -72,7 +78,16 @@ def write(path: Path, index: Index, arrays: Mapping[str, Any], *, replace: bool 
         metadata["functrain.header_checksum"] = _header_crc(entries, metadata)
         return safetensors_file.encode_header(entries, metadata)
 
-    with atomic_write(path, replace=replace) as file, ThreadPoolExecutor(1) as pool:
+    size = sum(entry.stop - entry.start for entry in entries.values())
+    writing = atomic_write(path, replace=replace, size=size, last_check=last_check)
+    with writing as file, ThreadPoolExecutor(1) as pool:
+        if not file.seekable():  # An upload starts with the header, so it takes two passes.
+            sums.update({name: _hex(streaming.checksum(arrays[name])) for name in entries})
+            file.write(header())
+            for name in entries:
+                for block in streaming.blocks(arrays[name]):
+                    file.write(block)
+            return
         file.seek(len(header()))  # Checksums have a fixed width, so the header can come last.
         flushed = 0
         for name in entries:
@@ -166,7 +181,7 @@ class Staging:
 class Reader:
     """An open checkpoint whose header has passed its checksum."""
 
-    def __init__(self, file: BinaryIO, path: Path) -> None:
+    def __init__(self, file: BinaryIO, path: AnyPath) -> None:
         self._file, self._path = file, path
         self._file_lock = threading.Lock()
         self._header = safetensors_file.read_header(file, path)
@@ -201,7 +216,8 @@ class Reader:
         ahead: deque[tuple[str, Future[Array]]] = deque()
         with ThreadPoolExecutor(2) as pool:
             # The largest come first, so that the buffers are small when the state is nearly whole.
-            for name in sorted(sizes, key=lambda name: -sizes[name]):
+            # The small ones come as they lie, so that one request to a store brings many.
+            for name in sorted(sizes, key=lambda name: -max(sizes[name], LARGE_BYTES - 1)):
                 buffer = staging.buffer_for(name, sizes[name])
                 if sizes[name] < LARGE_BYTES:
                     yield name, self._array(name, buffer)
@@ -227,7 +243,7 @@ class Reader:
 
     def mapped_arrays(self) -> dict[str, Array]:
         """All arrays, unchecked."""
-        return safetensors_file.mapped_arrays(self._file, self._header, writable=True)
+        return safetensors_file.mapped_arrays(self._file, self._path, self._header, writable=True)
 
     def _array(self, name: str, data: Array) -> Array:
         entry = self._header.entries[name]
@@ -246,7 +262,7 @@ class Reader:
             raise ValueError(f"{self._path} is damaged: {quoted(name)} fails its checksum")
 
 
-def _checked_metadata(header: Header, path: Path) -> dict[str, str]:
+def _checked_metadata(header: Header, path: AnyPath) -> dict[str, str]:
     metadata = dict(header.metadata)
     if not any(key.startswith("functrain.") for key in metadata):
         raise ValueError(

@@ -3,10 +3,9 @@
 import re
 import warnings
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple
 
-from functrain._io.files import StrPath, local_path
+from functrain._io.files import AnyPath, StrPath, any_path
 from functrain.checkpoint import _hosts
 from functrain.checkpoint._format import NewerVersionError
 from functrain.checkpoint._load import verify
@@ -32,7 +31,7 @@ def parse_name(file_name: str, prefix: str) -> Name | None:
     return Name(numbers, word, re.fullmatch(r"[0-9]+(\.[A-Za-z]+)?", rest) is not None)
 
 
-def latest(directory: StrPath, prefix: str = "") -> Path | None:
+def latest(directory: StrPath, prefix: str = "") -> AnyPath | None:
     """The whole checkpoint with the highest number in its name, or `None` if there is none.
 
     Several numbers, as in `epoch2_step300`, are compared in turn. A damaged checkpoint is passed
@@ -40,7 +39,7 @@ def latest(directory: StrPath, prefix: str = "") -> Path | None:
     are, a `ValueError` asks for a prefix.
 
     Args:
-        directory: The folder to look in. It need not exist.
+        directory: The folder to look in, or its URL. It need not exist.
         prefix: Only the names count that have their number right after this, so `model_` passes
             over `model_ema_20`. It is a `ValueError` if that leaves only such others.
 
@@ -52,7 +51,7 @@ def latest(directory: StrPath, prefix: str = "") -> Path | None:
     'step_10.safetensors'
     """
     names = {}
-    for path in paths_in(local_path(directory)):
+    for path in paths_in(any_path(directory)):
         name = parse_name(path.name, prefix)
         if name and _looks_like_checkpoint(path):
             names[path] = name
@@ -75,7 +74,7 @@ def latest(directory: StrPath, prefix: str = "") -> Path | None:
     return first_whole(paths)
 
 
-def first_whole(paths: Iterable[Path]) -> Path | None:
+def first_whole(paths: Iterable[AnyPath]) -> AnyPath | None:
     """The first checkpoint whose checksums hold, with a warning for each damaged one before it."""
     for path in paths:
         try:
@@ -89,11 +88,11 @@ def first_whole(paths: Iterable[Path]) -> Path | None:
     return None
 
 
-def paths_in(directory: Path) -> list[Path]:
+def paths_in(directory: AnyPath) -> list[AnyPath]:
     return list(directory.iterdir()) if directory.exists() else []
 
 
-def _looks_like_checkpoint(path: Path) -> bool:
+def _looks_like_checkpoint(path: AnyPath) -> bool:
     """Logs and pictures with a step in their name deserve no warning."""
     if path.is_dir():
         return (path / _hosts.INDEX).exists() or any(path.glob(f"{_hosts.SHARDS}*"))
@@ -101,6 +100,6 @@ def _looks_like_checkpoint(path: Path) -> bool:
         return False
     if path.suffix == ".safetensors":
         return True
-    with open(path, "rb") as file:
+    with path.open("rb") as file:
         head = file.read(9)
     return len(head) == 0 or head[4:] == b"\0\0\0\0{"

@@ -3,7 +3,6 @@
 import contextlib
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from functrain._core.leaves import Leaves, flatten
 from functrain._core.transfer import sharding_of
 from functrain._core.types import PyTree
-from functrain._io.files import StrPath, local_path
+from functrain._io.files import AnyPath, StrPath, any_path
 from functrain.checkpoint import _hosts, _leaf
 from functrain.checkpoint._format import Reader, Staging
 from functrain.checkpoint._match import LeftOut, compare, merge_vector, pair_vectors
@@ -19,14 +18,14 @@ from functrain.checkpoint._tree_checks import check_depth
 
 # The names that this process has loaded, by folder and in order, until a manager takes them. A
 # program may resume before it makes its manager, which must still learn where the run comes from.
-_loads: dict[Path, dict[str, None]] = {}
+_loads: dict[AnyPath, dict[str, None]] = {}
 
 
 def load(path: StrPath, like: PyTree = None, *, mmap: bool = False) -> PyTree:
     """The tree that was saved at `path`, after its checksums have held.
 
     Args:
-        path: A local checkpoint.
+        path: A checkpoint, by its path or its URL.
         like: A template, which may hold `jax.ShapeDtypeStruct`s. The result has its structure, and
             each array lies where its counterpart does. Leaves are matched by name and never cast;
             one `ValueError` lists every difference in names, shapes and dtypes. Without it, leaves
@@ -41,7 +40,7 @@ def load(path: StrPath, like: PyTree = None, *, mmap: bool = False) -> PyTree:
     >>> checkpoint.load(path, like={"w": jnp.zeros(2)})
     {'w': Array([1., 1.], dtype=float32)}
     """
-    path = local_path(path)
+    path = any_path(path)
     if not mmap:
         t = read_tree(path, like)
         _note_load(path)
@@ -52,7 +51,7 @@ def load(path: StrPath, like: PyTree = None, *, mmap: bool = False) -> PyTree:
         return reader.tree_of(_mapped(path, reader))
 
 
-def read_tree(path: Path, like: PyTree) -> PyTree:
+def read_tree(path: AnyPath, like: PyTree) -> PyTree:
     check_depth(like)
     with opened(path) as reader:
         if like is None:
@@ -75,7 +74,7 @@ def load_partial(path: StrPath, like: PyTree) -> tuple[PyTree, LeftOut]:
     as Adam's moments. A parameter whose slots are left out keeps the template's count.
 
     Args:
-        path: A local checkpoint.
+        path: A checkpoint, by its path or its URL.
         like: The template, as for `load`.
 
     >>> from functrain import checkpoint
@@ -87,7 +86,7 @@ def load_partial(path: StrPath, like: PyTree) -> tuple[PyTree, LeftOut]:
     >>> print(left_out)
     'head': expected float64[3], found float64[10]
     """
-    path = local_path(path)
+    path = any_path(path)
     check_depth(like)
     template = flatten(like)
     with opened(path) as reader:
@@ -107,7 +106,7 @@ def verify(path: StrPath) -> None:
     """Read the whole checkpoint, and raise a `ValueError` unless every checksum holds.
 
     Args:
-        path: A local checkpoint.
+        path: A checkpoint, by its path or its URL.
 
     >>> from functrain import checkpoint
     >>> path = getfixture("tmp_path") / "state.safetensors"
@@ -117,7 +116,7 @@ def verify(path: StrPath) -> None:
     Traceback (most recent call last):
     ValueError: ...state.safetensors is damaged: 'w' fails its checksum
     """
-    path = local_path(path)
+    path = any_path(path)
     with opened(path) as reader:
         reader.verify()
         if reader.index.shards:
@@ -126,7 +125,7 @@ def verify(path: StrPath) -> None:
 
 @contextlib.contextmanager
 def opened(path: StrPath) -> Iterator[Reader]:
-    path = local_path(path)
+    path = any_path(path)
     if path.is_dir():
         if not (path / _hosts.INDEX).exists():
             raise ValueError(
@@ -134,11 +133,11 @@ def opened(path: StrPath) -> Iterator[Reader]:
                 "To pick one of the checkpoints in a folder, use checkpoint.latest."
             )
         path /= _hosts.INDEX
-    with open(path, "rb") as file:
+    with path.open("rb") as file:
         yield Reader(file, path)
 
 
-def take_loads(directory: Path, step_of: Callable[[str], int | None]) -> list[int]:
+def take_loads(directory: AnyPath, step_of: Callable[[str], int | None]) -> list[int]:
     """The steps that were loaded from `directory`, a resolved path. They are then forgotten."""
     names = _loads.get(directory, {})
     steps = []
@@ -150,7 +149,7 @@ def take_loads(directory: Path, step_of: Callable[[str], int | None]) -> list[in
     return steps
 
 
-def _note_load(path: Path) -> None:
+def _note_load(path: AnyPath) -> None:
     if path.is_symlink() and path.resolve().parent == path.parent.resolve():
         path = path.resolve()  # Such as `last.safetensors`, which stands for a step.
     names = _loads.setdefault(path.parent.resolve(), {})
@@ -158,7 +157,7 @@ def _note_load(path: Path) -> None:
     names[path.name] = None
 
 
-def _mapped(path: Path, reader: Reader) -> dict[str, Any]:
+def _mapped(path: AnyPath, reader: Reader) -> dict[str, Any]:
     if reader.index.shards:
         raise ValueError(f"{path} was saved by several hosts, and mmap=True needs a single file")
     reader.verify()
@@ -169,13 +168,13 @@ def _mapped(path: Path, reader: Reader) -> dict[str, Any]:
     return values | _read(path, reader, dict.fromkeys(leaves.keys() - values.keys()))
 
 
-def _read_stored(path: Path, reader: Reader, template: Leaves) -> dict[str, Any]:
+def _read_stored(path: AnyPath, reader: Reader, template: Leaves) -> dict[str, Any]:
     """The file's values for the leaves of `template` that are not functions."""
     stored = [name for name, leaf in reader.index.leaves.items() if leaf.kind != "code"]
     return _read(path, reader, template.only(stored))
 
 
-def _read(path: Path, reader: Reader, templates: Mapping[str, Any]) -> dict[str, Any]:
+def _read(path: AnyPath, reader: Reader, templates: Mapping[str, Any]) -> dict[str, Any]:
     leaves = reader.index.leaves
     values = {name: leaves[name].value() for name in templates if not leaves[name].is_array}
     staging = Staging()

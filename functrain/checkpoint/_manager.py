@@ -4,8 +4,9 @@ import contextlib
 import logging
 import math
 import secrets
+import threading
 import warnings
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Self
@@ -16,13 +17,14 @@ import numpy as np
 from functrain._core import checks
 from functrain._core.transfer import submit
 from functrain._core.types import PyTree, Scalar
-from functrain._io.files import StrPath, local_path
+from functrain._io.files import AnyPath, StrPath, any_path
 from functrain.checkpoint import _history, _hosts
 from functrain.checkpoint._folder import Folder
 from functrain.checkpoint._history import Lineage, Retention, RunOrigin, Saved
 from functrain.checkpoint._latest import first_whole
 from functrain.checkpoint._load import read_tree
 from functrain.checkpoint._save import Snapshot, take_snapshot
+from functrain.checkpoint._triggers import PreemptionNotice, SaveTimer
 
 
 @dataclass
@@ -50,8 +52,12 @@ class Manager:
     that failed raises from the next call of any method.
 
     Args:
-        directory: A local folder, made at the first save.
-        every: Save at the steps that are multiples of this.
+        directory: A folder, made at the first save, or a URL such as `gs://bucket/run`.
+        every: Save at the steps that are multiples of this. It is 1 if `every_minutes` is not
+            given either.
+        every_minutes: Also save once this much time has passed since the last save.
+        preemption: Catch SIGTERM until the manager is closed. The next call of `save` then writes
+            at any step, waits for the write, and sets `preempted`.
         keep_last: How many of the newest checkpoints to keep. `None` keeps all.
         keep_best: "min" or "max" also saves and keeps the state with the best `metric`.
         prefix: The start of the names. Files with other names are never touched.
@@ -69,7 +75,9 @@ class Manager:
         self,
         directory: StrPath,
         *,
-        every: int = 1,
+        every: int | None = None,
+        every_minutes: float | None = None,
+        preemption: bool = False,
         keep_last: int | None = None,
         keep_best: Literal["min", "max"] | None = None,
         prefix: str = "step_",
@@ -81,12 +89,24 @@ class Manager:
         if keep_last is not None:
             keep_last = checks.integer("keep_last", keep_last, at_least=1)
         self._settings = Retention(keep_last, keep_best)
-        self._folder = Folder(local_path(directory).absolute(), prefix, self._settings)
-        self._every = checks.integer("every", every, at_least=1)
+        self._folder = Folder(any_path(directory).absolute(), prefix, self._settings)
+        if every is None and every_minutes is None:
+            every = 1
+        self._every = None if every is None else checks.integer("every", every, at_least=1)
+        self._timer = None
+        if every_minutes is not None:
+            self._timer = SaveTimer(checks.number("every_minutes", every_minutes, above=0))
         self._background = background
         self._pending: Future[None] | None = None
         self._branch: _Branch | None = None  # Until the first call of `save`.
         self._loaded_steps: list[int] = []  # Since the last one.
+        self._preempted = False
+        self._notice = PreemptionNotice() if preemption else None
+
+    @property
+    def preempted(self) -> bool:
+        """Whether the save that a SIGTERM asked for is complete. The loop should then end."""
+        return self._preempted
 
     def save(
         self, step: int | jax.Array, t: PyTree, *, metric: Scalar | None = None, force: bool = False
@@ -104,33 +124,33 @@ class Manager:
         if self._pending and self._pending.done():
             self.wait()
         branch = self._follow(step, t, force)
-        if not force and step % self._every != 0 and not self._is_best(branch, t, metric):
+        is_last = self._notice is not None and self._notice.has_come()
+        if not (force or is_last or self._is_due(step, t) or self._is_best(branch, t, metric)):
             return False
 
         self.wait()
-        snapshot, replace = take_snapshot(t), False
-        with _on_all_hosts(snapshot, f"make room in {self._folder.directory}"):
+        snapshot, replaced = take_snapshot(t), None
+        with _on_all_hosts(snapshot, self._folder.directory):
             if _tends_folder(snapshot):
-                snapshot, replace = self._make_room(branch, step, snapshot, metric, force)
-
-        # Hosts agree through collectives, which must not race with those of the next step.
-        if self._background and not snapshot.spans_hosts:
-            pool = ThreadPoolExecutor(1, "functrain-checkpoint")
-            self._pending = submit(pool, self._write, branch, step, snapshot.detached(), replace)
-            self._pending.add_done_callback(_log_failure)
-            pool.shutdown(wait=False)  # Python still waits for the write before it exits.
+                snapshot, replaced = self._make_room(branch, step, snapshot, metric, force)
+        if self._background and not is_last:
+            self._start_write(branch, step, self._folder.detach(step, snapshot), replaced)
         else:
-            self._write(branch, step, snapshot, replace)
+            self._write(branch, step, snapshot, replaced)
+        if self._timer:
+            self._timer.restart()
+        if self._notice and is_last:
+            self._notice.is_pending, self._preempted = False, True
         return True
 
-    def latest(self) -> Path | None:
+    def latest(self) -> AnyPath | None:
         """The run's newest whole checkpoint, or `None`. Waits for a save in progress.
 
         Before the first call of `save`, the run is the one with the highest step in the folder.
         """
         return first_whole(self._newest_first())
 
-    def best(self) -> Path | None:
+    def best(self) -> AnyPath | None:
         """The run's whole checkpoint with the best metric, or `None`. It waits as `latest` does."""
         if self._settings.keep_best is None:
             raise ValueError("best() needs keep_best='min' or keep_best='max'")
@@ -171,8 +191,12 @@ class Manager:
                 raise error
 
     def close(self) -> None:
-        """Wait for the last save. Between saves a manager holds nothing open."""
-        self.wait()
+        """Wait for the last save, and give SIGTERM back to its old handler."""
+        try:
+            self.wait()
+        finally:
+            if self._notice:
+                self._notice.close()
 
     def __enter__(self) -> Self:
         return self
@@ -193,7 +217,7 @@ class Manager:
                     lineage = saved.origin.lineage
         return [saved for saved in checkpoints if saved.origin is None or saved.leads_to(lineage)]
 
-    def _newest_first(self) -> list[Path]:
+    def _newest_first(self) -> list[AnyPath]:
         paths = [self._folder.path(saved.step) for saved in reversed(self._of_this_run())]
         return paths or self._folder.named_by_hand()
 
@@ -242,6 +266,11 @@ class Manager:
         earlier = {name: min(last, step - 1) for name, last in lineage.items()}
         return _Branch(earlier, step - 1, step)
 
+    def _is_due(self, step: int, t: PyTree) -> bool:
+        if self._every is not None and step % self._every == 0:
+            return True
+        return self._timer is not None and self._timer.is_due(t)
+
     def _is_best(self, branch: _Branch, t: PyTree, metric: Scalar | None) -> bool:
         mode = self._settings.keep_best
         if mode is None:
@@ -250,12 +279,13 @@ class Manager:
         cost = math.inf if value is None else _history.cost(value, mode)
         if cost < branch.cost_to_beat:
             branch.cost_to_beat = _history.cost_to_beat(self._of_this_run(), mode)
-        return _hosts.agreed(cost < branch.cost_to_beat, t)
+        is_best = cost < branch.cost_to_beat
+        return bool(_hosts.from_first_process(is_best)) if _hosts.is_shared(t) else is_best
 
     def _make_room(
         self, branch: _Branch, step: int, snapshot: Snapshot, metric: Scalar | None, force: bool
-    ) -> tuple[Snapshot, bool]:
-        """Set aside what is in the way. Returns what to write, and whether it replaces a file."""
+    ) -> tuple[Snapshot, Saved | None]:
+        """Set aside what is in the way. Returns what to write, and the file that it replaces."""
         value = _finite_metric(metric)
         lineage = {**branch.lineage, branch.name: step}
         origin = RunOrigin(self._folder.prefix, branch.name, lineage, (self._settings,))
@@ -286,7 +316,7 @@ class Manager:
         branch.branched_after = None
         if old:
             branch.cost_to_beat = math.inf  # It may have been the best.
-        return snapshot.recording(value, origin), replace
+        return snapshot.recording(value, origin), old if replace else None
 
     def _set_aside(self, checkpoints: list[Saved], saving: int, *, copy: bool) -> None:
         best = _history.best_first(self._folder.checkpoints(), self._settings.keep_best)[:1]
@@ -301,13 +331,27 @@ class Manager:
             message += f" Step {best[0].step} had the best metric."
         warnings.warn(f"{message} Delete that folder if you do not need it.", stacklevel=4)
 
-    def _write(self, branch: _Branch, step: int, snapshot: Snapshot, replace: bool) -> None:
+    def _start_write(
+        self, branch: _Branch, step: int, snapshot: Snapshot, replaced: Saved | None
+    ) -> None:
+        pool = ThreadPoolExecutor(1, "functrain-checkpoint")
+        self._pending = submit(pool, self._write, branch, step, snapshot, replaced)
+        self._pending.add_done_callback(_log_failure)
+        pool.shutdown(wait=False)  # Python still waits for the write before it exits.
+        if snapshot.spans_hosts or not isinstance(self._folder.directory, Path):
+            _finish_before_exit(self._pending)
+
+    def _write(
+        self, branch: _Branch, step: int, snapshot: Snapshot, replaced: Saved | None
+    ) -> None:
         try:
-            self._folder.write(step, snapshot, replace=replace)
+            self._folder.write(step, snapshot, replaced)
         except FileExistsError:  # Another writer has saved this step meanwhile.
+            if snapshot.spans_hosts:
+                raise
             metric = snapshot.contents.metric
-            snapshot, replace = self._make_room(branch, step, snapshot, metric, force=False)
-            self._folder.write(step, snapshot, replace=replace)
+            snapshot, replaced = self._make_room(branch, step, snapshot, metric, force=False)
+            self._folder.write(step, snapshot, replaced)
         origin = snapshot.contents.origin
         if origin is None:  # The first host has chosen it.
             saved = self._folder.read(step)
@@ -340,8 +384,17 @@ def _tends_folder(snapshot: Snapshot) -> bool:
     return not snapshot.spans_hosts or jax.process_index() == 0
 
 
-def _on_all_hosts(snapshot: Snapshot, action: str) -> contextlib.AbstractContextManager[None]:
-    return _hosts.barrier(action) if snapshot.spans_hosts else contextlib.nullcontext()
+def _on_all_hosts(snapshot: Snapshot, folder: AnyPath) -> contextlib.AbstractContextManager[None]:
+    if not snapshot.spans_hosts:
+        return contextlib.nullcontext()
+    _hosts.check_reach(folder)
+    return _hosts.Meeting().after(f"make room in {folder}")
+
+
+def _finish_before_exit(save: Future[None]) -> None:
+    """orbax and the stores' drivers need thread pools, which Python closes before `atexit`."""
+    if not save.done():
+        threading._register_atexit(wait, [save])  # type: ignore[attr-defined]
 
 
 def _finite_metric(value: Scalar | None) -> float | None:

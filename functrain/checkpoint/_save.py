@@ -2,8 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +10,7 @@ import numpy as np
 
 from functrain._core.leaves import flatten
 from functrain._core.types import PyTree
-from functrain._io.files import StrPath, atomic_write, local_path
+from functrain._io.files import AnyPath, StrPath, any_path, atomic_write
 from functrain._io.streaming import to_host
 from functrain.checkpoint import _format, _hosts, _leaf, _structure, _tree_checks
 from functrain.checkpoint._history import RunOrigin
@@ -22,24 +21,40 @@ class Snapshot(NamedTuple):
 
     contents: _format.Index
     arrays: dict[str, Any]
+    shards: _hosts.PendingShards | None = None  # The arrays that orbax has taken over.
 
     @property
     def spans_hosts(self) -> bool:
-        return any(map(_hosts.spans_hosts, self.arrays.values()))
+        return self.shards is not None or any(map(_hosts.spans_hosts, self.arrays.values()))
 
-    def detached(self) -> "Snapshot":
-        """With copies on the host, which a later step can neither donate nor change."""
-        copies = {name: np.array(to_host(array)) for name, array in self.arrays.items()}
-        return self._replace(arrays=copies)
+    def detached(self, path: AnyPath) -> "Snapshot":
+        """With copies on the host, which a later step can neither donate nor change.
+
+        orbax copies the arrays that span hosts, and starts to write them into `path`.
+        """
+        shards = _hosts.start_shards(path, self.arrays) if self.spans_hosts else None
+        taken, copies = set(shards.names if shards else ()), {}
+        for name, array in self.arrays.items():
+            if name not in taken:
+                copies[name] = np.array(to_host(array))
+        return Snapshot(self.contents, copies, shards)
 
     def recording(self, metric: float | None, origin: RunOrigin) -> "Snapshot":
         return self._replace(contents=self.contents._replace(metric=metric, origin=origin))
 
-    def write(self, path: Path, *, replace: bool = True) -> None:
-        if self.spans_hosts:
-            _hosts.write(path, self.contents, self.arrays)
+    def write(
+        self,
+        path: AnyPath,
+        *,
+        replace: bool = True,
+        last_check: Callable[[], object] = lambda: None,
+    ) -> None:
+        if self.shards:
+            _hosts.finish(path, self.contents, self.arrays, self.shards)
+        elif self.spans_hosts:
+            self.detached(path).write(path)
         else:
-            _format.write(path, self.contents, self.arrays, replace=replace)
+            _format.write(path, self.contents, self.arrays, replace=replace, last_check=last_check)
 
 
 def take_snapshot(t: PyTree) -> Snapshot:
@@ -61,7 +76,7 @@ def save(path: StrPath, t: PyTree) -> None:
     that orbax fills.
 
     Args:
-        path: A local file. Missing folders are made, and a file that is there keeps its mode.
+        path: A file or a URL. Missing folders are made, and a file that is there keeps its mode.
         t: A pytree of arrays and plain values. Functions among its leaves are not stored; `load`
             takes them from its template. One that holds arrays is refused.
 
@@ -71,7 +86,7 @@ def save(path: StrPath, t: PyTree) -> None:
     >>> checkpoint.load(path)
     {'w': Array([1., 1.], dtype=float32), 'epoch': 3}
     """
-    path = local_path(path)
+    path = any_path(path)
     take_snapshot(t).write(path)
 
 
@@ -81,7 +96,7 @@ def write_json(path: StrPath, value: Any) -> None:
     numpy and JAX scalars become numbers, arrays become lists, and paths become strings.
 
     Args:
-        path: A local file. Missing folders are made.
+        path: A file or a URL. Missing folders are made.
         value: Dicts, lists and tuples of numbers, strings, arrays, paths and `None`.
 
     >>> from functrain import checkpoint

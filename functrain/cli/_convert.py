@@ -12,7 +12,7 @@ import numpy as np
 
 from functrain import checkpoint
 from functrain._io import safetensors_file
-from functrain._io.files import local_path, make_folders
+from functrain._io.files import AnyPath, any_path, make_folders, same_file
 from functrain._io.streaming import Deferred
 from functrain.cli import _reading
 from functrain.cli._terminal import progress
@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    source, target = local_path(args.source), local_path(args.target)
+    source, target = any_path(args.source), any_path(args.target)
     if target.suffix not in (saving.SAFETENSORS_SUFFIX, *_TORCH_SUFFIXES):
         raise ValueError(
             f"{target} must end in .safetensors, or for torch in {', '.join(_TORCH_SUFFIXES)}"
@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
             _write_checkpoint(target, value, contents.metadata)
 
 
-def _refuse_own_input(source: Path, target: Path) -> None:
+def _refuse_own_input(source: AnyPath, target: AnyPath) -> None:
     """A conversion drops classes, so its result is no stand-in for the original."""
     if not target.exists():
         return
@@ -69,11 +69,11 @@ def _refuse_own_input(source: Path, target: Path) -> None:
     if is_index or source.name in (distributed.METADATA, own_format.FOLDER_INDEX):
         source = source.parent
     parts = source.iterdir() if source.is_dir() else [source]
-    if any(part.exists() and part.samefile(target) for part in parts):
+    if any(same_file(part, target) for part in parts):
         raise ValueError(f"{target} is IN, or lies in its folder. Write to another name.")
 
 
-def _refuse_losses(contents: Contents, target: Path) -> None:
+def _refuse_losses(contents: Contents, target: AnyPath) -> None:
     losses = [note for note in contents.notes if isinstance(note, Omission)]
     if target.suffix in _TORCH_SUFFIXES:
         metadata = dict(contents.metadata.items() - saving.TORCH_METADATA.items())
@@ -86,14 +86,14 @@ def _refuse_losses(contents: Contents, target: Path) -> None:
         raise ValueError(f"{target} would lack data: {'; '.join(losses)}. To go on, pass --lossy.")
 
 
-def _write_for_torch(target: Path, contents: Contents, max_bytes: int) -> None:
+def _write_for_torch(target: AnyPath, contents: Contents, max_bytes: int) -> None:
     value = contents.value
     if contents.format == own_format.FORMAT:
         value = _changed(value, _key_as_data)
     saving.save_for_torch(target, value, max_bytes)
 
 
-def _check_extent(target: Path, extent: limits.Extent, max_bytes: int) -> None:
+def _check_extent(target: AnyPath, extent: limits.Extent, max_bytes: int) -> None:
     saving.check_size(target, extent.array_bytes, max_bytes)
     header_bytes = extent.text_bytes + extent.entries * _LEAST_HEADER_BYTES
     if header_bytes > safetensors_file.MAX_HEADER_BYTES:
@@ -103,20 +103,22 @@ def _check_extent(target: Path, extent: limits.Extent, max_bytes: int) -> None:
         )
 
 
-def _write_checkpoint(target: Path, value: Any, metadata: Mapping[str, str]) -> None:
+def _write_checkpoint(target: AnyPath, value: Any, metadata: Mapping[str, str]) -> None:
     arrays = np.ndarray | Deferred
     if isinstance(value, dict) and all(isinstance(item, arrays) for item in value.values()):
         metadata = {**saving.TORCH_METADATA, **metadata}  # weights, which transformers may open
     if not metadata:
         checkpoint.save(target, value)
         return
-    make_folders(target.parent)
-    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+    beside = target.parent if isinstance(target, Path) else None
+    if beside:
+        make_folders(beside)
+    with tempfile.TemporaryDirectory(dir=beside) as folder:
         checkpoint.save(Path(folder, target.name), value)
         _copy(Path(folder, target.name), target, metadata)
 
 
-def _copy(source: Path, target: Path, more_metadata: Mapping[str, str]) -> None:
+def _copy(source: AnyPath, target: AnyPath, more_metadata: Mapping[str, str]) -> None:
     """A checkpoint's checksums still hold with other tools' metadata beside its own."""
     arrays, metadata = safetensors_file.read(source, writable=False)
     safetensors_file.write(target, arrays, {**more_metadata, **metadata})

@@ -31,6 +31,18 @@ def test_a_pytorch_run_is_imported_onto_a_mesh_of_two_processes(tmp_path):
     assert run_two_hosts(tmp_path, "import_host.py") == ["11", "11"]
 
 
+def test_two_processes_save_in_the_background_by_one_clock_and_stop_at_one_step(tmp_path):
+    first, second = run_two_hosts(tmp_path, "preempted_host.py")
+    assert first == second
+    steps = list(map(int, first.split()))
+    assert len(steps) >= 2
+    assert steps[0] > 6
+    for name in ("run", "unclosed"):
+        [path] = (tmp_path / name).iterdir()
+        assert path.name == f"step_{steps[-1]}.safetensors"
+        assert checkpoint.load(path)["w"].tolist() == [steps[-1]] * 4
+
+
 def test_state_that_spans_two_processes(tmp_path):
     assert run_two_hosts(tmp_path) == ["[0. 2.] [0 2] 2", "[4. 6.] [0 2] 2"]
     [path] = tmp_path.iterdir()
@@ -43,6 +55,15 @@ def test_state_that_spans_two_processes(tmp_path):
     assert_same(checkpoint.load_partial(path, placed)[0], placed)
     with pytest.raises(ValueError, match=r"'w': expected float32\[3\], found float32\[4\]"):
         checkpoint.load(path, {**t, "w": jnp.zeros(3)})
+
+    store = pytest.importorskip("fsspec").filesystem("memory")
+    store.put(str(path), f"/hosts/{path.name}", recursive=True)
+    assert_same(checkpoint.Manager("memory://hosts").load(), t)
+    with pytest.warns(UserWarning, match="sets aside"):
+        checkpoint.Manager("memory://hosts", background=False).save(1, 1)
+    assert_same(checkpoint.load(f"memory://hosts/set_aside/1/{path.name}"), t)
+    assert not store.exists(f"/hosts/{path.name}/index.safetensors")
+    store.rm("/hosts", recursive=True)
 
     for file in filter(Path.is_file, shards.rglob("*")):
         whole = file.read_bytes()

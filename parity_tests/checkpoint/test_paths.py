@@ -31,10 +31,10 @@ ENTRIES = {
 
 
 @pytest.mark.parametrize("entry", ENTRIES)
-def test_every_entry_refuses_a_url(tmp_path, monkeypatch, entry):
+def test_every_entry_refuses_the_url_of_an_unknown_store(tmp_path, monkeypatch, entry):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(ValueError, match="is a URL"):
-        ENTRIES[entry]("gs://bucket/x")
+        ENTRIES[entry]("hdfs://cluster/x")
     assert not list(tmp_path.iterdir())
 
 

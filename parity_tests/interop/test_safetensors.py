@@ -111,12 +111,12 @@ def test_a_manager_s_checkpoint_is_converted_with_its_loss_scale(capsys):
     assert interop.load("out.pt")["scale"]["value"] == 8
 
 
-def test_the_home_folder_is_expanded_and_urls_are_refused(tmp_path, monkeypatch, capsys):
+def test_the_home_folder_is_expanded_and_unknown_urls_are_refused(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     interop.save("~/a.pt", {"w": WEIGHT})
     assert main(["convert", "~/a.pt", "~/b.safetensors"]) == 0
     np.testing.assert_array_equal(interop.load("~/b.safetensors")["w"], WEIGHT)
-    url = "gs://bucket/a.pt"
+    url = "hdfs://cluster/a.pt"
     with pytest.raises(ValueError, match="is a URL"):
         interop.save(url, {})
     with pytest.raises(ValueError, match="is a URL"):

@@ -22,6 +22,7 @@ import numpy as np
 from functrain._core.leaves import refuse
 from functrain._core.progress import Progress
 from functrain._core.transfer import map_file
+from functrain._io.files import AnyPath, mapped
 from functrain._io.streaming import Deferred, blocks
 from functrain.interop.files import limits, reading
 from functrain.interop.files.contents import Contents, Options
@@ -68,11 +69,11 @@ class _ShardPlan:
     pieces: list[_Piece]
 
 
-def is_checkpoint(folder: Path) -> bool:
+def is_checkpoint(folder: AnyPath) -> bool:
     return (folder / METADATA).is_file() or any(folder.glob(f"*{SHARD_SUFFIX}"))
 
 
-def read(folder: Path, options: Options) -> Contents:
+def read(folder: AnyPath, options: Options) -> Contents:
     files = [folder / METADATA, *folder.glob(f"*{SHARD_SUFFIX}")]
     size = sum(file.stat().st_size for file in files if file.is_file())
     budget = Budget(limits.memory_cap(size, options.max_memory))
@@ -90,7 +91,7 @@ def read(folder: Path, options: Options) -> Contents:
     for file, pieces in by_file.items():  # one at a time, as there may be thousands
         with reading.refusals_naming(folder / file):
             # A plain value may hold tensors of its own, which stay in the file.
-            data = reading.mapped(folder / file, writable=not options.passing_through)
+            data = mapped(folder / file, writable=not options.passing_through)
             for piece in pieces:
                 part = _read_piece(data, piece, plan, options, budget)
                 if piece.chunk is None:
@@ -126,7 +127,7 @@ def _read_piece(
 
 
 def _tensors(
-    folder: Path, plan: _ShardPlan, options: Options, cap: int
+    folder: AnyPath, plan: _ShardPlan, options: Options, cap: int
 ) -> Mapping[str, Array | Deferred]:
     """Each tensor, joined from its chunks now or when it is used."""
     by_name = defaultdict(list)
@@ -139,7 +140,7 @@ def _tensors(
         for piece in by_name[name]:
             assert piece.chunk is not None
             with reading.refusals_naming(folder / piece.file):
-                data = reading.mapped(folder / piece.file, writable=False)
+                data = mapped(folder / piece.file, writable=False)
                 tensor[piece.chunk.region] = _read_piece(
                     data, piece, plan, again, Budget(cap)
                 ).value
@@ -152,7 +153,7 @@ def _tensors(
     return {**tensors, **numbers}
 
 
-def _read_plan(folder: Path, budget: Budget) -> _ShardPlan:
+def _read_plan(folder: AnyPath, budget: Budget) -> _ShardPlan:
     metadata = _read_metadata(folder, budget)
     locations = {}
     for index, location in metadata["storage_data"].items():
@@ -177,7 +178,7 @@ def _read_plan(folder: Path, budget: Budget) -> _ShardPlan:
     return _ShardPlan(paths, tensors, pieces)
 
 
-def _read_metadata(folder: Path, budget: Budget) -> dict[str, Any]:
+def _read_metadata(folder: AnyPath, budget: Budget) -> dict[str, Any]:
     if not (folder / METADATA).is_file():
         if any(folder.glob(f"__*{METADATA}")):
             raise BadFile(
@@ -189,7 +190,7 @@ def _read_metadata(folder: Path, budget: Budget) -> dict[str, Any]:
             "left out that hidden file"
         )
     try:
-        data = reading.mapped(folder / METADATA, writable=False)
+        data = mapped(folder / METADATA, writable=False)
         root = Unpickler(Cursor(data, budget), _no_storage).load()
     except reading.MALFORMED as error:
         raise BadFile(f"its {METADATA} cannot be read: {error}") from None
@@ -262,7 +263,7 @@ def _piece(name: str, chunk: _Chunk | None, location: dict[str, Any] | None) -> 
     return _Piece(name, chunk, file, start, start + length)
 
 
-def _check_files(folder: Path, by_file: dict[str, list[_Piece]]) -> None:
+def _check_files(folder: AnyPath, by_file: dict[str, list[_Piece]]) -> None:
     problems = []
     for file, pieces in sorted(by_file.items()):
         if not (folder / file).is_file():

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from functrain._core.leaves import refuse
-from functrain._io.files import foreign_format
+from functrain._io.files import AnyPath, foreign_format
 from functrain.interop.files import own_format
 from functrain.interop.files.contents import Contents, Options
 from functrain.interop.files.reading import read_file
@@ -23,7 +23,7 @@ _WEIGHTS = (  # in the order of preference
 _MAX_INDEX_BYTES = 100_000_000
 
 
-def weights_in(folder: Path) -> Path | None:
+def weights_in(folder: AnyPath) -> AnyPath | None:
     for name in (own_format.FOLDER_INDEX, *_WEIGHTS):
         for path in (folder / name, folder / (name + INDEX_SUFFIX)):
             if path.is_file():
@@ -31,7 +31,7 @@ def weights_in(folder: Path) -> Path | None:
     return None
 
 
-def no_weights_in(folder: Path) -> FileNotFoundError:
+def no_weights_in(folder: AnyPath) -> FileNotFoundError:
     found = sorted(path.name for path in folder.iterdir())[:10]
     return FileNotFoundError(
         f"cannot load {folder}: the folder has no {_WEIGHTS[0]}, {_WEIGHTS[1]} or index of "
@@ -39,7 +39,7 @@ def no_weights_in(folder: Path) -> FileNotFoundError:
     )
 
 
-def read_shards(index: Path, options: Options) -> Contents:
+def read_shards(index: AnyPath, options: Options) -> Contents:
     places = weight_map(index)
     files = sorted(set(places.values()))
     missing = [file for file in files if not (index.parent / file).is_file()]
@@ -82,7 +82,7 @@ def _joined(weights: dict[str, Any], shards: dict[str, Contents]) -> Contents:
     )
 
 
-def weight_map(index: Path) -> dict[str, str]:
+def weight_map(index: AnyPath) -> dict[str, str]:
     if index.stat().st_size > _MAX_INDEX_BYTES:
         raise ValueError(f"cannot load {index}: it is over {_MAX_INDEX_BYTES:,} bytes long.")
     text = index.read_bytes()

@@ -4,7 +4,7 @@ import warnings
 from typing import Any
 
 from functrain._core.selectors import listed
-from functrain._io.files import StrPath, local_path
+from functrain._io.files import StrPath, any_path
 from functrain.interop.files import distributed, folders, own_format
 from functrain.interop.files.contents import Contents, Options
 from functrain.interop.files.reading import read_file
@@ -28,7 +28,7 @@ def load(path: StrPath, *, verify: bool = False, max_memory: int | None = None) 
     plain values are included and whose checksums are always checked.
 
     Args:
-        path: The file or the folder. A file's format is told from its content.
+        path: The file or the folder, or its URL. A file's format is told from its content.
         verify: Also check the tensors against the zip format's checksums, which reads them all.
         max_memory: The most bytes to allocate for one torch file, mapped tensors apart. The
             default is 2 GiB plus four times the file's size.
@@ -68,7 +68,7 @@ def read(
     `passing_through` is for a caller who only copies the tensors elsewhere. They may then be
     read-only, and those of a distributed checkpoint are `Deferred`.
     """
-    path = local_path(path)
+    path = any_path(path)
     options = Options(verify, max_memory, remember_classes, passing_through)
     if path.is_file() and path.suffix == distributed.SHARD_SUFFIX:
         raise ValueError(

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ import numpy as np
 
 from functrain import checkpoint
 from functrain._core.leaves import flatten
+from functrain._io.files import AnyPath, files_in
 from functrain.interop.files.contents import Contents
 
 FORMAT = "functrain"
@@ -22,7 +22,7 @@ def is_ours(metadata: Mapping[str, str]) -> bool:
     return any(key.startswith(_PREFIX) for key in metadata)
 
 
-def read(path: Path, metadata: Mapping[str, str]) -> Contents:
+def read(path: AnyPath, metadata: Mapping[str, str]) -> Contents:
     """The tree as `checkpoint.load` gives it, which always checks the checksums."""
     if path.name == FOLDER_INDEX and any(path.parent.glob("shards-*")):
         path = path.parent
@@ -32,7 +32,7 @@ def read(path: Path, metadata: Mapping[str, str]) -> Contents:
     metric = json.loads(metadata[_PREFIX + "index"]).get("metric")
     if metric is not None:
         shown["metric"] = str(metric)
-    files = path.rglob("*") if path.is_dir() else [path]
+    files = [path / name for name in files_in(path)] if path.is_dir() else [path]
     size = sum(file.stat().st_size for file in files)
     return Contents(tree, FORMAT, size, verified=True, metadata=shown)
 

@@ -5,11 +5,9 @@ import pickle
 import struct
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
 
-from functrain._core.transfer import map_file
 from functrain._io import safetensors_file
-from functrain._io.files import foreign_format
+from functrain._io.files import AnyPath, foreign_format, mapped
 from functrain.interop.files import legacy_format, modules, own_format, zip_format
 from functrain.interop.files.contents import Contents, Options
 from functrain.interop.files.limits import BadFile, Budget, cut_off, measure, memory_cap
@@ -22,7 +20,7 @@ MALFORMED = (
 )
 
 
-def read_file(path: Path, options: Options) -> Contents:
+def read_file(path: AnyPath, options: Options) -> Contents:
     with path.open("rb") as file:
         head = file.read(_HEAD)
     budget = Budget(memory_cap(path.stat().st_size, options.max_memory))
@@ -37,7 +35,7 @@ def read_file(path: Path, options: Options) -> Contents:
 
 
 @contextlib.contextmanager
-def refusals_naming(path: Path) -> Iterator[None]:
+def refusals_naming(path: AnyPath) -> Iterator[None]:
     """Turn whatever a bad file makes a reader raise into one `ValueError` that names the file."""
     try:
         yield
@@ -46,14 +44,6 @@ def refusals_naming(path: Path) -> Iterator[None]:
     except MALFORMED as error:
         cause = f"{type(error).__name__}: {str(error)[:200]}"
         raise ValueError(f"cannot load {path}: it is damaged ({cause}).") from error
-
-
-def mapped(path: Path, *, writable: bool) -> memoryview:
-    """The file's bytes. Writing to them leaves the file alone."""
-    if path.stat().st_size == 0:  # which mmap refuses
-        return memoryview(b"")
-    with path.open("rb") as file:
-        return map_file(file, writable=writable)
 
 
 def read_torch(data: memoryview, options: Options, budget: Budget) -> Contents:

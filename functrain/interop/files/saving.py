@@ -16,7 +16,7 @@ import numpy as np
 from functrain._core.leaves import is_box, is_instance, path_name, quoted, unbox
 from functrain._core.tensors import is_tensor, to_numpy
 from functrain._io import safetensors_file
-from functrain._io.files import StrPath, atomic_write, local_path
+from functrain._io.files import AnyPath, StrPath, any_path, atomic_write
 from functrain._io.streaming import AnyArray, Deferred
 from functrain.interop.files import modules, own_format, zip_format
 from functrain.interop.files.limits import MAX_DEPTH
@@ -45,11 +45,11 @@ def save(path: StrPath, obj: Any) -> None:
     """Write a file that `torch.load(path, weights_only=True)` opens. It needs no torch.
 
     Arrays of numpy, JAX and torch become tensors on the CPU, and numpy scalars Python numbers.
-    A Namespace, Path, namedtuple or `Placeholder`, which torch would refuse, is written as its
+    A Namespace, AnyPath, namedtuple or `Placeholder`, which torch would refuse, is written as its
     plain data, with a warning. The file is replaced whole or not at all.
 
     Args:
-        path: Where to write. A name that ends in `.safetensors` gets that format, as the
+        path: Where to write, or a URL. A name that ends in `.safetensors` gets that format, as the
             safetensors library and transformers read it.
         obj: Arrays and plain values, in any nest of dicts, lists and tuples. For safetensors,
             one flat dict from names to arrays.
@@ -61,7 +61,7 @@ def save(path: StrPath, obj: Any) -> None:
     ...     interop.load(f"{folder}/model.pt")["weight"].dtype
     dtype(bfloat16)
     """
-    path = local_path(path)
+    path = any_path(path)
     if path.suffix.lower() == SAFETENSORS_SUFFIX:
         safetensors_file.write(path, _flat_arrays(path, obj), TORCH_METADATA)
     else:
@@ -82,28 +82,29 @@ def save_like_original(path: StrPath, obj: Any) -> None:
     """
     pickler = Pickler()
     pickled = pickler.dumps(obj)
-    with atomic_write(local_path(path)) as file:
+    with atomic_write(any_path(path)) as file:
         zip_format.write(file, pickled, pickler.storages, f"writing {Path(path).name}")
 
 
-def save_for_torch(path: Path, obj: Any, max_bytes: int | None = None) -> None:
+def save_for_torch(path: AnyPath, obj: Any, max_bytes: int | None = None) -> None:
     """Write torch's zip format, unless its tensors would take more than `max_bytes`."""
     plain, changes = simplified(obj)
     pickler = Pickler()
     pickled = pickler.dumps(plain)
+    size = sum(storage.nbytes for storage in pickler.storages)
     if max_bytes is not None:
-        check_size(path, sum(storage.nbytes for storage in pickler.storages), max_bytes)
+        check_size(path, size, max_bytes)
     if changes:
         warnings.warn(
             f"{path}: so that torch.load(weights_only=True) opens it, saved "
             + ", ".join(sorted(changes)),
             stacklevel=3,
         )
-    with atomic_write(path) as file:
+    with atomic_write(path, size=size) as file:
         zip_format.write(file, pickled, pickler.storages)
 
 
-def check_size(path: Path, size: int, max_bytes: int) -> None:
+def check_size(path: AnyPath, size: int, max_bytes: int) -> None:
     if size > max_bytes:
         raise ValueError(
             f"{path} would take {size:,} bytes, over the limit of {max_bytes:,}, since tensors "
@@ -112,7 +113,7 @@ def check_size(path: Path, size: int, max_bytes: int) -> None:
         )
 
 
-def _flat_arrays(path: Path, obj: object) -> dict[str, AnyArray]:
+def _flat_arrays(path: AnyPath, obj: object) -> dict[str, AnyArray]:
     def refusal(problem: str) -> TypeError:
         return TypeError(
             f"cannot save {path}: safetensors holds one flat dict from names to arrays, and "

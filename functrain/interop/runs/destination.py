@@ -2,13 +2,16 @@
 
 The proof is a mark. A file has it in its zip comment or its safetensors metadata, where any other
 program's save drops it. A folder has a list of its files, with their checksums.
+
+In a store only a single object can be swapped, so a folder or several files need a free place.
 """
 
 import contextlib
+import functools
 import json
 import os
 import secrets
-import shutil
+import tempfile
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,17 +19,33 @@ from typing import Any
 
 from functrain._io import safetensors_file
 from functrain._io.checksums import crc32
-from functrain._io.files import StrPath, local_path, make_folders, sync_folder, temporary_beside
+from functrain._io.files import (
+    AnyPath,
+    StrPath,
+    any_path,
+    atomic_write,
+    files_in,
+    make_folders,
+    remove,
+    same_file,
+    stream,
+    sync_folder,
+    temporary_beside,
+)
+from functrain._io.stores import StorePath
 from functrain.interop.files import saving
 
 MARK = "exported_by_functrain"
 MANIFEST = ".functrain-export.json"
+UNFINISHED = ".functrain-unfinished"
+# The files by which a program knows a folder for a checkpoint. They are uploaded last, in turn.
+_SIGNS = (".metadata", "optimizer.bin", "trainer_state.json")
 _BLOCK = 1 << 20
 
 
 def export_to(
     path: StrPath | Mapping[str, StrPath],
-    original: Path | dict[str, Path],
+    original: AnyPath | dict[str, AnyPath],
     write: Callable[[Any], None],
 ) -> None:
     """`write` gets a place of the same form as `original`, which then takes the place of `path`."""
@@ -38,17 +57,106 @@ def export_to(
         raise TypeError(f"path must be one path, as the original {original} is")
     else:
         sources, paths = [original], [path]
-    targets = [Path(os.path.realpath(local_path(one))) for one in paths]
+    targets = [any_path(one).resolve() for one in paths]
     _check_apart(targets, sources)
+
+    def fill(staged: list[Path]) -> None:
+        write(dict(zip(original, staged, strict=True)) if isinstance(original, dict) else staged[0])
+
+    on_disk = [target for target in targets if isinstance(target, Path)]
+    in_store = [target for target in targets if isinstance(target, StorePath)]
+    if on_disk and in_store:
+        raise ValueError("path must name only local files, or only URLs")
+    if in_store:
+        _export_to_store(in_store, sources, fill)
+    else:
+        _export_to_disk(on_disk, sources, fill)
+
+
+def check_finished(folder: AnyPath) -> None:
+    if (folder / UNFINISHED).exists():
+        raise ValueError(f"{folder} is an export that was not finished, and may lack files")
+
+
+def _export_to_disk(
+    targets: list[Path], sources: list[AnyPath], fill: Callable[[list[Path]], None]
+) -> None:
     for target, source in zip(targets, sources, strict=True):
         _check_replaceable(target, source)
-
     with _replacing(targets) as staged:
-        write(dict(zip(original, staged, strict=True)) if isinstance(original, dict) else staged[0])
+        fill(staged)
         for new, target, source in zip(staged, targets, sources, strict=True):
             ours = _check_replaceable(target, source)  # a large run takes minutes to write
             if new.is_dir():
                 _seal_folder(new, target, ours)
+
+
+def _export_to_store(
+    targets: list[StorePath], sources: list[AnyPath], fill: Callable[[list[Path]], None]
+) -> None:
+    """The run is written to a temporary folder, since its writers seek, and then uploaded."""
+    is_one_file = len(targets) == 1 and not sources[0].is_dir()
+    for target in targets:
+        if is_one_file and not target.is_dir():
+            _check_replaceable(target, sources[0])
+        elif target.is_file() or target.objects():
+            raise FileExistsError(
+                f"{target} is in use, and a store cannot replace a folder or several files at "
+                "once. Choose another path, or delete what is there."
+            )
+    with tempfile.TemporaryDirectory(prefix="functrain-") as folder:
+        staged = [Path(folder, str(number), target.name) for number, target in enumerate(targets)]
+        for new in staged:
+            new.parent.mkdir()
+        fill(staged)
+        if is_one_file:
+            check = functools.partial(_check_replaceable, targets[0], sources[0])
+            _upload(staged[0], targets[0], replace=targets[0].exists(), last_check=check)
+        else:
+            _upload_all(staged, targets)
+
+
+def _upload_all(staged: list[Path], targets: list[StorePath]) -> None:
+    """No object is replaced. Those that were created are deleted again if a later one fails."""
+    files: dict[StorePath, Path] = {}
+    claims = []
+    for new, target in zip(staged, targets, strict=True):
+        if new.is_dir():
+            claims.append(target / UNFINISHED)
+            files |= {target / name: new / name for name in (*_write_manifest(new), MANIFEST)}
+        else:
+            files[target] = new
+    created = []
+    try:
+        for claim in claims:  # Of two exports into one folder, only one can create it.
+            with atomic_write(claim, replace=False) as file:
+                file.write(b"An export is writing this folder, or was stopped while it did.\n")
+            created.append(claim)
+        for target in sorted(files, key=_lateness):
+            _upload(files[target], target, replace=False)
+            created.append(target)
+    except BaseException as error:
+        listed = ", ".join(map(str, targets))
+        try:
+            for target in reversed(created):
+                target.unlink(missing_ok=True)
+        except OSError:
+            error.add_note(f"An unfinished export is left at {listed}. You may delete it.")
+        raise
+    for claim in claims:
+        claim.unlink(missing_ok=True)
+
+
+def _lateness(target: StorePath) -> int:
+    return _SIGNS.index(target.name) if target.name in _SIGNS else -1
+
+
+def _upload(
+    new: Path, target: StorePath, *, replace: bool, last_check: Callable[[], object] = lambda: None
+) -> None:
+    writing = atomic_write(target, replace=replace, size=new.stat().st_size, last_check=last_check)
+    with new.open("rb") as source, writing as file:
+        stream(source, file, f"uploading {target.name}")
 
 
 def new_mark() -> str:
@@ -70,9 +178,9 @@ def write_marked(path: Path, value: Any, metadata: Mapping[str, str] | None, mar
         os.fsync(file.fileno())
 
 
-def mark_of(path: Path) -> str | None:
+def mark_of(path: AnyPath) -> str | None:
     """The files of one export share it."""
-    with open(path, "rb") as file, contextlib.suppress(ValueError, zipfile.BadZipFile):
+    with path.open("rb") as file, contextlib.suppress(ValueError, zipfile.BadZipFile):
         if file.read(2) == b"PK" and zipfile.is_zipfile(file):
             name, _, mark = zipfile.ZipFile(file).comment.decode().partition(" ")
             return mark if name == MARK else None
@@ -80,12 +188,12 @@ def mark_of(path: Path) -> str | None:
     return None
 
 
-def _check_apart(targets: Sequence[Path], sources: Iterable[Path]) -> None:
+def _check_apart(targets: Sequence[AnyPath], sources: Iterable[AnyPath]) -> None:
     if len(set(targets)) < len(targets):
         raise ValueError("path names one file twice")
-    for source in map(Path.resolve, sources):
+    for source in (one.resolve() for one in sources):
         for target in targets:
-            if target.exists() and target.samefile(source):
+            if same_file(target, source):
                 raise FileExistsError(f"{target} is the original checkpoint. Choose another path.")
             if source in target.parents:
                 raise ValueError(f"{target} is inside the original. Choose a path beside it.")
@@ -93,7 +201,7 @@ def _check_apart(targets: Sequence[Path], sources: Iterable[Path]) -> None:
                 raise FileExistsError(f"{target} holds the original. Choose a path beside it.")
 
 
-def _check_replaceable(target: Path, source: Path) -> set[str]:
+def _check_replaceable(target: AnyPath, source: AnyPath) -> set[str]:
     """Returns the files of a folder that an earlier export wrote."""
     refusal = f"{target} is in use, and no export wrote it. Choose another path."
     if not target.exists():
@@ -110,30 +218,35 @@ def _check_replaceable(target: Path, source: Path) -> set[str]:
         listed = dict(json.loads((target / MANIFEST).read_bytes()))
     except (FileNotFoundError, ValueError, TypeError):
         raise FileExistsError(refusal) from None
-    present = set(_files_in(target)) - {MANIFEST}
+    present = set(files_in(target)) - {MANIFEST}
     for name in sorted(present & listed.keys()):
         if (target / name).is_symlink() or _fingerprint(target / name) != listed[name]:
             raise FileExistsError(
                 f"{target / name} has changed since an export wrote it. Choose another path."
             )
-    _refuse_shared_names(target, present - listed.keys(), _files_in(source))
+    _refuse_shared_names(target, present - listed.keys(), files_in(source))
     return {MANIFEST, *(present & listed.keys())}
 
 
-def _refuse_shared_names(target: Path, others: set[str], new: Iterable[str]) -> None:
+def _refuse_shared_names(target: AnyPath, others: set[str], new: Iterable[str]) -> None:
     for name in others.intersection(new):
         raise FileExistsError(f"no export wrote {target / name}, which this one would replace")
 
 
+def _write_manifest(folder: Path) -> list[str]:
+    listed = {name: _fingerprint(folder / name) for name in files_in(folder) if name != MANIFEST}
+    (folder / MANIFEST).write_text(json.dumps(listed, indent=1), encoding="utf-8")
+    return list(listed)
+
+
 def _seal_folder(new: Path, target: Path, ours: set[str]) -> None:
     """Lists the new folder's files, and links the user's own files into it."""
-    listed = {name: _fingerprint(new / name) for name in _files_in(new) if name != MANIFEST}
-    (new / MANIFEST).write_text(json.dumps(listed, indent=1), encoding="utf-8")
+    listed = _write_manifest(new)
     for name in (*listed, MANIFEST):
         with open(new / name, "r+b") as file:
             os.fsync(file.fileno())
     if target.exists():
-        others = set(_files_in(target)) - ours
+        others = set(files_in(target)) - ours
         _refuse_shared_names(target, others, listed)
         for folder, _, _ in os.walk(target):
             (new / Path(folder).relative_to(target)).mkdir(exist_ok=True)
@@ -143,21 +256,9 @@ def _seal_folder(new: Path, target: Path, ours: set[str]) -> None:
         sync_folder(Path(folder))
 
 
-def _files_in(folder: Path) -> list[str]:
-    """A link to a folder counts as a file. What cannot be listed is an error, and not absent."""
-    names = []
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.is_dir(follow_symlinks=False):
-                names += [f"{entry.name}/{name}" for name in _files_in(Path(entry))]
-            else:
-                names.append(entry.name)
-    return sorted(names)
-
-
-def _fingerprint(path: Path) -> list[int]:
+def _fingerprint(path: AnyPath) -> list[int]:
     size = checksum = 0
-    with open(path, "rb") as file:
+    with path.open("rb") as file:
         while block := file.read(_BLOCK):
             size, checksum = size + len(block), crc32(block, checksum)
     return [size, checksum]
@@ -184,7 +285,7 @@ def _replacing(targets: Sequence[Path]) -> Iterator[list[Path]]:
         for target in targets:
             sync_folder(target.parent)
         for leftover in (*aside, *(new.parent for new in staged)):
-            _remove(leftover)
+            remove(leftover)
     except BaseException as error:
         if is_written and not staged[-1].exists():
             left = [str(old) for old in aside if old.exists()]
@@ -198,13 +299,6 @@ def _replacing(targets: Sequence[Path]) -> Iterator[list[Path]]:
                 os.replace(old, target)
         for new in staged:
             with contextlib.suppress(OSError):
-                _remove(new.parent)
+                remove(new.parent)
         error.add_note(f"Nothing has changed at {listed}.")
         raise
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)

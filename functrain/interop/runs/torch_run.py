@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from functrain._io.files import AnyPath
 from functrain._io.streaming import Deferred
 from functrain.interop._optimizer_parts import StateDict
 from functrain.interop._order import Candidate
@@ -156,7 +156,7 @@ class TorchRun:
     average_decay: Callable[[Entry, EpochLength], Fact | None] | None = None
     advance: Callable[[Headway, Questions], None] | None = None
     """Moves the counters that only the source knows."""
-    files: dict[str, Path] | Path | None = None
+    files: dict[str, AnyPath] | AnyPath | None = None
     """Where it was read from: a file, a folder, or a file for each entry of `tree`."""
     write: Callable[[Any], None] | None = None
     """Writes `tree` to a place of the same form as `files`."""

@@ -1,11 +1,11 @@
 """One reader for each kind of source. Each fills in a `TorchRun`, and decides nothing."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, TypeAlias
 
-from functrain._io.files import StrPath, local_path
+from functrain._io.files import AnyPath, StrPath, any_path
 from functrain.interop.files.distributed import is_checkpoint
+from functrain.interop.runs import destination
 from functrain.interop.runs.sources import accelerate, files, lightning, scripts, transformers
 from functrain.interop.runs.torch_run import TorchRun
 
@@ -17,10 +17,10 @@ def read_run(path: RunPath, module: Any = None, *, needs_names: bool = True) -> 
     keep the file's names, which saves building the model."""
     if isinstance(path, Mapping):
         run = files.read_several(path)
-    elif local_path(path).is_dir():
-        run = _read_folder(local_path(path), module, needs_names)
+    elif any_path(path).is_dir():
+        run = _read_folder(any_path(path), module, needs_names)
     else:
-        run = files.read_one(local_path(path))
+        run = files.read_one(any_path(path))
         lightning.recognize(run)
         scripts.recognize(run)
 
@@ -41,7 +41,8 @@ def read_run(path: RunPath, module: Any = None, *, needs_names: bool = True) -> 
     return run
 
 
-def _read_folder(folder: Path, module: Any, needs_names: bool) -> TorchRun:
+def _read_folder(folder: AnyPath, module: Any, needs_names: bool) -> TorchRun:
+    destination.check_finished(folder)
     patterns = ("*_optim_states.pt", "*/*_optim_states.pt")
     if any(any(folder.glob(pattern)) for pattern in patterns):
         raise ValueError(

@@ -1,8 +1,8 @@
 """A folder of `Accelerator.save_state`, also with the models' subfolders that diffusers adds."""
 
 import re
-from pathlib import Path
 
+from functrain._io.files import AnyPath
 from functrain.interop.runs.averages import diffusers_decay
 from functrain.interop.runs.questions import Question, Questions
 from functrain.interop.runs.sources.files import read_folder, weight_files
@@ -15,11 +15,11 @@ _STATE = re.compile(
 )
 
 
-def is_one(folder: Path) -> bool:
+def is_one(folder: AnyPath) -> bool:
     return (folder / "optimizer.bin").exists() or (folder / "optimizer_0").is_dir()
 
 
-def state_files(folder: Path) -> list[Path]:
+def state_files(folder: AnyPath) -> list[AnyPath]:
     members = []
     for member in folder.iterdir():
         is_state = member.is_file() or (member / ".metadata").exists()
@@ -36,9 +36,9 @@ def note_skips(run: TorchRun) -> None:
         run.prove("accelerate, and the optimizer's fused", advance_on_skip=is_fused)
 
 
-def read(folder: Path) -> TorchRun:
+def read(folder: AnyPath) -> TorchRun:
     members = state_files(folder)
-    for subfolder in sorted(filter(Path.is_dir, folder.iterdir())):
+    for subfolder in sorted(path for path in folder.iterdir() if path.is_dir()):
         members += weight_files(subfolder)
         if subfolder.name.endswith("_ema") and (subfolder / "config.json").exists():
             members.append(subfolder / "config.json")

@@ -1,7 +1,6 @@
 """A run's files as one tree, and the way back: one file, several, or a folder."""
 
 import json
-import shutil
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 from functrain._core.extras import require
 from functrain._core.progress import Progress
 from functrain._io import safetensors_file
-from functrain._io.files import StrPath, local_path
+from functrain._io.files import AnyPath, StrPath, any_path, copy_file
 from functrain._io.streaming import Deferred
 from functrain.checkpoint import write_json
 from functrain.interop._tensors import to_torch
@@ -22,7 +21,7 @@ from functrain.interop.runs.torch_run import TorchRun, find_entries
 NO_ORDER = "the file's weights are in no telling order"
 
 
-def read_one(path: Path) -> TorchRun:
+def read_one(path: AnyPath) -> TorchRun:
     tree = _contents(path).value
     run = _run_of(str(path), "a script's checkpoint", tree)
     run.files = path
@@ -32,7 +31,7 @@ def read_one(path: Path) -> TorchRun:
 
 def read_several(given: Mapping[str, StrPath]) -> TorchRun:
     """A script that saves each part in a file of its own."""
-    paths = {name: local_path(path) for name, path in given.items()}
+    paths = {name: any_path(path) for name, path in given.items()}
     contents = {name: _contents(path) for name, path in paths.items()}
     title = ", ".join(map(str, paths.values()))
     marks = {destination.mark_of(path) for path in paths.values() if path.is_file()}
@@ -55,7 +54,7 @@ def read_several(given: Mapping[str, StrPath]) -> TorchRun:
     return run
 
 
-def read_distributed(folder: Path) -> TorchRun:
+def read_distributed(folder: AnyPath) -> TorchRun:
     """It is read without torch, and written through it."""
     tree = _contents(folder).value
     run = _run_of(str(folder), "a torch.distributed.checkpoint folder", tree)
@@ -69,7 +68,7 @@ def read_distributed(folder: Path) -> TorchRun:
     return run
 
 
-def read_folder(folder: Path, description: str, members: list[Path]) -> TorchRun:
+def read_folder(folder: AnyPath, description: str, members: list[AnyPath]) -> TorchRun:
     """Its tree has an entry for each of the `members`. The other files go along as they are."""
     tree, metadata = {}, {}
     for member in members:
@@ -80,7 +79,7 @@ def read_folder(folder: Path, description: str, members: list[Path]) -> TorchRun
             contents = _contents(member)
             tree[name], metadata[name] = contents.value, _metadata(contents)
     run = _run_of(str(folder), description, tree)
-    if any(one is not None for one in metadata.values()) or any(map(Path.is_dir, members)):
+    if any(one is not None for one in metadata.values()) or any(one.is_dir() for one in members):
         run.parameters = NO_ORDER
     read_names = set(tree)
 
@@ -101,7 +100,7 @@ def read_folder(folder: Path, description: str, members: list[Path]) -> TorchRun
     return run
 
 
-def weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: AnyPath) -> list[AnyPath]:
     """The file of a Hugging Face model's weights, or its index and its shards."""
     weights = folders.weights_in(folder)
     if weights is None:
@@ -111,7 +110,7 @@ def weight_files(folder: Path) -> list[Path]:
     return [weights, *(folder / name for name in sorted(set(folders.weight_map(weights).values())))]
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: AnyPath) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -121,7 +120,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def _contents(path: Path) -> Contents:
+def _contents(path: AnyPath) -> Contents:
     contents = loading.read(path, passing_through=True)
     if contents.format == own_format.FORMAT:
         raise ValueError(f"{path} is functrain's own checkpoint. Use checkpoint.load.")
@@ -148,10 +147,9 @@ def _run_of(title: str, description: str, tree: Any) -> TorchRun:
     return run
 
 
-def _copy_others(folder: Path, place: Path, left_out: Collection[str]) -> None:
-    """Only the contents are copied, since the original may be read-only."""
+def _copy_others(folder: AnyPath, place: Path, left_out: Collection[str]) -> None:
     place.mkdir()
-    for member in sorted(folder.iterdir()):
+    for member in folder.iterdir():
         if member.name in left_out or member.name == destination.MANIFEST:
             continue
         if member.is_dir():
@@ -159,7 +157,7 @@ def _copy_others(folder: Path, place: Path, left_out: Collection[str]) -> None:
             inner = [name.removeprefix(start) for name in left_out if name.startswith(start)]
             _copy_others(member, place / member.name, inner)
         else:
-            shutil.copyfile(member, place / member.name)
+            copy_file(member, place / member.name)
 
 
 def _write_distributed(tree: Any, folder: Path) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from functrain._core.leaves import is_instance
 from functrain._core.tensors import on_host
+from functrain._io.files import AnyPath, local_copy
 from functrain._io.streaming import Deferred
 from functrain.interop._order import Candidate, UnknownOrder, only_reading
 from functrain.interop._tensors import to_torch
@@ -30,19 +31,20 @@ _PEFT_TASKS = {
 }
 
 
-def describe_model(run: TorchRun, folder: Path, module: Any) -> None:
+def describe_model(run: TorchRun, folder: AnyPath, module: Any) -> None:
     has_adapters = any(name.startswith("adapter_model") for name in run.tree)
     if has_adapters:
         run.spellings = [_as_saved, lambda name: _as_saved(name).removeprefix(_PEFT_PREFIX)]
     is_theirs = is_instance(module, "peft", "PeftModel")
     is_theirs |= is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
-    try:
-        model = module if is_theirs else _without_values(folder, has_adapters)
-    except (ImportError, OSError, ValueError, AttributeError, TypeError, KeyError) as error:
-        if run.parameters is not None:
-            reason = str(error).strip().partition("\n")[0].rstrip(".")
-            run.parameters = f"transformers cannot build its model here ({reason})"
-        return
+    with local_copy(folder, only=("config.json", "adapter_config.json")) as configs:
+        try:
+            model = module if is_theirs else _without_values(configs, has_adapters)
+        except (ImportError, OSError, ValueError, AttributeError, TypeError, KeyError) as error:
+            if run.parameters is not None:
+                reason = str(error).strip().partition("\n")[0].rstrip(".")
+                run.parameters = f"transformers cannot build its model here ({reason})"
+            return
     if has_adapters:
         live = {_as_saved(name): name for name in model.state_dict()}
         run.spellings.append(lambda name: live.get(_as_saved(name), name))

@@ -5,10 +5,10 @@ import json
 import math
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from functrain import schedules
+from functrain._io.files import AnyPath
 from functrain.interop._optimizer_parts import StateDict
 from functrain.interop.classes.expression import Expression
 from functrain.interop.runs.questions import Question, Questions
@@ -26,7 +26,7 @@ _REDUCE = (
 )
 
 
-def read(folder: Path, module: Any, needs_names: bool) -> TorchRun:
+def read(folder: AnyPath, module: Any, needs_names: bool) -> TorchRun:
     members = [folder / name for name in (STATE, _ARGUMENTS) if (folder / name).exists()]
     members += [*accelerate.state_files(folder), *weight_files(folder)]
     run = read_folder(folder, "a Hugging Face Trainer's checkpoint", list(dict.fromkeys(members)))
