@@ -17,9 +17,11 @@ from functrain import (
     train,
     tree,
 )
+from functrain._take_over import Run, take_over
 from functrain.train import make_trainer
 
 __all__ = [
+    "Run",
     "bundles",
     "checkpoint",
     "devices",
@@ -34,6 +36,7 @@ __all__ = [
     "plot",
     "precision",
     "schedules",
+    "take_over",
     "train",
     "tree",
 ]

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from functrain._core.leaves import quoted
+from functrain._core.selectors import listed
 from functrain._core.tensors import plain
 from functrain._mapping.translation import Translation
 from functrain.interop._optimizer_parts import StateDict
@@ -29,8 +30,7 @@ def disagreements(
                 leaves_by_text.setdefault(text, []).append(name)
     notes = []
     for text, names in leaves_by_text.items():
-        others = f" and {len(set(names)) - 1} more" if len(set(names)) > 1 else ""
-        notes.append(f"{text}, for {quoted(names[0])}{others}")
+        notes.append(f"{text}, for {listed([*map(quoted, dict.fromkeys(names))], 1)}")
     return notes
 
 

@@ -196,13 +196,13 @@ def _with_scaler(accelerator):
     return accelerator
 
 
-def _reset_accelerate():
+def reset_accelerate():
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     accelerate.state.GradientState._reset_state()
 
 
 def new_trainer(recipe, folder, **arguments):
-    _reset_accelerate()
+    reset_accelerate()
     names = {"AdamW": "adamw_torch", "fused": "adamw_torch_fused", "RMSprop": "adafactor"}
     rates = {None: "constant", "step": "linear", "exponential": "polynomial", "cosine": "cosine"}
     arguments = {
@@ -328,7 +328,7 @@ def _lightning(recipe, folder, resume, on_step):
 def _accelerate(recipe, folder, resume, on_step):
     from diffusers.training_utils import EMAModel
 
-    _reset_accelerate()
+    reset_accelerate()
     mixed = "bf16" if recipe.dtype == "bfloat16" else "no"
     accelerator = accelerate.Accelerator(
         cpu=True, gradient_accumulation_steps=recipe.accumulate, mixed_precision=mixed
@@ -432,5 +432,5 @@ def train(recipe, folder, resume=None, on_step=lambda *_: None):
     """The checkpoint from `leaves_at`, and the last weights with any average of them."""
     loops = {"trainer": _trainer, "lightning": _lightning, "accelerate": _accelerate, "timm": _timm}
     with contextlib.ExitStack() as stack:
-        stack.callback(_reset_accelerate)
+        stack.callback(reset_accelerate)
         return loops[recipe.library](recipe, folder, resume, on_step)

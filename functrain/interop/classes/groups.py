@@ -29,6 +29,7 @@ _OF_TORCH = ("foreach", "differentiable")  # its classes have had both since ver
 # Options that mark a rule whose slots look like another's, as Lamb's do like Adam's.
 _MARKS = {"trust_clip", "trust_coeff", "trust_coefficient", "always_adapt", "use_nvlamb"}
 _MARKS |= {"lr_in_momentum", "relative_step", "line_search_fn"}
+_NO_OPTIONS = ("no_decay", "mapping", "max_lr_snapshot")  # though factories take them
 # torch and timm added these options later, so an older file lacks them.
 _ADDED_LATER = {"maximize", "decoupled_weight_decay"}
 _ADDED_LATER |= {"caution", "corrected_weight_decay", "decoupled_decay"}
@@ -68,6 +69,8 @@ def fitting_rules(group: Group, slots: Collection[str]) -> list[str]:
     """The rules that may have written this group and these slots, with the fewest unknown keys."""
     misfits = {}
     for name, row in OPTIMIZERS.items():
+        if row.defaults.keys() - {*group, *_ADDED_LATER, *_NO_OPTIONS}:
+            continue
         rule = row.rule
         if any(key not in group and key not in _ADDED_LATER for key in rule.options):
             continue

@@ -8,6 +8,7 @@ import numpy as np
 
 from functrain import ema
 from functrain._core.types import HostArray
+from functrain._mapping.translation import without_wrappers
 from functrain.interop._order import Candidate
 from functrain.interop.classes.expression import Expression, Lambda
 from functrain.interop.runs.torch_run import Entry, TorchRun
@@ -71,12 +72,12 @@ class SavedAverage:
 def _names_in_model(run: TorchRun, average: Entry) -> dict[str, str]:
     keys = [key for key in average.value if key not in _COUNTERS]
     keys = [key for key in keys if not key.startswith("online_model.")]  # ema-pytorch's
-    weights = {_unwrapped(name): name for name in run.weights()}
+    weights = {without_wrappers(name): name for name in run.weights()}
     prefixes = dict.fromkeys(["", *(f"{entry.model}." for entry in run.all("weights"))])
     readings = []
     for prefix in prefixes:
         for wrapper in _WRAPPERS:
-            names = {key: _unwrapped(prefix + key.removeprefix(wrapper)) for key in keys}
+            names = {key: without_wrappers(prefix + key.removeprefix(wrapper)) for key in keys}
             if all(name in weights for name in names.values()):
                 readings.append({key: weights[name] for key, name in names.items()})
                 break
@@ -87,10 +88,6 @@ def _names_in_model(run: TorchRun, average: Entry) -> dict[str, str]:
             f"{keys[0]!r}. To go on without it, pass ignore={[average.place]}."
         )
     return readings[0]
-
-
-def _unwrapped(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in ("module", "_orig_mod"))
 
 
 def _listed_parameters(average: Entry, parameters: Sequence[Candidate]) -> list[str]:

@@ -307,7 +307,8 @@ class Plan:
         for number, optimizer in enumerate(self.optimizers):
             factory, calls = self._factory(optimizer), []
             for own, group in enumerate(optimizer.value["param_groups"]):
-                calls.append(groups.rule_call(factory, group, self._rate(number, own, index)))
+                rate = self._rate(number, own, index) if group["params"] else None
+                calls.append(groups.rule_call(factory, group, rate))
                 index += 1
             by_optimizer.append(calls)
         groups.refuse_separate_norms(by_optimizer)

@@ -8,6 +8,7 @@ from typing import Any
 
 from functrain._core.selectors import NameIndex
 from functrain._core.tables import printable
+from functrain._mapping.translation import without_wrappers
 from functrain.interop._optimizer_parts import Order
 from functrain.interop._order import saved_names, saved_shapes, state_dict_candidates
 from functrain.interop.classes.expression import Expression, Given
@@ -79,7 +80,9 @@ def trainer_source(
             answers[name] = Given(answers[name], None)
     plan = Plan(read_run(path, order if hasattr(order, "named_parameters") else None), answers)
     has_roles, calls = plan.check_entries(), plan.group_calls()
-    tensors = {_unwrapped(one.name): one.shape for one in state_dict_candidates(plan.run.weights())}
+    tensors = {
+        without_wrappers(one.name): one.shape for one in state_dict_candidates(plan.run.weights())
+    }
     members = _members(plan, calls, tensors) if has_roles else []
     trained = {name for names in members for name in names}
     options = trainer_options(plan, trained)
@@ -123,10 +126,6 @@ def _is_printable(value: object) -> bool:
     return value is None or isinstance(value, int | float | str | Expression)
 
 
-def _unwrapped(name: str) -> str:
-    return re.sub(r"^((module|_orig_mod)\.)+", "", name)
-
-
 def _members(plan: Plan, calls: Sequence[Expression], tensors: dict[str, Any]) -> list[list[str]]:
     """The tensors of each group. Their order within it does not matter here."""
     optimizers = [entry.value for entry in plan.optimizers]
@@ -141,7 +140,7 @@ def _members(plan: Plan, calls: Sequence[Expression], tensors: dict[str, Any]) -
     order = plan.order(lambda name: name, lambda name: False)
     if order is None:
         return []
-    return [list(map(_unwrapped, names)) for names in plan.by_group(order)]
+    return [list(map(without_wrappers, names)) for names in plan.by_group(order)]
 
 
 def _without_state(plan: Plan, members: list[list[str]]) -> list[str]:

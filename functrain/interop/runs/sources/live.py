@@ -9,10 +9,11 @@ from functrain._core.tensors import on_host, plain
 from functrain._io.streaming import Deferred
 from functrain.interop.classes.live import group_names, named_parameters, unwrapped
 from functrain.interop.classes.optimizers import rule_of_class
+from functrain.interop.classes.timm_schedulers import is_timm_s
 from functrain.interop.runs.torch_run import Entry, TorchRun
 
 
-def read_live(model: Any, optimizer: Any, scheduler: Any = None) -> TorchRun:
+def read_live(model: Any, optimizer: Any, scheduler: Any = None, scaler: Any = None) -> TorchRun:
     """`optimizer` may be a list, with a scheduler or `None` for each in `scheduler`."""
     given = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
     optimizers, parameters = [unwrapped(one) for one in given], named_parameters(model)
@@ -34,12 +35,53 @@ def read_live(model: Any, optimizer: Any, scheduler: Any = None) -> TorchRun:
         order += [name for names in group_names(one, parameters) for name in names]
         for group in entry.value["param_groups"]:  # these are copies
             group.pop("param_names", None)  # they may be those of a layer, and not the model's
+    if scaler is not None and scaler.is_enabled():
+        _add(run, "scaler", "", scaler.state_dict())
     frozen = [name for name, param in parameters.items() if not param.requires_grad]
     run.prove("the live objects", order=order, frozen_tensors=frozen, together=True)
     unscheduled = [one for one, its in zip(optimizers, schedulers, strict=True) if its is None]
     if not any(map(_has_moved, unscheduled)):
         run.prove("the optimizer, which has no scheduler", constant_rate=True)
     return run
+
+
+def with_live_facts(saved: TorchRun, live: TorchRun) -> TorchRun:
+    """A checkpoint, with what the program that would resume from it knows besides.
+
+    As when torch loads them, the saved states win, and the classes and functions are the live ones.
+    """
+    optimizers = saved.all("optimizer")
+    if [_sizes(one) for one in optimizers] != [_sizes(one) for one in live.all("optimizer")]:
+        raise ValueError(
+            f"{saved.title} is not of this program: its optimizers have groups of "
+            f"{[_sizes(one) for one in optimizers]} parameters, and the program's of "
+            f"{[_sizes(one) for one in live.all('optimizer')]}"
+        )
+    schedulers = saved.all("scheduler")
+    for entry, own in zip(optimizers, live.all("optimizer"), strict=True):
+        entry.rule, entry.is_live = own.rule, True
+        if own.scheduler is not None and schedulers:
+            entry.scheduler = schedulers.pop(0)
+            entry.scheduler.replace_with(_loaded(own.scheduler.value, entry.scheduler.value))
+        elif own.scheduler is not None and is_timm_s(own.scheduler.value):
+            entry.scheduler = own.scheduler  # it has no state to save
+    # The live callbacks are judged themselves.
+    saved.mark("harmless", "callbacks")
+    saved.facts |= live.facts
+    saved.to_confirm, saved.doubts, saved.recipe = live.to_confirm, {}, None
+    return saved
+
+
+def _sizes(optimizer: Entry) -> list[int]:
+    return [len(group["params"]) for group in optimizer.value["param_groups"]]
+
+
+def _loaded(live: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+    functions = {key: live[key] for key in ("lr_lambdas", "_scale_fn_custom") if key in live}
+    state = live | saved | functions
+    if "_schedulers" in live:
+        state["_schedulers"] = list(map(_loaded, live["_schedulers"], saved["_schedulers"]))
+    return state
 
 
 def _add(run: TorchRun, kind: Any, suffix: str, value: Any) -> Entry:
