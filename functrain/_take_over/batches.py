@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import torch
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from functrain import devices
 from functrain._core.types import PyTree
-from functrain._take_over.borrowing import borrowed, gradients
+from functrain._take_over.borrowing import borrowed, gradients, seeded
 from functrain._take_over.loading import map_batch, seed_of
 from functrain._take_over.padding import Padding, may_be_text
 from functrain._take_over.programs.program import Program
@@ -160,9 +159,12 @@ class Feed:
 
         def on_first_rows(batch: PyTree) -> tuple[float, dict[str, Any]]:
             rows = map_batch(lambda path, one: one[:_CHECKED_ROWS] if one.ndim else one, batch)
-            with borrowed(module), self._program.as_in_training():
-                for layer in module.modules():  # a norm over the batch would see the padding
-                    layer.training &= isinstance(layer, torch.nn.modules.batchnorm._NormBase)
+            with borrowed(module), self._program.as_in_training(), seeded(0):
+                for layer in module.modules():
+                    for name, value in vars(layer).items():
+                        is_rate = name == "p" or "drop" in name
+                        if is_rate and isinstance(value, float):
+                            setattr(layer, name, 0.0)
                 return gradients(module, lambda: self._program.loss(rows)[0])
 
         loss, grads = on_first_rows(batch)

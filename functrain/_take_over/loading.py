@@ -37,7 +37,7 @@ class Loader:
     def __init__(
         self, loader: Any, processes: int = 1, for_rank: Callable[[Any, int], Any] | None = None
     ) -> None:
-        if not isinstance(loader, Iterable) or isinstance(loader, Iterator | dict):
+        if not hasattr(loader, "__iter__") or isinstance(loader, Iterator | dict):
             raise TypeError(
                 "loader must give its batches anew in each epoch, as a DataLoader or a list does; "
                 f"got a {type(loader).__name__}"

@@ -31,6 +31,8 @@ class Counts(NamedTuple):
     may_skip: bool = False
     scheduler_waits: bool | None = None
     """Whether the scheduler does not tick on a skipped update."""
+    may_precede_tick: bool = True
+    """Whether it may have been saved between an update and the tick that follows."""
     step_counter: int | None = None
     """A script's own. It may count from 0 or from 1, and may count batches or epochs."""
     epoch_counter: int | None = None
@@ -57,7 +59,8 @@ def read_clock(counts: Counts) -> Clock:
     is_counted = counts.step is not None or by_epochs or step == counts.step_counter
     by_ticks = counts.ticks == step and counts.scheduler_waits is False
     may_lack_skips = counts.may_skip and step == counts.applied and not (is_counted or by_ticks)
-    return _with_ticks(counts, step, epochs)._replace(may_lack_skips=may_lack_skips)
+    clock = _with_ticks(counts, step, None if may_lack_skips else epochs)
+    return clock._replace(may_lack_skips=may_lack_skips)
 
 
 def _with_ticks(counts: Counts, step: int | None, epochs: int | None) -> Clock:
@@ -159,7 +162,8 @@ def _tick_length(counts: Counts, ticks: int, step: int, epoch: int | None) -> Fr
 def _position(counts: Counts, ticks: int, step: int, length: Fraction) -> int:
     first = math.ceil(ticks * length)
     if length <= 1:
-        is_saved_before_tick = ticks == step - 1 and ticks != counts.applied
+        may_have_waited = ticks == counts.applied or counts.scheduler_waits
+        is_saved_before_tick = counts.may_precede_tick and ticks == step - 1 and not may_have_waited
         return step if is_saved_before_tick else first
     if not first - length < step <= first + length:
         raise ValueError(

@@ -30,7 +30,7 @@ class TrainerSettings:
     has_buffers: bool
     has_aux: bool
     microbatch_weight: Callable[[PyTree], Any] | None
-    advance_on_skip: bool
+    advance_on_skip: bool | Literal["averages"]
     autocast: bool
     keep_float32: Selector | None
     accumulate: int | None

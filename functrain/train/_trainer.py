@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -251,7 +251,7 @@ def make_trainer(
     has_buffers: bool = False,
     has_aux: bool = False,
     microbatch_weight: Callable[[PyTree], Any] | None = None,
-    advance_on_skip: bool = True,
+    advance_on_skip: bool | Literal["averages"] = True,
     autocast: bool = False,
     keep_float32: Selector | None = None,
     accumulate: int | None = None,
@@ -284,6 +284,7 @@ def make_trainer(
         microbatch_weight: A function from a microbatch to its weight in the mean, such as its
             number of tokens. Weight 0 leaves it out; if all are 0, no weight moves.
         advance_on_skip: Whether schedules and averages advance on a skipped step, as in PyTorch.
+            With `"averages"`, only those do, as under accelerate.
         autocast: Run the loss under `precision.autocast` in `dtype`, and cast no weights.
         keep_float32: Selects the weights that stay float32 when the others are cast to `dtype`.
         accumulate: How many calls make one update. The unscaling, the clip, the schedule, the
@@ -310,6 +311,7 @@ def make_trainer(
     if batches_per_epoch is not None:
         batches_per_epoch = checks.integer("batches_per_epoch", batches_per_epoch, at_least=1)
         checks.number("batches_per_epoch", batches_per_epoch, at_most=COUNT_LIMIT)
+    checks.one_of("advance_on_skip", advance_on_skip, (True, False, "averages"))
     checks.one_of("reduce", reduce, get_args(Reduction))
     if loss_scale is not None and not isinstance(loss_scale, LossScale):
         loss_scale = StaticScale(checks.number("loss_scale", loss_scale, above=0))
@@ -328,7 +330,7 @@ def make_trainer(
         has_buffers=has_buffers,
         has_aux=has_aux,
         microbatch_weight=microbatch_weight,
-        advance_on_skip=advance_on_skip,
+        advance_on_skip="averages" if advance_on_skip == "averages" else bool(advance_on_skip),
         autocast=autocast,
         keep_float32=_optional_selector("keep_float32", keep_float32),
         accumulate=accumulate,

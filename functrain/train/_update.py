@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +33,7 @@ class Updater:
     stage: Stage
     max_norm: Scalar | None
     ema_decay: ScalarOrSchedule | tuple[ScalarOrSchedule, ...] | None
-    advance_on_skip: bool
+    advance_on_skip: bool | Literal["averages"]
 
     def apply(
         self,
@@ -73,7 +73,7 @@ class Updater:
             trained,
             call,
             check.finite,
-            self.advance_on_skip,
+            self.advance_on_skip is True,
             unscale_and_clip,
         )
         return state._replace(params=trained.merge(moved), opt_state=opt_state)
@@ -87,7 +87,7 @@ class Updater:
             # A step without a gradient has the norm 0, which would pull the threshold to 0.
             had_gradient = any_of([call.active[name] for name in grads])
             clip = replace_if(had_gradient, clip.update(check.norm), clip)
-        averaging: Flag = self.advance_on_skip or check.finite
+        averaging: Flag = bool(self.advance_on_skip) or check.finite
         return state._replace(
             ema=self._next_average(state, state.ema, state.params, averaging),
             loss_scale=None if scale is None else scale.update(check.finite),

@@ -77,4 +77,5 @@ def assert_same_end(unbroken, resumed, start=None):
     travelled = {name: float((unbroken[name] - start[name]).abs().max()) for name in unbroken}
     assert any(travelled.values())
     for name, distance in travelled.items():
-        assert float((resumed[name] - unbroken[name]).abs().max()) <= 1e-4 * distance, name
+        error = float((resumed[name] - unbroken[name]).abs().max())
+        assert error <= 1e-4 * distance, f"{name} is {error:g} off, and has travelled {distance:g}"

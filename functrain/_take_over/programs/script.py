@@ -18,6 +18,7 @@ from functrain._core.types import PyTree
 from functrain._take_over.borrowing import borrowed_optimizers
 from functrain._take_over.loading import Loader
 from functrain._take_over.programs.program import Program, Watcher, split_loss
+from functrain.interop.runs.members import is_unstepped
 from functrain.interop.runs.sources import RunPath, read_run
 from functrain.interop.runs.sources.live import read_live
 
@@ -59,6 +60,9 @@ class ScriptProgram(Program):
             self.answers["steps_per_epoch"] = math.ceil(length / window)
             self.total_steps = epochs * math.ceil(length / window)
         self.live.prove("the script", total_steps=self.total_steps, autocast=True)
+        has_state = any(one.value["state"] for one in self.live.all("optimizer"))
+        if checkpoint is None and not has_state and is_unstepped(self.live):
+            self.live.prove("the live objects", step=0)
         # A schedule that is as long as the run shows what it counts.
         lengths = {_length_of(one) for one in self._schedulers if one is not None}
         if lengths == {self.total_steps}:

@@ -178,7 +178,9 @@ def carry_out(
     key = plan.answers.get("key")
     options.setdefault("has_key", key is not None)
     options.setdefault("has_buffers", templates.buffers is not None)
-    origin = Origin(plan.run.title, mapping, ties, _answers_to_keep(plan, order), module)
+    origin = Origin(
+        plan.run.title, mapping, ties, _answers_to_keep(plan, order) | {"step": step}, module
+    )
     trainer = ImportedTrainer(make_trainer(loss_fn, optimizer, **options).settings, origin)
 
     # No array is made twice: the weights become the masters, and the slots wait for their values.
@@ -224,7 +226,7 @@ def _has_own_schedule(plan: Plan) -> bool:
 
 
 def _answers_to_keep(plan: Plan, order: list[str]) -> dict[str, Any]:
-    kept = ("ignore", "together", "step", "scheduler_every", "steps_per_epoch")
+    kept = ("ignore", "together", "scheduler_every", "steps_per_epoch")
     answers = {name: plan.answers[name] for name in kept if name in plan.answers}
     for name in ("accumulate", "batches_per_epoch"):
         if name in plan.answers and name not in plan.run.facts:  # else it is for other batches

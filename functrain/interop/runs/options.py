@@ -162,7 +162,10 @@ def _settle_scale(plan: Plan, options: dict[str, Fact]) -> None:
     else:
         text = f"with the growth of {scaler.place}, which the file does not hold."
         plan.ask("loss_scale", text, f"precision.LogScale({scaler.value!r}, growth=0.001)")
-    if "advance_on_skip" not in options:
+    counts_epochs = any((clock.tick_length or 1) > 1 for clock in plan.clocks)
+    if counts_epochs and "advance_on_skip" not in plan.answers:
+        options.pop("advance_on_skip", None)  # an epoch goes by, whatever it skips
+    elif "advance_on_skip" not in options:
         _settle_skips(plan, options)
 
 
@@ -176,6 +179,9 @@ def _settle_skips(plan: Plan, options: dict[str, Fact]) -> None:
             plan.ask("advance_on_skip", text)
         else:
             advances = ticks_of(optimizer.scheduler.value) != applied
+            if not advances and plan.run.all("average"):
+                text = 'as "averages" if the average moves on a skipped update, or as False.'
+                plan.ask("advance_on_skip", text)
             options["advance_on_skip"] = Fact(advances, "the scheduler's count")
 
 

@@ -191,7 +191,8 @@ class Plan:
                 steps_per_epoch=self._told_epoch_length(),
                 epochs_done=self.value("epochs_done"),
                 may_skip=may_skip,
-                scheduler_waits=None if advances is None else not advances,
+                scheduler_waits=None if advances is None else advances is not True,
+                may_precede_tick=self.run.files is not None,
                 step_counter=None if key is None or counts_batches else counters[key],
                 epoch_counter=counters.get("epoch"),
                 our_tick_length=ours,
@@ -224,7 +225,7 @@ class Plan:
 
     def steps_per_epoch(self) -> int | None:
         length = self.clocks[0].steps_per_epoch
-        ours = self._our_tick_length()
+        ours = None if "scheduler_every" in self.answers else self._our_tick_length()
         if length is None and ours is not None and ours > 1 and ours.denominator == 1:
             length = int(ours)
         if length is not None:
@@ -243,15 +244,16 @@ class Plan:
     def step(self, *, is_needed: bool) -> int:
         """The number of updates so far. Where nothing counts them or depends on them, it is 0."""
         steps = [clock.step for clock in self.clocks if clock.step is not None]
-        if is_needed and any(clock.may_lack_skips for clock in self.clocks):
+        # The answers to these may make the counts enough.
+        is_asked = "steps_per_epoch" in self.questions or "advance_on_skip" in self.questions
+        if any(clock.may_lack_skips for clock in self.clocks) and not is_asked:
             self._ask_for_step()
         if steps:
             told = self.known("step")
             source = "the saved counts" if told is None or told.value != max(steps) else told.source
             self.facts["step"] = Fact(max(steps), source)
             return max(steps)
-        is_counted = any(entry.key in _STEP_KEYS for entry in self.run.all("counter"))
-        if (is_needed or is_counted) and "steps_per_epoch" not in self.questions:
+        if (is_needed or self.run.all("counter")) and not is_asked:
             self._ask_for_step()
         return 0
 
@@ -355,10 +357,11 @@ class Plan:
         self.facts.setdefault("schedule", Fact(given, "schedule="))
         if isinstance(given, int | float):
             return given * ratio
-        clock, has_scheduler = self.clocks[number], self.optimizers[number].scheduler is not None
-        if ticks_of(self.optimizers[number].scheduler_state) and clock.position is None:
+        if self.clocks[number].position is None and ticks_of(
+            self.optimizers[number].scheduler_state
+        ):
             self.tick_length(number)
-        elif clock.position is None or (clock.may_lack_skips and not has_scheduler):
+        elif self.clocks[number].position is None:
             self._ask_for_step()
         return rates.scaled(given if isinstance(given, Expression) else Given(name, given), ratio)
 
@@ -383,13 +386,17 @@ class Plan:
         except UnknownEpochLength:
             return None
         position = self.clocks[number].position
-        counts_skips = ticks_of(scheduler) is None or (length or 1) > 1
-        is_unsure = position is None or (counts_skips and self.clocks[number].may_lack_skips)
-        if length is not None and is_unsure:
+        if length is not None and position is None:
             self._ask_for_step()
         if length is None or position is None:
             return None
-        return Fact(rates.checked_call(recipe, group, position, length), recipe.source)
+        try:
+            return Fact(rates.checked_call(recipe, group, position, length), recipe.source)
+        except UnknownSchedule:
+            if ticks_of(scheduler) is not None or self.known("step") is not None:
+                raise
+            self._ask_for_step()  # the optimizer's count may lack skipped updates
+            return None
 
     def _constant_rate(self, group: StateDict) -> Fact:
         if "initial_lr" in group:

@@ -23,6 +23,7 @@ from parity_tests.helpers.tiny_run import Net, advanced, assert_same_end
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning:functrain")]
 ASKED = collections.Counter()
+COUNT = int(os.environ.get("RECIPES", 8))
 
 
 def answered(call, truth, tally=None):
@@ -61,6 +62,9 @@ def cross(recipe, folder):
     (trainer, start), answers = answered(
         lambda **facts: interop.import_run(original, loss_fn, like, **facts), truth, asked
     )
+    assert int(start.step) == recipe.leaves_at or recipe.optimizer.endswith(
+        "SGD"
+    )  # which counts none
     assert (trainer.settings.dtype, trainer.settings.autocast) == (recipe.dtype, bool(recipe.dtype))
 
     state = advanced(trainer, start, recipe.batches(recipe.leaves_at, recipe.returns_at))
@@ -93,7 +97,8 @@ def _tally():
     print(f"\nasked for: {dict(ASKED)}")
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RECIPES", 16))))
+# These have each shown a fault once.
+@pytest.mark.parametrize("seed", sorted({*range(COUNT), 18, 52, 106, 119, 175, 233}))
 def test_a_drawn_recipe(tmp_path, seed):
     ASKED.update(cross(recipes.drawn(seed), tmp_path) or ["nothing"])
 

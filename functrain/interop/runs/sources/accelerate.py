@@ -31,9 +31,11 @@ def state_files(folder: AnyPath) -> list[AnyPath]:
 def note_skips(run: TorchRun) -> None:
     """accelerate lets a scheduler wait if the scaler did not call `step`. A fused optimizer skips
     inside its `step`, so accelerate does not see it."""
-    if run.all("scaler") and run.all("scheduler") and run.all("optimizer"):
-        is_fused = bool(run.all("optimizer")[0].value["param_groups"][0].get("fused"))
-        run.prove("accelerate, and the optimizer's fused", advance_on_skip=is_fused)
+    is_prepared = any(entry.place.startswith("scheduler") for entry in run.all("scheduler"))
+    if run.all("scaler") and is_prepared and run.all("optimizer"):
+        is_fused = run.all("optimizer")[0].value["param_groups"][0].get("fused")
+        advances = bool(is_fused) or ("averages" if run.all("average") else False)
+        run.prove("accelerate, and the optimizer's fused", advance_on_skip=advances)
 
 
 def read(folder: AnyPath) -> TorchRun:
