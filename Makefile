@@ -26,7 +26,7 @@ empty-cache:
 install: $(VENV)/.installed-dev
 
 demo: $(VENV)/.installed-demo
-	$(BIN)/python examples/digits.py
+	$(BIN)/python examples/demo.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -40,7 +40,7 @@ format: $(VENV)/.installed-dev
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# One stamp for each extra, so that the demo never waits for torch.
+# One stamp for each extra, so that the demo installs only what it needs.
 $(VENV)/.installed-%: pyproject.toml make/constraints/default.txt | $(BIN)/python
 	$(BIN)/python -m pip install --constraint make/constraints/default.txt --editable '.[$*]'
 	touch $@

@@ -30,6 +30,8 @@ if importlib.util.find_spec("expecttest") is None:
     sys.modules["expecttest"].TestCase = unittest.TestCase
 
 ROOT = Path(__file__).parent
+# These import torch, transformers or Lightning as they load, and have no examples to run.
+collect_ignore_glob = ["functrain/models/_torch/*", "functrain/_take_over/*"]
 # Small programs compile in under a third of the time. XLA's passes are the same, but not the last
 # bit of a result.
 UNOPTIMIZED_FLAGS = "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"
@@ -133,4 +135,4 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(autouse=True, scope="session")
 def _example_names(doctest_namespace):
-    doctest_namespace.update(jax=jax, jnp=jnp, np=np)
+    doctest_namespace.update(jax=jax, jnp=jnp, np=np, pytest=pytest)

@@ -46,7 +46,7 @@ def test_page_names_only_what_exists(page):
     assert page == README or f"(docs/{page.name})" in README.read_text(encoding="utf-8")
 
 
-def test_demo_learns_the_digits(tmp_path, monkeypatch, capsys):
+def test_the_nnx_example_learns_the_digits(tmp_path, monkeypatch, capsys):
     demo = ROOT / "examples" / "digits.py"
     skip_unless_installed(demo.read_text(encoding="utf-8"))
     monkeypatch.chdir(tmp_path)
@@ -57,3 +57,16 @@ def test_demo_learns_the_digits(tmp_path, monkeypatch, capsys):
     assert min(map(float, accuracies.values())) >= 97
     assert "100%" in printed.err
     assert (tmp_path / "out" / "digits.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_the_demo_ends_where_the_unbroken_run_does(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("torch")
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(ROOT / "examples" / "demo.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "The runs agree for 3 steps" in printed
+    losses, accuracies = re.findall(r"PyTorch ([\d.]+)%?, JAX ([\d.]+)", printed)
+    assert float(losses[1]) == pytest.approx(float(losses[0]), rel=1e-4)
+    assert float(accuracies[1]) == float(accuracies[0]) >= 97
+    assert (tmp_path / "out" / "demo.png").stat().st_size > 10_000

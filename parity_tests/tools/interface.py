@@ -18,6 +18,7 @@ MADE_BY_FUNCTIONS = {
     "ModelReport",
     "Optimizer",
     "Plateau",
+    "Run",
     "TorchRecorder",
     "Trainer",
     "TrainerSettings",
@@ -27,6 +28,8 @@ MADE_BY_FUNCTIONS = {
 def public_objects():
     for module_name in functrain.__all__:
         module = getattr(functrain, module_name)
+        if module_name in ("Run", "take_over"):  # their package is private
+            yield module_name, module
         for name in getattr(module, "__all__", ()):
             yield f"{module_name}.{name}", getattr(module, name)
 

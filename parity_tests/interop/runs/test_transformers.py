@@ -15,10 +15,10 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 from examples import llama
-from examples import take_over_trainer as example
 from functrain import cli, interop, optim
 from functrain.interop.runs.sources import training_arguments
 from functrain.interop.runs.sources.transformers import STATE
+from parity_tests.helpers import llama_run
 from parity_tests.helpers.tiny_run import PLAIN, advanced, asked, assert_at_step, assert_same_end
 
 pytestmark = [
@@ -37,8 +37,8 @@ CONFIG = transformers.LlamaConfig(
     tie_word_embeddings=True,
     initializer_range=0.3,
 )
-ROWS = torch.randint(32, (36, example.LENGTH), generator=torch.Generator().manual_seed(0))
-BATCHES = ROWS.numpy().reshape(-1, example.BATCH, example.LENGTH)
+ROWS = torch.randint(32, (36, llama_run.LENGTH), generator=torch.Generator().manual_seed(0))
+BATCHES = ROWS.numpy().reshape(-1, llama_run.BATCH, llama_run.LENGTH)
 LOSS = functools.partial(llama.loss, CONFIG)
 RATE = {"learning_rate": 1e-2, "adam_epsilon": 1e-5}
 
@@ -50,21 +50,21 @@ def new_model():
 
 def imported(folder, **keywords):
     return interop.import_run(
-        folder, LOSS, llama.template(CONFIG), llama.MAPPING, **example.WINDOWS, **keywords
+        folder, LOSS, llama.template(CONFIG), llama.MAPPING, **llama_run.WINDOWS, **keywords
     )
 
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trainer")
-    return folder / "checkpoint-3", example.train(new_model(), ROWS, folder, **RATE)
+    return folder / "checkpoint-3", llama_run.train(new_model(), ROWS, folder, **RATE)
 
 
 def test_there_and_back(unbroken, tmp_path, capsys):
     original, end = unbroken
-    example.through_jax(CONFIG, ROWS, original, tmp_path / "checkpoint-6")
+    llama_run.through_jax(CONFIG, ROWS, original, tmp_path / "checkpoint-6")
     assert_at_step(tmp_path / "checkpoint-6", 6)
-    resumed = example.train(new_model(), ROWS, tmp_path, tmp_path / "checkpoint-6", **RATE)
+    resumed = llama_run.train(new_model(), ROWS, tmp_path, tmp_path / "checkpoint-6", **RATE)
     assert_same_end(end, resumed, new_model().state_dict())
     folders = original, tmp_path / "checkpoint-6"
     names = [sorted(file.name for file in one.glob("[!.]*")) for one in folders]
@@ -119,8 +119,8 @@ def test_keywords_win_over_the_file(unbroken):
 
 
 def test_half_precision_and_a_share_of_warm_up(tmp_path):
-    example.train(new_model(), ROWS, tmp_path, bf16=True, warmup_steps=0.5, max_steps=8, **RATE)
-    source = interop.trainer_source(tmp_path / "checkpoint-3", **example.WINDOWS)
+    llama_run.train(new_model(), ROWS, tmp_path, bf16=True, warmup_steps=0.5, max_steps=8, **RATE)
+    source = interop.trainer_source(tmp_path / "checkpoint-3", **llama_run.WINDOWS)
     assert all(text in source for text in ("dtype=jnp.bfloat16", "autocast=True", "0.01, 4, 8)"))
     trainer, state = imported(tmp_path / "checkpoint-3")
     assert "bf16" in str(jax.make_jaxpr(trainer.step)(state, BATCHES[0]))
@@ -155,7 +155,7 @@ def test_adapters_there_and_back(tmp_path):
         layer["kernel"] += 8 / 2 * layer.pop("lora_A")["kernel"] @ layer.pop("lora_B")["kernel"]
         return LOSS(params, tokens)
 
-    end = example.train(adapted(), ROWS, tmp_path, **RATE)
+    end = llama_run.train(adapted(), ROWS, tmp_path, **RATE)
     base = interop.import_weights(
         interop.load(tmp_path / "base"), llama.template(CONFIG), llama.MAPPING
     )
@@ -165,23 +165,23 @@ def test_adapters_there_and_back(tmp_path):
     }
     base["layers"]["self_attn"]["o_proj"] |= adapters
     trainer, state = interop.import_run(
-        tmp_path / "checkpoint-3", loss_fn, base, llama.MAPPING, **example.WINDOWS
+        tmp_path / "checkpoint-3", loss_fn, base, llama.MAPPING, **llama_run.WINDOWS
     )
     state = advanced(trainer, state, BATCHES[6:12])
     interop.export_run(tmp_path / "checkpoint-6", trainer, state, tmp_path / "checkpoint-3")
     assert_at_step(tmp_path / "checkpoint-6", 6)
-    resumed = example.train(adapted(), ROWS, tmp_path, tmp_path / "checkpoint-6", **RATE)
+    resumed = llama_run.train(adapted(), ROWS, tmp_path, tmp_path / "checkpoint-6", **RATE)
     assert_same_end(end, resumed, adapted().state_dict())
 
 
 def test_adafactor_there_and_back(tmp_path):
     options = {"optim": "adafactor", "learning_rate": 1e-2}
-    end = example.train(new_model(), ROWS, tmp_path / "unbroken", **options)
+    end = llama_run.train(new_model(), ROWS, tmp_path / "unbroken", **options)
     original, back = tmp_path / "unbroken" / "checkpoint-3", tmp_path / "checkpoint-6"
-    assert "optim.hf_adafactor(" in interop.trainer_source(original, **example.WINDOWS)
-    example.through_jax(CONFIG, ROWS, original, back)
+    assert "optim.hf_adafactor(" in interop.trainer_source(original, **llama_run.WINDOWS)
+    llama_run.through_jax(CONFIG, ROWS, original, back)
     assert_at_step(back, 6)
-    resumed = example.train(new_model(), ROWS, tmp_path, back, **options)
+    resumed = llama_run.train(new_model(), ROWS, tmp_path, back, **options)
     assert_same_end(end, resumed, new_model().state_dict())
 
 
