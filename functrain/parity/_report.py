@@ -1,5 +1,6 @@
 """What a comparison found."""
 
+import decimal
 import html
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,8 +33,9 @@ class Report:
             at which the runs part, or else the largest of all steps.
         compared: What was compared.
         not_compared: What was not, so that agreement says nothing of it.
-        resolution: For each quantity, the smallest fault that would have shown in a typical leaf,
-            as a share of its size. For the weights it is a share of their update.
+        resolution: For each quantity, the smallest fault that would have shown at every step, as
+            a share of its size. For the weights it is a share of their update. It holds for each
+            leaf but those that `not_compared` names.
 
     >>> print(Report(steps=20))
     The runs agree for 20 steps.
@@ -123,7 +125,8 @@ class Report:
 
 def _share(quantity: str, share: float) -> str:
     whole = {"gradients": "a gradient", "weights": "an update", "buffers": "a buffer's change"}
-    return f"{float(f'{100 * share:.1g}'):g}% of {whole.get(quantity, f'the {quantity}')}"
+    percent = float(decimal.Context(2, decimal.ROUND_UP).create_decimal(100 * share))
+    return f"{percent:g}% of {whole.get(quantity, f'the {quantity}')}"
 
 
 def _number(value: float | None) -> str:

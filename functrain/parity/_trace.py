@@ -126,6 +126,7 @@ class Trace:
         if not self.path.exists():
             raise FileNotFoundError(f"there is no trace at {path}")
         self._files = _step_files(self.path)
+        self.numbers = self._files.keys()
         header = _read_header(self.path, list(self._files))
         self.framework: str = header["framework"]
         self.shapes = _shapes(header["shapes"])

@@ -15,56 +15,21 @@ from flax import nnx
 from torch import nn
 
 from functrain import precision
-from functrain.parity import Report, compare_models
-from parity_tests.helpers.ported_models.weights import arrays, randomized
-
-# One shape for nearly every case, so that each operation is compiled once.
-BATCH, LENGTH, WIDTH = 3, 6, 16
-X = np.random.default_rng(0).standard_normal((BATCH, LENGTH, WIDTH), np.float32)
-KEPT = np.arange(LENGTH) < np.array([[6], [4], [3]])
-
-
-class Net(nn.Module):
-    """Three linear layers and any further modules, wired by a function."""
-
-    def __init__(self, wiring, **modules):
-        super().__init__()
-        torch.manual_seed(0)
-        self.wiring = wiring
-        self.a, self.b, self.c = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
-        for name, module in modules.items():
-            self.add_module(name, module)
-        randomized(self)
-
-    def forward(self, x, attention_mask=None):
-        return (
-            self.wiring(self, x) if attention_mask is None else self.wiring(self, x, attention_mask)
-        )
-
-
-def dense(w, name, x):
-    return x @ w[f"{name}.weight"].T + w[f"{name}.bias"]
-
-
-def layer_norm(w, x, eps=1e-5):
-    centred = x - x.mean(-1, keepdims=True)
-    scale = jax.lax.rsqrt((centred * centred).mean(-1, keepdims=True) + eps)
-    return centred * scale * w["norm.weight"] + w["norm.bias"]
-
-
-def compared(model, port, x=X, ours=None, **options):
-    inputs = arrays(model), x if ours is None else ours
-    return compare_models(model, (torch.tensor(x),), port, inputs, **options)
-
-
-def chain(**modules):
-    """`a`, the one module given, and `b`."""
-    (name,) = modules
-    return Net(lambda m, x: m.b(getattr(m, name)(m.a(x))), **modules)
-
-
-def around(middle):
-    return lambda w, x: dense(w, "b", middle(dense(w, "a", x)))
+from functrain.parity import Report, compare_models, with_unbiased_variance
+from parity_tests.helpers.ported_models.weights import arrays
+from parity_tests.helpers.ported_models.wired import (
+    BATCH,
+    KEPT,
+    LENGTH,
+    WIDTH,
+    Net,
+    X,
+    around,
+    chain,
+    compared,
+    dense,
+    layer_norm,
+)
 
 
 def tanh_gelu(x):
@@ -118,12 +83,17 @@ def test_the_plot_keeps_names_as_text_and_shows_what_has_no_error(wrong_gelu):
 
 def test_agreement_says_what_was_compared_and_what_could_have_been_seen():
     model = Net(lambda m, x: {"y": m.b(m.a(x)), "extra": m.c(x).sum()})
-    report = compared(model, around(lambda x: x))
+    unchecked = compared(model, around(lambda x: x))
+    assert (unchecked.quantity, unchecked.name) == ("weights", "c")
+    assert "no floating output that JAX returns depends on 'c.weight'" in unchecked.cause
+    compared(model, around(lambda x: x), ignore="extra").assert_ok()
+    report = compared(model, around(lambda x: x), ignore="c.*")
     assert (report.ok, report.name, report.cause) == (True, None, None)
     text = str(report)
     assert "changes an output by 1e-05, or a gradient by 1e-04" in text
     assert "1 of torch's 2 outputs" in text
     assert "Not compared: torch's outputs 'extra'" in text
+    assert "Not compared, as ignore= says: 'c.weight', 'c.bias'" in text
 
 
 def in_while(function, x):
@@ -323,7 +293,7 @@ def test_different_inputs_are_named(ours, words):
 def test_dropout_in_torch_is_named():
     report = compared(chain(drop=nn.Dropout(0.1)).train(), around(lambda x: x))
     assert report.name == "drop"
-    assert "dropout is on: call torch_model.eval()" in report.cause
+    assert "dropout is missing in JAX. If it is to be off, call torch_model.eval()" in report.cause
 
 
 def test_dropout_in_jax_is_named_and_its_stream_is_not_advanced():
@@ -359,7 +329,7 @@ def test_autocast_agrees_within_bfloat16_and_says_so():
     assert "computes in bfloat16, which hides small faults" in str(report)
     with torch.autocast("cpu", torch.bfloat16):
         report = compared(model, precision.autocast(around(jax.nn.relu), jnp.bfloat16))
-    assert (report.name, report.line.file) == ("act", __file__)
+    assert (report.name, report.line.file) == ("act", dense.__code__.co_filename)
 
 
 class Teacher(nn.Module):
@@ -439,7 +409,8 @@ def test_a_model_that_jax_cannot_differentiate_says_so():
     def tanh(x):
         return jax.pure_callback(np.tanh, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
 
-    assert "gradients, since JAX cannot" in str(compared(chain(act=nn.Tanh()), around(tanh)))
+    assert "gradients, since JAX cannot" in compared(chain(act=nn.Tanh()), around(tanh)).cause
+    compared(chain(act=nn.Tanh()), around(tanh), gradients=False).assert_ok()
 
 
 def test_weights_that_only_jax_packs_have_their_gradients_compared():
@@ -478,14 +449,14 @@ def test_the_torch_model_and_its_inputs_are_left_as_they_were():
 
 def test_jax_modules_with_state_are_left_as_they_were():
     theirs, inputs = nn.BatchNorm1d(LENGTH), (torch.tensor(X),)
-    ours = nnx.BatchNorm(LENGTH, axis=1, rngs=nnx.Rngs(0))
+    ours = with_unbiased_variance(nnx.BatchNorm)(LENGTH, axis=1, momentum=0.9, rngs=nnx.Rngs(0))
     for port in (ours, ours.__call__, functools.partial(ours, use_running_average=False)):
-        assert compare_models(theirs, inputs, port, (X,), gradients=False).ok
+        compare_models(theirs, inputs, port, (X,), gradients=False).assert_ok()
     assert not ours.mean[...].any()
 
     norm, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(LENGTH, "batch", mode="batch")
     port = jax.vmap(norm, (0, None), (0, None), axis_name="batch")
-    assert compare_models(theirs, inputs, port, (X, state), gradients=False).ok
+    compare_models(theirs, inputs, port, (X, state), ignore="running_*").assert_ok()
     assert not np.any(state.get(norm.batch_counter))
 
 
@@ -501,6 +472,7 @@ def test_jax_modules_with_state_are_left_as_they_were():
         ({"torch_inputs": (torch.tensor(X * np.nan),)}, ValueError, "only NaNs"),
         ({"padding": KEPT.astype(int)}, ValueError, "must be a boolean array"),
         ({"padding": KEPT[:2]}, ValueError, "fits none"),
+        ({"ignore": ["bias"]}, ValueError, "ignore: 'bias' matches no"),
         ({"tolerance": 0}, ValueError, "between 0 and 1"),
     ],
 )

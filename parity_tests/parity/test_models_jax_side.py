@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from functrain.parity._models.jax_program import Node, node_gradients
 from functrain.parity._models.jax_recording import record_program, trace_model
+from functrain.parity._models.matching import Sketches
 from functrain.parity._models.reference import Reference
-from functrain.parity._models.sketches import Sketches
 from parity_tests.helpers.generated import effort
 
 X = np.linspace(-1, 1, 6, dtype="float32").reshape(2, 3)
@@ -46,7 +46,7 @@ def test_the_steps_give_the_result_and_the_gradient_of_the_function():
     expected, pullback = jax.vjp(model, X)
     np.testing.assert_allclose(seen[output], expected, rtol=1e-6)
     np.testing.assert_array_equal(program.array(output), seen[output])
-    gradients = dict(node_gradients(program, {output: X}))
+    gradients = dict(node_gradients(program, {output: X}, {}))
     np.testing.assert_allclose(gradients[given_input], pullback(X)[0], rtol=1e-5)
 
 

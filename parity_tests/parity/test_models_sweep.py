@@ -18,8 +18,15 @@ SEEDS = 10
 
 @pytest.mark.parametrize("model", MODELS)
 def test_a_correct_port_agrees_on_every_seed(model):
+    summed = ["lstm.bias_*"] if model == "recurrent" else []
     for seed in range(SEEDS):
-        compare_models(*MODELS[model].build(seed)).assert_ok()
+        compare_models(*MODELS[model].build(seed), ignore=summed).assert_ok()
+
+
+def test_two_biases_that_the_port_has_summed_must_be_waived():
+    report = compare_models(*recurrent.build(0))
+    assert (report.quantity, report.name) == ("weights", "lstm")
+    assert "ignore=['lstm.bias_ih_l0']" in report.cause
 
 
 @pytest.mark.parametrize(("model", "mistake"), PLANTED)

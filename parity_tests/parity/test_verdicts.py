@@ -1,6 +1,7 @@
 """Faults that a step's numbers nearly hide, and what "agree" says of itself."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from functrain import interop, make_trainer, optim, parity
+from functrain.parity._trace import Trace
 from parity_tests.helpers.small_loops import (
     batches,
     jax_loss,
@@ -154,14 +156,42 @@ def test_a_hyperparameter_that_these_steps_hide_is_named(mid_run):
 def test_agreement_says_what_it_covers(mid_run, tmp_path):
     trace, state = mid_run
     record_trainer(tmp_path, TRAINER, state, BATCHES[3:], leaves="fc*")
-    assert str(parity.compare(trace, tmp_path)).splitlines() == [
+    *lines, sensitivity = str(parity.compare(trace, tmp_path)).splitlines()
+    assert re.fullmatch(
+        r"  smallest fault that would show: 11% of a gradient, 0.0[2-5]\d?% of an update",
+        sensitivity,
+    )
+    assert lines == [
         "The runs agree for 2 steps.",
         "  compared: initial weights, initial optimizer state, gradients, rate, optimizer state, "
         "weights, hyperparameters",
         "  not compared: 'extra.weight', not trained or not recorded; "
         "loss, which one side does not tell",
-        "  smallest fault that would show: 0.01% of a gradient, 0.02% of an update",
     ]
+
+
+def with_changed_gradient(mid_run, path, change):
+    """The trace's own steps, with `change` made to one gradient from the second step on."""
+    with parity.record_jax(path) as recorder:
+        for step in Trace(mid_run[0]):
+            grads = dict(step.grads)
+            if step.number:
+                grads["fc2.weight"] = change(grads["fc2.weight"])
+            recorder.add((step.weights_before, step.weights), grads)
+    return parity.compare(mid_run[0], path)
+
+
+def test_a_gradient_that_goes_wrong_later_shows_as_the_report_says(mid_run, tmp_path):
+    stated = with_changed_gradient(mid_run, tmp_path / "same", lambda g: g).resolution["gradients"]
+    signs = np.random.default_rng(0).choice(np.float32([-1, 1]), (6, 6))
+    for share in (0.9 * stated, 1.01 * stated):
+        report = with_changed_gradient(
+            mid_run, tmp_path / str(share), lambda g, s=share: g + s * signs * g
+        )
+        assert (report.errors["gradients"][1] > 1) == (share > stated)
+    report = with_changed_gradient(mid_run, tmp_path / "scaled", lambda g: 1.02 * g)
+    assert (report.step, report.quantity, report.name) == (1, "gradients", "fc2.weight")
+    assert report.cause == "its gradient is 1.02 times as large here"
 
 
 def test_a_leaf_that_is_frozen_only_in_torch(tmp_path):
@@ -221,8 +251,10 @@ def compare_normed(path, dropout=0.0, half=False, has_key=False, has_loss=True, 
 
 def test_agreement_in_bfloat16_says_how_little_it_sees(tmp_path):
     report = compare_normed(tmp_path, half=True, eps=1e-3)
-    assert (report.ok, report.resolution["gradients"]) == (True, 0.0625), report
-    assert "smallest fault that would show: 6% of the loss, 6% of a gradient" in str(report)
+    assert report.ok, report
+    assert 0.0625 <= report.resolution["gradients"] < 0.125
+    assert re.search(r"would show: [\d.]+% of the loss, [\d.]+% of a gradient", str(report))
+    assert report.resolution["loss"] >= 0.0625
     assert "record both sides in float32" in str(report)
     assert not compare_normed(tmp_path / "float32", eps=1e-3).ok
 

@@ -8,9 +8,8 @@ import numpy as np
 
 from functrain._io.files import StrPath
 from functrain._mapping.entries import NameMapping
-from functrain.parity._judging.average import judge_average
-from functrain.parity._judging.buffers import judge_buffers
-from functrain.parity._judging.findings import Findings, named, note_absent, note_leaves
+from functrain.parity._judging.averages import judge_average, judge_buffers
+from functrain.parity._judging.findings import Findings, named
 from functrain.parity._judging.gradients import GradientJudge, softmax_rounding
 from functrain.parity._judging.rerun import ReferenceOptimizer
 from functrain.parity._judging.start import judge_start
@@ -95,8 +94,6 @@ class _RunComparison:
             UpdateJudge(),
             ReferenceOptimizer(),
         )
-        self._compared: set[str] = set()
-        self._unjudged: set[str] = set()
         self._compared_buffers: set[str] = set()
         self._precision = "float64"
         self._has_average = False
@@ -112,19 +109,11 @@ class _RunComparison:
         there.names.use_samples(there.trace.elements, ignored | sampled)
 
     def common_steps(self) -> Iterator[tuple[Step, Step]]:
-        theirs, ours = iter(self._there), iter(self._here)
-        a, b = next(theirs, None), next(ours, None)
-        has_left_out = False
-        while a is not None and b is not None:
-            if a.number < b.number:
-                a, has_left_out = next(theirs, None), True
-            elif b.number < a.number:
-                b, has_left_out = next(ours, None), True
-            else:
-                yield a, b
-                a, b = next(theirs, None), next(ours, None)
-        if has_left_out or a is not None or b is not None:
+        steps = self._there.trace.numbers, self._here.trace.numbers
+        if steps[0] != steps[1]:
             self.findings.notes.append("steps that only one trace has were left out")
+        theirs = (step for step in self._there if step.number in steps[1])
+        return zip(theirs, (step for step in self._here if step.number in steps[0]), strict=False)
 
     def judge(self, a: Step, b: Step) -> None:
         if not a.weights.keys() & b.weights.keys():
@@ -135,8 +124,10 @@ class _RunComparison:
         self._note_scope(a, b)
         differences = [] if self.findings.steps else judge_start(a, b)
         differences += self._forward_and_backward(a, b)
-        expected = self._original.update(a, b, self._gradients.factor, self._unjudged)
-        differences += self._updates.judge(expected, b, self._unjudged, self._gradients.slack)
+        expected = self._original.update(a, b, self._gradients.factor, self.findings.unjudged)
+        differences += self._updates.judge(
+            expected, b, self.findings.unjudged, self._gradients.slack
+        )
         differences += self._frozen(b)
         differences += judge_average(a, b)
         self.findings.add(a.number, differences)
@@ -177,9 +168,11 @@ class _RunComparison:
                 yield difference("weights", name, math.inf, before, after, cause)
 
     def _note_scope(self, a: Step, b: Step) -> None:
-        self._compared |= a.weights.keys() & b.weights.keys()
+        self.findings.leaves |= a.weights.keys() & b.weights.keys()
         sampled = a.options.keys() & self._here.names.sampled.keys()
-        self._unjudged.update(name for name in sampled if needs_whole_leaves(a.options[name]))
+        self.findings.unjudged.update(
+            name for name in sampled if needs_whole_leaves(a.options[name])
+        )
         if not a.skipped:
             self._compared_buffers |= a.buffers.keys() & b.buffers.keys()
         self._precision = max(self._precision, a.precision, b.precision, key=epsilon)
@@ -188,9 +181,9 @@ class _RunComparison:
     def report(self) -> Report:
         findings, there, here = self.findings, self._there, self._here
         sample = self._sample if here.names.sampled else None
-        note_leaves(findings, there.names.shapes, self._compared, self._unjudged, sample)
+        findings.note_leaves(there.names.shapes, sample)
         averaged = ["ema"] if self._has_average else []
-        note_absent(findings, "loss", "rate", "optimizer state", "hyperparameters", *averaged)
+        findings.note_absent("loss", "rate", "optimizer state", "hyperparameters", *averaged)
         self._note_buffers()
         if findings.ok and epsilon(self._precision) > epsilon("float32"):
             findings.notes.append(

@@ -8,10 +8,15 @@ from functrain._core.selectors import listed
 from functrain.parity._measure import Difference
 from functrain.parity._report import Report
 
+_OUTLIER = 10  # times the usual leaf's resolution
+
 
 class Findings:
     def __init__(self) -> None:
         self.steps = 0
+        self.leaves: set[str] = set()
+        self.unjudged: set[str] = set()
+        """The leaves that were sampled under a rule that needs them whole."""
         self.notes: list[str] = []
         self.not_compared: list[str] = []
         self.errors: dict[str, dict[int, float]] = {}
@@ -30,8 +35,10 @@ class Findings:
             errors = self.errors.setdefault(one.quantity, {})
             errors[number] = max(errors.get(number, 0.0), one.excess)
             if one.resolution is not None:
-                finest = self._resolutions.setdefault(one.quantity, {})
-                finest[one.name] = min(finest.get(one.name, one.resolution), one.resolution)
+                # A fault may first have to cancel the error that is there.
+                measured = one.resolution * (1 + min(one.excess, 1))
+                coarsest = self._resolutions.setdefault(one.quantity, {})
+                coarsest[one.name] = max(coarsest.get(one.name, 0.0), measured)
         if not self.ok:
             return
         first = next((one for one in differences if one.excess > 1), None)
@@ -42,13 +49,33 @@ class Findings:
                 by_leaf = self._leaf_errors.setdefault(one.quantity, {})
                 by_leaf[one.name] = max(by_leaf.get(one.name, 0.0), one.excess)
 
+    def note_leaves(self, everything: Collection[str], sample: int | None) -> None:
+        absent = [name for name in everything if name not in self.leaves]
+        if absent:
+            self.not_compared.append(f"{named(absent)}, not trained or not recorded")
+        if sample is not None:
+            self.not_compared.append(f"all but {sample:,} elements of each large leaf")
+        sampled = [name for name in everything if name in self.leaves and name in self.unjudged]
+        if sampled:
+            reason = "whose rule needs whole leaves (see whole=)"
+            self.not_compared.append(f"the updates of {named(sampled)}, {reason}")
+
+    def note_absent(self, *quantities: str) -> None:
+        absent = [quantity for quantity in quantities if quantity not in self.errors]
+        if absent:
+            self.not_compared.append(f"{', '.join(absent)}, which one side does not tell")
+
     def report(self) -> Report:
         leaf_errors = {}
         for quantity, errors in self._leaf_errors.items():
             leaf_errors[quantity] = dict(sorted(errors.items(), key=lambda item: -item[1]))
         resolution = {}
-        for quantity, finest in self._resolutions.items():
-            resolution[quantity] = statistics.median_high(finest.values())
+        for quantity, by_leaf in self._resolutions.items():
+            limit = _OUTLIER * statistics.median_high(by_leaf.values())
+            resolution[quantity] = max(share for share in by_leaf.values() if share <= limit)
+            coarse = [str(name) for name, share in by_leaf.items() if share > limit]
+            if coarse:
+                self.not_compared.append(f"the {quantity} of {named(coarse)}, as closely as others")
         report = Report(
             self.steps,
             notes=tuple(self.notes),
@@ -91,29 +118,3 @@ def _pattern(errors: dict[str, float]) -> list[str]:
 
 def named(names: Collection[str]) -> str:
     return listed([repr(name) for name in names])
-
-
-def note_leaves(
-    findings: Findings,
-    everything: Collection[str],
-    compared: Collection[str],
-    unjudged: Collection[str],
-    sample: int | None,
-) -> None:
-    """Of the `compared` leaves, the `unjudged` were sampled under a rule that needs them whole."""
-    absent = [name for name in everything if name not in compared]
-    if absent:
-        findings.not_compared.append(f"{named(absent)}, not trained or not recorded")
-    if sample is not None:
-        findings.not_compared.append(f"all but {sample:,} elements of each large leaf")
-    sampled = [name for name in everything if name in compared and name in unjudged]
-    if sampled:
-        findings.not_compared.append(
-            f"the updates of {named(sampled)}, whose rule needs whole leaves (see whole=)"
-        )
-
-
-def note_absent(findings: Findings, *quantities: str) -> None:
-    absent = [quantity for quantity in quantities if quantity not in findings.errors]
-    if absent:
-        findings.not_compared.append(f"{', '.join(absent)}, which one side does not tell")

@@ -17,6 +17,7 @@ from functrain.parity._measure import (
     norm,
     ratio,
     relative_errors,
+    sizes_above_noise,
     wide,
 )
 from functrain.parity._trace import Array, Step
@@ -26,7 +27,7 @@ _DRIFT_GROWTH = 10  # how much rounding may widen a gap in one step
 _NOISE = 0.02  # of the typical leaf's norm
 Pairs = Mapping[str, tuple[Array, Array]]
 
-_WORST_SHOWN = 3
+_WORST_SHOWN, _MANY_ELEMENTS = 3, 4
 _MANY_CLASSES = 2**12
 _IN_THE_MODEL = (
     "the model, the loss or the batch differs. One wrong layer changes every gradient; "
@@ -74,17 +75,24 @@ class GradientJudge:
         in_proportion = False
         if math.isfinite(fitted):
             in_proportion = max(relative_errors(pairs, fitted).values(), default=0) <= allowed
-        limit = allowed if self._drift is None or in_proportion else max(allowed, KINK)
+        any_fault = allowed if self._drift is None else max(allowed, KINK)
+        limit = allowed if in_proportion else any_fault
 
         differences, causes = [], {}
+        sizes = sizes_above_noise({name: expected for name, (expected, _) in pairs.items()})
         for name, (expected, found) in pairs.items():
-            if errors[name] > limit:
-                causes[name] = _leaf_cause(a.grads[name], b.grads[name], allowed)
-                found = found * self.factor
-            explain = partial(_model_fault, a, b, errors, limit, causes.get(name))
-            excess = ratio(errors[name], limit)
+            own_limit, found = limit, found * self.factor
+            if errors[name] > allowed:
+                causes[name] = _leaf_cause(
+                    a.grads[name], None if b.grads[name] is None else found, allowed
+                )
+                if causes[name] and found.size >= _MANY_ELEMENTS and expected.any() and found.any():
+                    own_limit = allowed  # no ReLU scales a whole leaf by one factor
+            explain = partial(_model_fault, a, b, errors, own_limit, causes.get(name))
+            excess = ratio(errors[name], own_limit)
+            resolution = ratio(any_fault * sizes[name], norm(expected)) if expected.any() else None
             differences.append(
-                difference("gradients", name, excess, expected, found, explain, limit)
+                difference("gradients", name, excess, expected, found, explain, resolution)
             )
         if in_proportion and fitted:
             scaling = because(_scaling_cause(a, b, 1 / fitted, allowed))
@@ -97,11 +105,10 @@ class GradientJudge:
             differences.sort(key=rank)
 
         self.worst = max(errors.values(), default=0.0)
-        norm_limit = limit if self._drift is None else max(allowed, KINK)
         self._drift = max(self._drift or 0.0, self.worst)
         if self.factor != 1:
             self.slack = max(self.slack, 3 * min(self.worst, limit))
-        return [*differences, *_whole_gradients(a, b, self.factor, norm_limit)]
+        return [*differences, *_whole_gradients(a, b, self.factor, any_fault)]
 
 
 def _pairs(a: Step, b: Step) -> Pairs:
@@ -121,11 +128,12 @@ def _loss(a: Step, b: Step, pairs: Pairs, allowed: float) -> Iterator[Difference
     found = min(_readings(b), key=lambda loss: abs(loss - expected))
     if not math.isfinite(expected + found):
         return
-    excess = ratio(abs(expected - found), allowed * abs(expected) + 1e-2 * forward_rounding(a, b))
+    tolerance = allowed * abs(expected) + 1e-2 * forward_rounding(a, b)
+    excess, resolution = ratio(abs(expected - found), tolerance), ratio(tolerance, abs(expected))
     explain = partial(
         _loss_cause, a, b, b.loss / expected if expected else math.inf, pairs, allowed
     )
-    yield difference("loss", None, excess, expected, found, explain, allowed)
+    yield difference("loss", None, excess, expected, found, explain, resolution)
 
 
 def _readings(step: Step) -> list[float]:

@@ -33,7 +33,7 @@ from functrain.optim.stages.stage import (
     replace_parts,
 )
 from functrain.optim.stages.states import MasterState
-from functrain.parity._judging.findings import Findings, note_absent, note_leaves
+from functrain.parity._judging.findings import Findings
 from functrain.parity._judging.tensor_pairs import TensorPairs, parameter_names, unchanged_names
 from functrain.parity._judging.updates import UpdateJudge
 from functrain.parity._measure import norm
@@ -85,24 +85,22 @@ def replay(
     findings, judge = Findings(), UpdateJudge()
     like = placeholders(trace.shapes) if like is None else like
     port = _Replayer(optimizer, like, names, _UpdateNumbers(trace))
-    compared: set[str] = set()
-    unjudged: set[str] = set()
     for recorded in trace:
         has_float64 = any(weight.dtype == np.float64 for weight in recorded.weights.values())
         with jax.enable_x64(has_float64 or bool(jax.config.read("jax_enable_x64"))):
             found = port.take(recorded)
-        compared |= recorded.weights.keys() & found.weights.keys()
-        unjudged |= port.unjudged(recorded, trace.framework)
-        findings.add(recorded.number, judge.judge(recorded, found, unjudged))
-    if findings.ok and compared <= unjudged:
+        findings.leaves |= recorded.weights.keys() & found.weights.keys()
+        findings.unjudged |= port.unjudged(recorded, trace.framework)
+        findings.add(recorded.number, judge.judge(recorded, found, findings.unjudged))
+    if findings.ok and findings.leaves <= findings.unjudged:
         raise ValueError(
             f"no update of {path} can be replayed: the rule needs whole leaves, and the trace has "
             "only samples of them. Record it again, and select some leaves with whole="
         )
     findings.not_compared.append("the model and its gradients, which compare judges")
     sample = trace.sample if trace.elements else None
-    note_leaves(findings, trace.shapes, compared, unjudged, sample)
-    note_absent(findings, "rate", "optimizer state", "hyperparameters")
+    findings.note_leaves(trace.shapes, sample)
+    findings.note_absent("rate", "optimizer state", "hyperparameters")
     if sample and port.has_optax and not findings.ok:
         findings.notes.append("if optax's rule needs whole leaves, a sample cannot give its steps")
     report = findings.report()

@@ -91,11 +91,11 @@ class UpdateJudge:
         b = with_close_calls(
             options, expected.grads[name], expected.state_before.get(name, {}), a, b
         )
-        size = self._size(name, "", norm(wide(a) - wide(start)))
-        resolution = None
-        if 0 < size < math.inf:
+        own_size = norm(wide(a) - wide(start))
+        size, resolution = self._size(name, "", own_size), None
+        if 0 < own_size < math.inf:
             rounding = 2 * epsilon(a.dtype, b.dtype) * norm(start)
-            resolution = tolerance(options, a.dtype, b.dtype) + rounding / size
+            resolution = (tolerance(options, a.dtype, b.dtype) * size + rounding) / own_size
         excess = update_excess(options, start, a, b, size)
         return difference("weights", name, excess, a, b, resolution=resolution)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from functrain._core.extras import require
 from functrain.parity._models.torch_recording import ModuleCall
-from functrain.parity._models.torch_runs import Function, Tensor
+from functrain.parity._models.torch_runs import Function, Tensor, weights_of
 
 _USUAL_EPS = (1e-6, 1e-5, 1e-3, 1e-4, 1e-2, 1e-1, 1e-7, 1e-8, 1e-12, 0.0)
 _ACTIVATION_FUNCTIONS = ("gelu", "relu", "relu_", "relu6", "silu", "leaky_relu", "elu", "tanh")
@@ -34,10 +34,13 @@ class Alteration:
     replacement: Callable[[Tensor], Tensor] | None = None
 
 
+UNALTERED = Alteration("")
+
+
 def alterations(call: ModuleCall) -> list[Alteration]:
     """Those that apply to what `call` computes in its own code."""
     found = subtle_alterations(call) + _activations(call, _other_activations())
-    for alteration in (*_functional_eps(), *_kernels(), *_windows(), *_attention()):
+    for alteration in (*_functional_eps(), *_kernels(), *_windows(), *_resizing(), *_attention()):
         if call.functions.intersection(alteration.rewrites):
             found.append(alteration)
     if "batch_norm" in call.functions:
@@ -96,7 +99,7 @@ def _other_activations() -> dict[str, Function]:
 
 
 def _activations(call: ModuleCall, activations: Mapping[str, Function]) -> list[Alteration]:
-    is_activation = call.is_leaf and call.takes_one_tensor and not call.has_weights
+    is_activation = call.is_leaf and call.takes_one_tensor and not weights_of(call.module)
     found = []
     for name, activation in activations.items():
         cause = f"JAX computes {name}"
@@ -161,11 +164,13 @@ def _without_bias(
 
 
 def _windows() -> Iterator[Alteration]:
-    same: dict[str, Callable[..., Tensor]] = dict.fromkeys(_CONVOLUTIONS, _same_convolution)
+    same: dict[str, Callable[..., Tensor]] = dict.fromkeys(
+        _CONVOLUTIONS, functools.partial(_repadded, True)
+    )
     same |= dict.fromkeys(("max_pool1d", "max_pool2d"), _same_max_pool)
     cause = "JAX pads with 'SAME', which is not torch's padding here: give the numbers themselves"
     yield Alteration(cause, rewrites=same)
-    unpadded = dict.fromkeys(_CONVOLUTIONS, _valid_convolution)
+    unpadded = dict.fromkeys(_CONVOLUTIONS, functools.partial(_repadded, False))
     yield Alteration("JAX does not pad ('VALID'), and torch does", rewrites=unpadded)
     averaged = {"max_pool2d": _average_for_max}
     yield Alteration("JAX pools the average, and torch the maximum", rewrites=averaged)
@@ -187,32 +192,14 @@ def _padded_same(x: Tensor, window: list[int], stride: Any, fill: float) -> Tens
     return _functional().pad(x, amounts, value=fill)
 
 
-def _valid_convolution(
-    function: Function,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
+def _repadded(
+    same: bool, function: Function, x: Tensor, weight: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
-    return function(x, weight, bias, stride, 0, dilation, groups)
-
-
-def _same_convolution(
-    function: Function,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> Tensor:
-    gaps = _per_axis(dilation, weight.dim() - 2)
+    kwargs |= dict(zip(("bias", "stride", "padding", "dilation", "groups"), args, strict=False))
+    gaps = _per_axis(kwargs.get("dilation", 1), weight.dim() - 2)
     window = [(size - 1) * gap + 1 for size, gap in zip(weight.shape[2:], gaps, strict=True)]
-    return function(_padded_same(x, window, stride, 0.0), weight, bias, stride, 0, dilation, groups)
+    padded = _padded_same(x, window, kwargs.get("stride", 1), 0.0) if same else x
+    return function(padded, weight, **(kwargs | {"padding": 0}))
 
 
 def _same_max_pool(
@@ -222,19 +209,26 @@ def _same_max_pool(
     return function(_padded_same(x, window, stride, -math.inf), kernel_size, stride)
 
 
-def _average_for_max(
-    function: Function,
-    x: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    **kwargs: Any,
-) -> Tensor:
-    return _functional().avg_pool2d(x, kernel_size, stride or kernel_size, padding)
+def _average_for_max(function: Function, *args: Any, **kwargs: Any) -> Tensor:
+    return _functional().avg_pool2d(*args[:2], kwargs["stride"] or args[1], kwargs["padding"])
 
 
 def _average(counts_padding: bool, function: Function, *args: Any, **kwargs: Any) -> Tensor:
     return function(*args[:5], **(kwargs | {"count_include_pad": counts_padding}))
+
+
+def _resizing() -> Iterator[Alteration]:
+    changes: dict[str, dict[str, Any]] = {
+        "takes the nearest pixel as mode='nearest-exact' does": {"mode": "nearest-exact"},
+        "interpolates as with align_corners=False": {"align_corners": False},
+        "interpolates as with align_corners=False and antialias=True": {
+            "align_corners": False,
+            "antialias": True,
+        },
+    }
+    for words, change in changes.items():
+        cause = f"JAX {words}, which is what jax.image.resize does, and torch does not"
+        yield Alteration(cause, rewrites={"interpolate": _with(**change)})
 
 
 def _attention() -> Iterator[Alteration]:
@@ -253,3 +247,22 @@ def _scaled_by_width(function: Function, query: Tensor, *args: Any, **kwargs: An
 
 def _unmasked(function: Function, *args: Any, **kwargs: Any) -> Tensor:
     return function(*args[:3], **(kwargs | {"attn_mask": None, "is_causal": False}))
+
+
+def _batch_norm_by_hand(
+    function: Function, x: Tensor, *statistics: Tensor, **kwargs: Any
+) -> Tensor:
+    if kwargs["training"]:
+        return function(x, *statistics, **kwargs)
+    mean, variance = statistics
+    y = (x.movedim(1, -1) - mean) / (variance + kwargs["eps"]).sqrt()
+    y = y if kwargs["weight"] is None else y * kwargs["weight"]
+    return (y if kwargs["bias"] is None else y + kwargs["bias"]).movedim(-1, 1).to(x.dtype)
+
+
+# This one is no mistake: it gives the running statistics the gradient that they have in JAX.
+WITH_STATISTICS = Alteration("", rewrites={"batch_norm": _batch_norm_by_hand})
+NO_PADDING_ROW = Alteration(
+    "torch's padding_idx gives that row no gradient, and JAX gives it one",
+    rewrites={"embedding": _with(padding_idx=None)},
+)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from functrain._core.types import HostArray
-from functrain.parity._models.alterations import alterations
+from functrain.parity._models.alterations import UNALTERED, alterations
 from functrain.parity._models.jax_program import REARRANGING, Line, Node, ancestors, descendants
 from functrain.parity._models.matching import Counterpart, MatchedPasses, SoughtArray
 from functrain.parity._models.reference import (
@@ -18,9 +18,9 @@ from functrain.parity._models.reference import (
     squeezed,
 )
 from functrain.parity._models.torch_recording import ModuleCall, TorchValue, common_caller
-from functrain.parity._models.torch_reruns import UNALTERED, effect_of_seed, recomputed
+from functrain.parity._models.torch_reruns import recomputed
 
-_RANDOM = {"random_bits", "rng_bit_generator", "threefry2x32"}
+_MASKING = {"div", "mul", "select_n", *REARRANGING}
 _LATER_INPUTS, _EARLIER_INPUTS = 16, 6
 REORDERED = "JAX has the same numbers in another order"
 
@@ -34,7 +34,7 @@ class Cause(NamedTuple):
 
 
 def find_cause(matching: MatchedPasses, value: TorchValue) -> Cause | None:
-    for check in (_torch_dropout, jax_dropout, _usual_mistake, _other_input, _order, _factor):
+    for check in (jax_dropout, _torch_dropout, _usual_mistake, _other_input, _order, _factor):
         cause = check(matching, value)
         if cause is not None:
             return cause
@@ -42,25 +42,37 @@ def find_cause(matching: MatchedPasses, value: TorchValue) -> Cause | None:
 
 
 def _torch_dropout(matching: MatchedPasses, value: TorchValue) -> Cause | None:
-    change = effect_of_seed(matching.torch, {value: matching.references[value]})
-    if change.get(value, 0.0) <= matching.tolerances[value]:
+    unmet = [problem for problem in matching.torch.unmet_draws if problem.startswith("torch")]
+    if value.maker is None or not value.maker.random_shapes or not unmet:
         return None
-    return Cause("torch draws random numbers here, so dropout is on: call torch_model.eval()")
+    has_as_many = len(unmet) < len(matching.torch.unmet_draws)
+    if has_as_many or all("but JAX draws" in problem for problem in unmet):
+        return Cause(f"the rate or the shape of dropout differs: {unmet[0]}")
+    return Cause("dropout is missing in JAX. If it is to be off, call torch_model.eval()")
 
 
 def jax_dropout(matching: MatchedPasses, value: TorchValue) -> Cause | None:
-    """Random numbers that reach the outputs, and that no value in agreement depends on."""
-    program = matching.program
-    agreeing = [own.node for key, own in matching.nearest.items() if matching.agrees(key)]
-    unexplained = set(program.steps_to(node for _, node in program.outputs))
-    unexplained -= set(program.steps_to(agreeing))
-    draws = [step for step in program.steps if step.name in _RANDOM and step in unexplained]
-    if not draws:
+    """A mask that JAX applies right to a value before `value`, with a result that torch lacks."""
+    if value.maker is not None and value.maker.random_shapes:
         return None
-    text = (
-        "JAX draws random numbers, so dropout is on: "
-        "pass deterministic=True, or use the model's evaluation or inference mode"
-    )
+    agreeing = {key: own.node for key, own in matching.nearest.items() if matching.agrees(key)}
+    before = [agreeing[own] for own in (value, *value.sources) if own in agreeing]
+    masks = []
+    for draw in matching.torch.setup.draws:
+        masks += [own.node for own in matching.sketches.equal(Reference(draw.values), 0.0)]
+    # Dropout takes a mask and a number, where an activation takes something more of its input.
+    scaled, masked = set(before), []
+    masks += descendants(masks, REARRANGING)
+    for node in descendants(before, _MASKING):
+        inputs = node.step.inputs if node.step else []
+        if all(own in scaled or not own.is_differentiable for own in inputs):
+            scaled.add(node)
+            masked += [node] if set(masks).intersection(inputs) else []
+    if not masked or not set(agreeing.values()).isdisjoint(descendants(masked, _MASKING) + masked):
+        return None
+    text = "JAX draws random numbers, so dropout is on here, and it is not in torch"
+    if not matching.torch.unmet_draws:
+        text = "dropout is misplaced: JAX has it here, and torch elsewhere"
     dropouts, passed_on = [], {value, *value.sources}
     for call in matching.torch.calls:
         is_dropout = "drop" in type(call.module).__name__.lower()
@@ -68,7 +80,7 @@ def jax_dropout(matching: MatchedPasses, value: TorchValue) -> Cause | None:
         reached = [own for own in call.outputs if own in passed_on and matching.agrees(own)]
         if is_dropout and reached:
             dropouts.append(call)
-    return Cause(text, dropouts[-1] if dropouts else None, draws[0].line)
+    return Cause(text, dropouts[-1] if dropouts else None, masked[0].line)
 
 
 def _found_in_jax(
@@ -118,12 +130,10 @@ def _other_input(matching: MatchedPasses, value: TorchValue) -> Cause | None:
         if match is None:
             continue
         way = ancestors([match.node])
-        is_unchanged = match.reference.shape == array.shape and (
-            match.reference.error(array)
-            <= tolerance  # as ReLU and the norms give their results back
-        )
-        if node not in way or is_unchanged:
+        if node not in way:
             continue
+        if match.reference.shape == array.shape and match.reference.error(array) <= tolerance:
+            continue  # ReLU and the norms give their own results back
         if is_reordering(reference, array, tolerance):
             moved = [own for own in descendants([node], REARRANGING) if own in way]
             text = f"{REORDERED} where {call.name!r} takes them"
@@ -155,7 +165,7 @@ def _order(matching: MatchedPasses, value: TorchValue) -> Cause | None:
     assert value.maker is not None
     if not (value.maker.is_leaf and value.maker.takes_one_tensor):
         for source in sorted(value.sources, key=lambda own: own.index):
-            twin = scrambled_twin(matching, source) if source.maker is not None else None
+            twin = _scrambled_twin(matching, source) if source.maker is not None else None
             if twin is not None:
                 return Cause(REORDERED, mixer(matching, source, value.maker), twin.line)
     reference, tolerance = matching.references[value], matching.tolerances[value]
@@ -214,7 +224,7 @@ def mixer(matching: MatchedPasses, value: TorchValue, reader: ModuleCall) -> Mod
     return next((own for own in reader.lineage() if own in set(maker.lineage())), reader)
 
 
-def scrambled_twin(matching: MatchedPasses, value: TorchValue) -> Node | None:
+def _scrambled_twin(matching: MatchedPasses, value: TorchValue) -> Node | None:
     """A JAX value with the shape and the numbers of `value`, if none such has its order."""
     reference = matching.references[value]
     if not matching.agrees(value) or matching.nearest[value].reference is not reference:

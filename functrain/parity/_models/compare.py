@@ -4,27 +4,33 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from jax.extend.core import jaxpr_as_fun
 
 from functrain._core.extras import require
+from functrain._core.selectors import listed
 from functrain._core.tensors import on_host
-from functrain._core.types import HostArray
-from functrain.parity._models.ends import compare_outputs
+from functrain._core.types import HostArray, Selector
+from functrain.models.draws import made_by
+from functrain.parity._models.disturbing import Disturbance, beside_ties, off_special_values
+from functrain.parity._models.ends import Finding, compare_outputs
 from functrain.parity._models.gradients import (
     NoGradients,
     compare_gradients,
     gradient_fault,
-    leaf_parts,
+    tie_in,
+    trained_parts,
 )
-from functrain.parity._models.jax_recording import Arguments, trace_model
+from functrain.parity._models.jax_recording import Arguments, Traced, trace_model
 from functrain.parity._models.matching import MatchedPasses
-from functrain.parity._models.placing import Weights, forward_fault
-from functrain.parity._models.reference import padding_from_masks, spread
+from functrain.parity._models.placing import forward_fault
+from functrain.parity._models.reference import padding_from_masks
 from functrain.parity._models.report import ModelReport
 from functrain.parity._models.summary import ModelComparison, summarize
-from functrain.parity._models.torch_recording import Recording, record_forward
-from functrain.parity._models.torch_runs import Module
+from functrain.parity._models.torch_recording import Recording, record_forward, upstream
+from functrain.parity._models.torch_runs import Module, TorchSetup
 from functrain.parity._models.weights import find_weights
 
+_Comparer = Callable[[TorchSetup, Traced], ModelComparison]
 Inputs = tuple[Any, ...] | Mapping[str, Any]
 
 
@@ -36,13 +42,15 @@ def compare_models(
     *,
     float64: bool = False,
     gradients: bool = True,
+    ignore: Selector = (),
     padding: Any = None,
     tolerance: float | None = None,
 ) -> ModelReport:
     """Find the first module of a PyTorch model whose result a JAX model does not reproduce.
 
     Values are matched by their numbers, so the two models need not share names, layouts or
-    structure. Give both the same weights and inputs, with dropout off. Neither is changed.
+    structure. Give both the same weights and inputs. Neither is changed. With dropout on, torch
+    takes JAX's masks. Weights that are all 0 or 1 are also compared at other values.
 
     Args:
         torch_model: A `torch.nn.Module`.
@@ -52,6 +60,7 @@ def compare_models(
         jax_inputs: A tuple of its arguments, or a dict of its keywords.
         float64: Run both forward passes in float64, to find faults below float32's rounding.
         gradients: If the forward passes agree, compare the gradients too.
+        ignore: Selects weights, buffers and outputs that need not be compared, by torch's names.
         padding: A boolean array of shape `(batch, positions)` that is true at the positions to
             leave out. By default, those of torch's `attention_mask` or `key_padding_mask`.
         tolerance: The relative error to allow everywhere. By default, it is measured for each
@@ -80,19 +89,115 @@ def compare_models(
     torch_arguments = _arguments("torch_inputs", torch_inputs)
     traced = trace_model(jax_model, _arguments("jax_inputs", jax_inputs))
 
+    draws = made_by(jaxpr_as_fun(traced.jaxpr), *traced.inputs)
+    draws = [draw for draw in draws if draw.rate not in (0, 1)]  # torch draws none for these
     uncompiled = getattr(torch_model, "_orig_mod", torch_model)
-    recording = record_forward(uncompiled, torch_arguments, float64)
-    padded_by, padded = _padding(recording, padding)
-    matching = MatchedPasses(recording, traced, padded, tolerance)
-    _check_outputs(matching)
-    weights = find_weights(matching)
-    comparison = ModelComparison(matching, compare_outputs(matching), padded_by)
-    comparison.finding = forward_fault(matching, comparison.outputs, weights)
-    if not gradients:
-        comparison.no_gradients = "gradients=False was passed"
-    elif comparison.finding is None:
-        _add_gradients(comparison, weights)
+
+    def compared(setup: TorchSetup, traced: Traced) -> ModelComparison:
+        recording = record_forward(setup, ignore)
+        padded_by, padded = _padding(recording, padding)
+        matching = MatchedPasses(recording, traced, padded, tolerance)
+        _check_outputs(matching, padding)
+        outputs, weights = compare_outputs(matching), find_weights(matching)
+        finding = forward_fault(matching, outputs, weights)
+        return ModelComparison(matching, outputs, weights, padded_by, gradients, finding)
+
+    comparison = compared(TorchSetup(uncompiled, torch_arguments, float64, draws, {}), traced)
+    if comparison.finding is None:
+        comparison = _as_it_will_train(comparison, compared)
+    if comparison.tie is not None:
+        comparison = _beside_its_ties(comparison, compared)
+    comparison.finding = comparison.finding or _first_gap(comparison)
     return summarize(comparison)
+
+
+def _as_it_will_train(given: ModelComparison, compared: _Comparer) -> ModelComparison:
+    """A fault that both comparisons show is placed better at the disturbed weights."""
+    weights, disturbance = dict(given.weights), Disturbance(given.matching)
+    off_special_values(disturbance, given.outputs, given.weights)
+    _add_gradients(given)
+    if not disturbance.tensors:
+        return given
+    moved = _add_gradients(compared(*disturbance.sides()))
+    if moved.finding is not None and disturbance.has_ties:
+        other_way = Disturbance(given.matching, tie_order=-1)
+        off_special_values(other_way, given.outputs, weights)
+        other = _add_gradients(compared(*other_way.sides()))
+        moved = moved if other.finding else other
+    if moved.finding is None and given.finding is not None and given.tie is None:
+        return given
+    moved.notes.append(
+        f"The figures are for disturbed weights: {len(disturbance.tensors)} had values that can "
+        "hide a fault, such as 0 or 1, and were moved alike in both models."
+    )
+    if disturbance.unpaired:
+        names = listed([own.title for own in disturbance.unpaired])
+        moved.notes.append(f"JAX uses no array in place of {names}, so only torch's were moved.")
+    if disturbance.guessed and moved.finding is not None:
+        names = listed([own.title for own in disturbance.guessed])
+        moved.notes.append(f"The partners of {names} in JAX are not certain.")
+    _note_tie(given, moved)
+    return moved
+
+
+def _beside_its_ties(tied: ModelComparison, compared: _Comparer) -> ModelComparison:
+    parts = trained_parts(tied.matching, tied.outputs, tied.weights)
+    disturbance = beside_ties(tied.matching, parts, tied.leaves.failing())
+    moved = _add_gradients(compared(*disturbance.sides()))
+    moved.notes = tied.notes
+    _note_tie(tied, moved)
+    return moved
+
+
+def _note_tie(tied: ModelComparison, moved: ModelComparison) -> None:
+    if tied.tie is not None and moved.finding is None and moved.tie is None:
+        moved.notes.append(
+            f"The gradients differ at a tie, as in `{tied.tie.name}` at {tied.tie.line}, where "
+            "both derivatives are valid. Just beside it they agree."
+        )
+
+
+def _add_gradients(comparison: ModelComparison) -> ModelComparison:
+    matching, outputs, weights = comparison.matching, comparison.outputs, comparison.weights
+    if comparison.finding is not None or not comparison.wants_gradients:
+        return comparison
+    try:
+        leaves = compare_gradients(matching, outputs, trained_parts(matching, outputs, weights))
+    except NoGradients as reason:
+        cause = f"no gradients, since {reason}. To do without them, pass gradients=False"
+        first = next(iter(matching.torch.outputs.values()))
+        comparison.finding = Finding("gradients", matching.torch.calls[0], first, cause=cause)
+        return comparison
+    comparison.leaves, comparison.tie = leaves, tie_in(matching, leaves)
+    if leaves.failing():
+        comparison.finding, comparison.inner = gradient_fault(matching, outputs, weights, leaves)
+    return comparison
+
+
+def _first_gap(comparison: ModelComparison) -> Finding | None:
+    """What keeps two models that show no difference from being known to agree."""
+    torch = comparison.matching.torch
+    first = next(iter(torch.outputs.values()))
+    for problem in torch.unmet_draws:
+        if problem.startswith("torch"):
+            call = next((own for own in torch.calls if own.random_shapes), torch.calls[0])
+            return Finding("draws", call, next(iter(call.outputs), first), cause=problem)
+    for key in torch.opaque_outputs:
+        if key not in torch.waived:
+            cause = f"the output {key!r} is complex or sparse. To go on, pass ignore=[{key!r}]"
+            return Finding("activations", torch.calls[0], first, cause=cause)
+    needed = upstream(torch.outputs.values()) - comparison.leaves.errors.keys()
+    trained = [own for own in torch.weights.values() if own.is_trained and not own.is_waived]
+    unchecked = [own for own in trained if own in needed]
+    if not unchecked or not comparison.wants_gradients:
+        return None
+    lacking = [own for own in unchecked if own not in comparison.weights]
+    names, first = listed([own.title for own in lacking or unchecked]), (lacking or unchecked)[0]
+    cause = f"no floating output that JAX returns depends on {names}"
+    if lacking:
+        cause = f"no JAX array holds the values of {names}, unless in a changed form"
+    cause += f". To leave such a weight unchecked, name it: ignore=[{first.title}]"
+    return Finding("weights", first.readers[0], first, cause=cause)
 
 
 def _arguments(name: str, inputs: Any) -> Arguments:
@@ -108,7 +213,7 @@ def _arguments(name: str, inputs: Any) -> Arguments:
 
 def _padding(recording: Recording, padding: Any) -> tuple[str | None, HostArray | None]:
     if padding is None:
-        found = padding_from_masks(recording.inputs)
+        found = padding_from_masks({name: own.array for name, own in recording.inputs.items()})
         return (None, None) if found is None else (repr(found[0]), found[1])
     padded = on_host(padding)
     if padded.dtype != bool or padded.ndim != 2:
@@ -116,12 +221,14 @@ def _padding(recording: Recording, padding: Any) -> tuple[str | None, HostArray 
             "padding must be a boolean array of shape (batch, positions), such as "
             f"`attention_mask == 0`, not {padded.dtype} of shape {padded.shape}"
         )
-    if all(spread(padded, value.array.shape) is None for value in recording.values):
-        raise ValueError(f"padding has the shape {padded.shape}, which fits none of torch's values")
     return "`padding`", padded
 
 
-def _check_outputs(matching: MatchedPasses) -> None:
+def _check_outputs(matching: MatchedPasses, padding: Any) -> None:
+    if padding is not None and all(own.padding is None for own in matching.references.values()):
+        raise ValueError(
+            f"padding has the shape {np.shape(padding)}, which fits none of torch's values"
+        )
     for key, value in matching.torch.outputs.items():
         reference = matching.references[value]
         if reference.left_out is not None and np.all(reference.left_out):
@@ -129,15 +236,3 @@ def _check_outputs(matching: MatchedPasses) -> None:
             raise ValueError(
                 f"torch's {name} holds only NaNs, infinities or padding, so nothing can be compared"
             )
-
-
-def _add_gradients(comparison: ModelComparison, weights: Weights) -> None:
-    matching, outputs = comparison.matching, comparison.outputs
-    parts = leaf_parts(matching, weights)
-    try:
-        comparison.leaves = compare_gradients(matching, outputs, parts)
-    except NoGradients as reason:
-        comparison.no_gradients = str(reason)
-    if comparison.leaves.failing():
-        found = gradient_fault(matching, outputs, weights, parts, comparison.leaves)
-        comparison.finding, comparison.inner = found

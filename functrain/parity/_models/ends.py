@@ -1,17 +1,21 @@
 """Whether the two models are given the same, and return the same."""
 
 import math
+import re
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from functrain._core.types import HostArray
+from functrain.parity._judging.averages import Statistic, statistics_cause
+from functrain.parity._measure import dot, norm
 from functrain.parity._models.causes import is_reordering
 from functrain.parity._models.jax_program import Line, Node
+from functrain.parity._models.jax_recording import STATE
 from functrain.parity._models.matching import Counterpart, MatchedPasses
-from functrain.parity._models.reference import Arrangement, Reference, evident_layouts
+from functrain.parity._models.reference import Arrangement, Reference, as_numbers, evident_layouts
 from functrain.parity._models.torch_recording import ModuleCall, TorchValue
-from functrain.parity._models.weights import WeightPart
+from functrain.parity._models.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -19,7 +23,7 @@ class Finding:
     """Where the models part.
 
     Attributes:
-        quantity: `"inputs"`, `"activations"` or `"gradients"`.
+        quantity: As in `ModelReport`.
         call: The call at fault. None if the inputs are.
         value: The first value that shows the fault.
         before: The error of what comes before, in the direction in which the error spreads.
@@ -30,10 +34,10 @@ class Finding:
     quantity: str
     call: ModuleCall | None
     value: TorchValue
-    line: Line | None
-    before: float | None
-    after: float | None
-    tolerance: float
+    line: Line | None = None
+    before: float | None = None
+    after: float | None = None
+    tolerance: float | None = None
     pair: tuple[float, float] | None = None
     cause: str | None = None
 
@@ -48,6 +52,7 @@ class Outputs:
         swapped: The key under which JAX does return a failing output's values.
         only_torch: The outputs that JAX does not return.
         only_jax: The keys of JAX's outputs that torch does not return.
+        buffers: By a buffer's name, the JAX output that has its new values.
     """
 
     agreeing: dict[str, Counterpart] = field(default_factory=dict)
@@ -55,23 +60,39 @@ class Outputs:
     swapped: dict[str, str] = field(default_factory=dict)
     only_torch: list[str] = field(default_factory=list)
     only_jax: list[str] = field(default_factory=list)
+    buffers: dict[str, Counterpart] = field(default_factory=dict)
 
 
 def compare_outputs(matching: MatchedPasses) -> Outputs:
-    """Outputs of one size pair up by their key or position. The others pair up by value."""
+    """Outputs pair up by their name, or by their position if they have one size, or by value."""
+    torch = matching.torch
     ours = {key: node for key, node in matching.program.outputs if node.is_real}
     arrays = dict(matching.program.evaluate(ours.values()))
-    outputs, unused, unpaired = Outputs(), set(ours), {}
-    for key, value in matching.torch.outputs.items():
-        reference, tolerance = matching.references[value], matching.tolerances[value]
+
+    def matches_of(value: TorchValue) -> tuple[dict[str, Counterpart], list[str]]:
         matches = {}
         for name, node in ours.items():
             if node.size == value.array.size:
-                matches[name] = evident_match(reference, node, arrays[node])
-        equal = [name for name, match in matches.items() if match.error <= tolerance]
-        if key in matches and key not in equal:
-            outputs.failing[key] = matches[key]
-            unused.discard(key)
+                matches[name] = evident_match(matching.references[value], node, arrays[node])
+        return matches, [key for key in matches if matches[key].error <= matching.tolerances[value]]
+
+    outputs, unused, unpaired = Outputs(), set(ours), {}
+    for name, value in torch.new_buffers.items():
+        matches, equal = matches_of(value)
+        if equal:
+            outputs.buffers[name] = matches[equal[0]]
+            unused.difference_update(equal)
+    ours = {key: node for key, node in ours.items() if not key.startswith(STATE)}
+    unused -= {key for key in ours if key in torch.waived or _name_in(key) in torch.waived}
+
+    for key, value in torch.outputs.items():
+        matches, equal = matches_of(value)
+        namesakes = [name for name in ours if _name_in(key) and _name_in(name) == _name_in(key)]
+        if key in matches or key in namesakes:
+            namesakes = [key]
+        if namesakes and not set(namesakes).intersection(equal):
+            outputs.failing[key] = matches.get(namesakes[0])
+            unused.discard(namesakes[0])
             if equal:
                 outputs.swapped[key] = equal[0]
         elif equal:
@@ -80,11 +101,13 @@ def compare_outputs(matching: MatchedPasses) -> Outputs:
         else:
             unpaired[key] = matches
 
+    # What JAX returns as it got it is state that the call has left alone.
+    unused &= {key for key, node in ours.items() if node.step is not None or not outputs.agreeing}
     for key, matches in unpaired.items():
         left = [name for name in matches if name in unused]
-        if left:
-            name = min(left, key=lambda own: matches[own].error)
-            outputs.failing[key] = matches[name]
+        name = min(left, key=lambda own: matches[own].error, default=key)
+        if name in unused:
+            outputs.failing[key] = matches.get(name)
             unused.remove(name)
         else:
             outputs.only_torch.append(key)
@@ -98,6 +121,61 @@ def compare_outputs(matching: MatchedPasses) -> Outputs:
     return outputs
 
 
+def _name_in(key: str) -> str:
+    """Without the positions in the tuples around it, as in `(outputs, buffers)`."""
+    return re.sub(r"^(\d+(\.|$))+", "", key)
+
+
+def differing_buffer(matching: MatchedPasses, outputs: Outputs) -> Finding | None:
+    """A buffer that torch's pass changes, and whose new values JAX does not return."""
+    torch = matching.torch
+    name = next((name for name in torch.new_buffers if name not in outputs.buffers), None)
+    if name is None:
+        return None
+    value = torch.new_buffers[name]
+    match = _moved_alike(matching, name)
+    if match is None:
+        cause = (
+            f"JAX returns nothing like it. Return the new buffers too, or pass ignore=[{name!r}]"
+        )
+        return Finding("buffers", value.maker, value, cause=cause)
+    pair = match.reference.worst_pair(matching.aligned(match))
+    tolerance, why = matching.tolerances[value], _batch_norm_cause(matching, value)
+    line = match.node.line
+    return Finding("buffers", value.maker, value, line, None, match.error, tolerance, pair, why)
+
+
+def _moved_alike(matching: MatchedPasses, name: str) -> Counterpart | None:
+    """The JAX output that has left the buffer's old values in the most similar direction."""
+    old, new = as_numbers(matching.torch.weights[name].array), matching.torch.new_buffers[name]
+    nodes = [own for _, own in matching.program.outputs if own.is_float and own.size == old.size]
+    theirs, best, likeness = as_numbers(new.array) - old, None, 0.5
+    for node, array in matching.program.evaluate(nodes):
+        match = evident_match(matching.references[new], node, array)
+        ours = as_numbers(match.aligned(array)) - old
+        cosine = dot(ours, theirs) / (norm(ours) * norm(theirs) or 1.0)
+        if cosine > likeness:
+            best, likeness = match, cosine
+    return best
+
+
+def _batch_norm_cause(matching: MatchedPasses, value: TorchValue) -> str | None:
+    torch, call, statistics = matching.torch, value.maker, []
+    assert call is not None
+    momentum = getattr(call.module, "momentum", 0.0)
+    for field_name in ("running_mean", "running_var"):
+        name = f"{call.name}.{field_name}".lstrip(".")
+        match = _moved_alike(matching, name) if name in torch.new_buffers else None
+        if match is None or not momentum or call.repeat:
+            return None
+        old = as_numbers(torch.weights[name].array)
+        batch = old + (match.reference.array - old) / momentum
+        allowed = 10 * matching.tolerances[value] * norm(batch)
+        statistics.append(Statistic(batch, old, matching.aligned(match), allowed))
+    count = call.inputs[0].array.size // value.array.size
+    return statistics_cause({"share": momentum, "passes": 1, "count": count}, *statistics).cause
+
+
 def evident_match(reference: Reference, node: Node, array: HostArray) -> Counterpart:
     """The error in the best layout that the shapes announce, or infinity if there is none."""
     matches = []
@@ -108,9 +186,7 @@ def evident_match(reference: Reference, node: Node, array: HostArray) -> Counter
     return min(matches, key=lambda own: own.error, default=unlike)
 
 
-def differing_input(
-    matching: MatchedPasses, weights: dict[TorchValue, list[WeightPart]]
-) -> Finding | None:
+def differing_input(matching: MatchedPasses, weights: Weights) -> Finding | None:
     """A torch input whose like among JAX's inputs has other values."""
     taken: set[Node] = set()
     for parts in weights.values():
@@ -151,8 +227,7 @@ def _is_converted(matching: MatchedPasses, value: TorchValue) -> bool:
         step = matching.nearest[value].node.step
         if step is not None:
             return True
-    products = [own for own in matching.torch.values if value in own.sources]
-    telling = [own for own in products if not matching.references[own].is_plain]
+    telling = [own for own in value.products if not matching.references[own].is_plain]
     return any(matching.agrees(own) and own.array.size != value.array.size for own in telling)
 
 

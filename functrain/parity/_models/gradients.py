@@ -1,13 +1,15 @@
 """Comparing gradients: both models pull the same random gradient back from their outputs."""
 
+import itertools
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from functrain._core.types import HostArray
+from functrain.parity._models.alterations import NO_PADDING_ROW, UNALTERED, Alteration
 from functrain.parity._models.ends import Finding, Outputs, equal_inputs
 from functrain.parity._models.jax_program import (
     REARRANGING,
@@ -17,11 +19,16 @@ from functrain.parity._models.jax_program import (
     node_gradients,
 )
 from functrain.parity._models.matching import MatchedPasses
-from functrain.parity._models.placing import Weights, fault_at, first_in_chain
+from functrain.parity._models.placing import fault_at, first_in_chain
 from functrain.parity._models.reference import as_numbers, root_mean_square
-from functrain.parity._models.torch_recording import TorchValue, common_caller
+from functrain.parity._models.torch_recording import (
+    TorchValue,
+    common_caller,
+    position_of,
+    upstream,
+)
 from functrain.parity._models.torch_reruns import torch_gradients
-from functrain.parity._models.weights import Holder, WeightPart
+from functrain.parity._models.weights import PASSING_ON, Holder, WeightPart, Weights
 
 # A gradient that is zero on paper is all rounding, so errors count against at least this share of
 # the largest gradient.
@@ -29,6 +36,8 @@ _LEAST_SCALE = 0.02
 # softmax and logsumexp stop the gradient of the maximum that they subtract.
 _MAXIMA = {"max", "reduce_max", "select_n", *REARRANGING}
 _MOST_SUSPECTS = 8
+_WITH_A_KINK = {"abs", "clamp", "ge", "gt", "le", "lt", "max", "min"}
+_SELECTING = {"reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min", "sort", "top_k"}
 
 
 class NoGradients(Exception):
@@ -53,75 +62,90 @@ class Gradients:
         return [own for own, error in self.errors.items() if error > self.tolerances[own]]
 
 
-def leaf_parts(
-    matching: MatchedPasses, weights: dict[TorchValue, list[WeightPart]]
-) -> list[WeightPart]:
+def trained_parts(matching: MatchedPasses, outputs: Outputs, weights: Weights) -> Weights:
     """The trained weights and the inputs whose gradients both models have."""
-    candidates = list(weights.values())
+    torch = matching.torch
+    returned = [torch.outputs[key] for key in outputs.agreeing]
+    reached = upstream(value for value in returned if value.is_float)
+    trained = {own for own in reached if own.is_trained and not own.is_waived}
+    parts = {weight: own for weight, own in weights.items() if weight in trained}
     # A frozen part of the model may run without gradients in one framework and not in the other.
-    if all(own.is_trained for own in matching.torch.weights.values() if own.is_parameter):
-        for value in dict.fromkeys(matching.torch.inputs.values()):
-            holders = [Holder(own.node, own.layout) for own in equal_inputs(matching, value)]
-            if holders and _is_trained(value) and np.any(value.array % 1):
-                candidates.append([WeightPart(value, holders, False)])
-
-    rivals: Counter[tuple[Node, str]] = Counter()
-    for first, *_ in candidates:
-        if first.is_plain or _is_trained(first.value):
-            rivals.update(_places(first))
-    found = []
-    for parts in candidates:
-        places = _places(parts[0])
-        # If JAX has fewer arrays with these values than torch, it may share or omit this one.
-        is_ambiguous = max(rivals[place] for place in places) > len(places)
-        is_differentiable = any(node.is_differentiable for node, _ in places)
-        if _is_trained(parts[0].value) and is_differentiable and not is_ambiguous:
-            found += parts
-    return found
-
-
-def _is_trained(value: TorchValue) -> bool:
-    """An input counts too, since it stands for the layers that will come before the model."""
-    return value.is_trained if value.place is None else value.is_float
-
-
-def _places(part: WeightPart) -> set[tuple[Node, str]]:
-    return {(holder.node, str(holder.slices)) for holder in part.holders}
+    if not all(own.is_trained for own in torch.weights.values() if own.is_parameter):
+        return parts
+    # An input counts too, since it stands for the layers that will come before the model.
+    inputs = [own for own in dict.fromkeys(torch.inputs.values()) if own.is_float]
+    for value in inputs:
+        equal = equal_inputs(matching, value)
+        twins = [own for own in inputs if np.array_equal(own.array, value.array)]
+        if len(equal) >= len(twins) and np.any(value.array % 1):
+            holders = [Holder(x.node, x.node).arranged(x.layout, value.array.shape) for x in equal]
+            parts[value] = [WeightPart(value, holders)]
+    return parts
 
 
 def compare_gradients(
-    matching: MatchedPasses, outputs: Outputs, parts: list[WeightPart]
+    matching: MatchedPasses, outputs: Outputs, parts: Weights, alteration: Alteration = UNALTERED
 ) -> Gradients:
-    seeds, jax_seeds = _seeds(matching, outputs)
+    seeds, jax_seeds = output_seeds(matching, outputs)
     if not seeds or not parts:
         return Gradients()
     try:
-        theirs = torch_gradients(matching.torch, seeds, {part.value for part in parts})
+        theirs = torch_gradients(matching.torch, seeds, parts, 0.0, alteration)
     except RuntimeError as error:
         raise NoGradients(f"torch cannot take them ({_first_line(error)})") from error
     sizes = {value: _size(gradient) for value, gradient in theirs.items()}
     least = _LEAST_SCALE * max(sizes.values(), default=0.0)
     scales = {value: max(size, least) or 1.0 for value, size in sizes.items()}
 
-    tally = _Tally([part for part in parts if part.value in theirs], theirs)
     try:
-        for node, gradient in node_gradients(matching.program, jax_seeds):
-            tally.add(node, gradient)
+        ours = node_gradients(matching.program, jax_seeds, {})
+        result = _distances([part for value in theirs for part in parts[value]], theirs, ours)
     except (NotImplementedError, ValueError) as error:
         raise NoGradients(f"JAX cannot take them ({_first_line(error)})") from error
-    result = tally.result(scales)
 
-    rounding = matching.own_rounding
-    floor = max(2 * rounding.floor, 1e-4 if rounding.name == "float32" else 0.0)
-    result.tolerances = dict.fromkeys(result.errors, matching.given_tolerance or floor)
-    if result.failing() and matching.given_tolerance is None:
+    rounding, given = matching.own_rounding, matching.given_tolerance
+    floor = given or max(2 * rounding.floor, 1e-4 if rounding.name == "float32" else 0.0)
+    noise = dict.fromkeys(theirs, 0.0)
+    if any(
+        error > floor * min(scales[own], 10 * sizes[own]) for own, error in result.errors.items()
+    ):
         # A ReLU whose input is within rounding of 0 falls the other way under one of the signs.
-        for nudge in (rounding.nudge, -rounding.nudge):
-            nudged = torch_gradients(matching.torch, seeds, theirs, nudge)
-            for value in result.errors.keys() & nudged.keys():
-                effect = _size(nudged.pop(value) - theirs[value]) / scales[value]
-                result.tolerances[value] = max(result.tolerances[value], rounding.tolerance(effect))
+        # The factor changes the roundings of the backward pass too.
+        for nudge, factor in ((rounding.nudge, 0.7), (-rounding.nudge, 1.3)):
+            scaled = {key: np.asarray(np.float32(factor) * seed) for key, seed in seeds.items()}
+            for value, nudged in torch_gradients(matching.torch, scaled, theirs, nudge).items():
+                noise[value] = max(noise[value], _size(nudged / factor - theirs[value]))
+    for value in result.errors:
+        # A small gradient that is more than noise is judged by its own size, if less closely.
+        scale = sizes[value] if noise[value] < 0.01 * sizes[value] else scales[value]
+        measured = 0.0 if given else rounding.tolerance(noise[value] / scale)
+        result.errors[value] /= scale
+        result.tolerances[value] = min(scales[value] / scale, 10) * max(floor, measured)
     return result
+
+
+def tie_in(matching: MatchedPasses, gradients: Gradients) -> Operation | None:
+    """If gradients differ, a step at which JAX has a choice of derivatives, as in `max(0, 0)`."""
+    errors = gradients.errors.values()
+    differs = gradients.failing() or max(errors, default=0) > max(0.01, matching.rounding.floor * 4)
+    if not differs or math.inf in errors:
+        return None
+    program, arrays = matching.program, {}
+    kinds = _WITH_A_KINK | _SELECTING
+    steps = {own for own in program.steps if own.name in kinds and own.passes_gradients}
+    for node, array in program.evaluate({x for own in steps for x in (*own.inputs, *own.outputs)}):
+        arrays[node] = array
+        if node.step not in steps or node is not node.step.outputs[0]:
+            continue
+        operands = [arrays[own] for own in node.step.inputs]
+        if node.step.name in _SELECTING:
+            is_tied = np.isin(operands[0], array).sum() > np.unique(array).size
+        else:
+            pairs = itertools.pairwise([*operands, 0] if len(operands) == 1 else operands)
+            is_tied = any(np.any(a == b) for a, b in pairs)
+        if is_tied:
+            return node.step
+    return None
 
 
 def _first_line(error: Exception) -> str:
@@ -134,10 +158,10 @@ def _size(array: HostArray) -> float:
     return size if math.isfinite(size) else root_mean_square(np.nan_to_num(array, True, 0, 0, 0))
 
 
-def _seeds(
+def output_seeds(
     matching: MatchedPasses, outputs: Outputs
 ) -> tuple[dict[str, HostArray], dict[Node, HostArray]]:
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(0x5EED)  # one that has not made the user's inputs too
     seeds: dict[str, HostArray] = {}
     jax_seeds: dict[Node, HostArray] = {}
     for key, match in outputs.agreeing.items():
@@ -145,103 +169,86 @@ def _seeds(
             seed = np.asarray(random.standard_normal(match.reference.shape, np.float32))
             seeds[key] = match.reference.counted(seed)
             ours = match.layout.to_jax(seeds[key], match.node.shape)
-            jax_seeds[match.node] = (
-                ours + jax_seeds[match.node] if match.node in jax_seeds else ours
-            )
+            jax_seeds[match.node] = np.asarray(ours + jax_seeds.get(match.node, 0))
     return seeds, jax_seeds
 
 
-class _Tally:
-    """Takes JAX's gradients one at a time, and keeps each part's least distance."""
+def _distances(
+    parts: list[WeightPart],
+    theirs: dict[TorchValue, HostArray],
+    ours: Iterable[tuple[Node, HostArray]],
+) -> Gradients:
+    """Takes JAX's gradients one at a time. A part is as near as its best holder, or their sum."""
+    nearest: dict[WeightPart, tuple[float, tuple[float, float]]] = {}
+    sums: dict[WeightPart, HostArray] = {}
+    waiting = defaultdict(list)
+    for part in parts:
+        for holder in part.holders:
+            waiting[holder.node].append((part, holder))
+    unreached = [(node, np.broadcast_to(np.float32(0), node.shape)) for node in waiting]
+    for node, gradient in itertools.chain(ours, unreached):
+        offers = {}
+        for part, holder in waiting.pop(node, ()):
+            offers[part] = as_numbers(holder.read(gradient))
+            distance = _distance(part, theirs[part.value], offers[part])
+            nearest[part] = min(distance, nearest.get(part, distance))
+        for part, offer in offers.items():
+            if node.step is None and any(own.node is not node for own in part.holders):
+                sums[part] = sums.get(part, 0) + offer
 
-    def __init__(self, parts: Iterable[WeightPart], theirs: dict[TorchValue, HostArray]) -> None:
-        self._theirs = theirs
-        self._best: dict[WeightPart, tuple[float, tuple[float, float]]] = {}
-        self._sums: dict[WeightPart, HostArray] = {}
-        self._waiting: dict[Node, list[tuple[WeightPart, Holder]]] = defaultdict(list)
-        for part in parts:
-            for holder in part.holders:
-                self._waiting[holder.node].append((part, holder))
+    result = Gradients()
+    for part, distance in nearest.items():
+        summed = _distance(part, theirs[part.value], sums[part]) if part in sums else distance
+        if summed[0] < distance[0] / 10 and part.value.is_parameter:
+            result.untied.append(part.value)
+        error, pair = min(distance, summed)
+        if error >= result.errors.get(part.value, 0.0):
+            result.errors[part.value], result.pairs[part.value] = error, pair
+    return result
 
-    def add(self, node: Node, gradient: HostArray) -> None:
-        summed = set()
-        for part, holder in self._waiting.pop(node, ()):
-            shape = self._theirs[part.value][part.slices].shape
-            ours = holder.layout.to_torch(as_numbers(np.asarray(gradient[holder.slices])), shape)
-            self._offer(part, ours)
-            copies = {own.node for own in part.holders if own.node.step is None}
-            if len(copies) > 1 and not part.is_plain and part not in summed:
-                self._sums[part] = self._sums.get(part, 0) + ours
-                summed.add(part)
 
-    def result(self, scales: dict[TorchValue, float]) -> Gradients:
-        for node in list(self._waiting):
-            self.add(node, np.zeros(node.shape, np.float32))
-        result = Gradients()
-        for part, total in self._sums.items():
-            alone = self._best[part][0]
-            self._offer(part, total)
-            if self._best[part][0] < alone / 10 and part.value.is_parameter:
-                result.untied.append(part.value)
-        for part, (distance, pair) in self._best.items():
-            error = distance / scales[part.value]
-            if error >= result.errors.get(part.value, 0.0):
-                result.errors[part.value], result.pairs[part.value] = error, pair
-        return result
-
-    def _offer(self, part: WeightPart, ours: HostArray) -> None:
-        theirs = np.asarray(self._theirs[part.value][part.slices])
-        if part.is_plain:  # its values do not tell its layout
-            theirs, ours = np.sort(theirs, axis=None), np.sort(ours, axis=None)
-        with np.errstate(invalid="ignore"):
-            difference = np.asarray(ours - theirs)
-        difference[~np.isfinite(theirs)] = 0
-        distance = root_mean_square(difference)
-        distance = distance if math.isfinite(distance) else math.inf
-        if part not in self._best or distance < self._best[part][0]:
-            worst = np.abs(difference, out=difference).argmax()
-            self._best[part] = distance, (float(theirs.flat[worst]), float(ours.flat[worst]))
+def _distance(
+    part: WeightPart, whole: HostArray, ours: HostArray
+) -> tuple[float, tuple[float, float]]:
+    theirs = np.asarray(whole[part.slices])
+    if part.is_shuffled:
+        values = as_numbers(part.value.array).ravel()
+        theirs, ours = (x.ravel()[np.lexsort((x.ravel(), values))] for x in (theirs, ours))
+    with np.errstate(invalid="ignore"):
+        difference = np.where(np.isfinite(theirs), ours - theirs, 0)
+    distance, worst = root_mean_square(difference), np.abs(difference).argmax()
+    pair = float(theirs.flat[worst]), float(ours.flat[worst])
+    return distance if math.isfinite(distance) else math.inf, pair
 
 
 def gradient_fault(
-    matching: MatchedPasses,
-    outputs: Outputs,
-    weights: Weights,
-    parts: list[WeightPart],
-    leaves: Gradients,
+    matching: MatchedPasses, outputs: Outputs, weights: Weights, leaves: Gradients
 ) -> tuple[Finding, Gradients]:
-    """The finding, and the gradients of the values that follow from the failing leaves."""
+    """The last value whose gradient differs shows the fault. Also returns those gradients."""
     failing = leaves.failing()
-    inner_parts = _parts_after(matching, failing)
+    parts, inner_parts = trained_parts(matching, outputs, weights), _parts_after(matching, failing)
     inner = compare_gradients(matching, outputs, inner_parts)
-
-    def position(value: TorchValue) -> float:
-        if value.place is not None:
-            return value.index
-        products = _products(matching, value)
-        return products[0].index - 0.5 if products else -1
 
     # A JAX value may have uses that torch's lacks, so a cut on one side only is the best evidence.
     wrong = [own for own in inner.failing() + failing if own.readers]
-    wrong = sorted(wrong or failing, key=position, reverse=True)
-    nodes: dict[TorchValue, set[Node]] = defaultdict(set)
-    for part in parts + inner_parts:
-        nodes[part.value].update(holder.node for holder in part.holders)
-    following = {own: _steps_after(matching, nodes[own], own) for own in wrong[:_MOST_SUSPECTS]}
+    wrong = sorted(wrong or failing, key=position_of, reverse=True)
+    following = {}
+    for value in wrong[:_MOST_SUSPECTS]:
+        nodes = {own.view for part in (parts | inner_parts)[value] for own in part.holders}
+        following[value] = _steps_after(matching, nodes, value)
     cut_once = [
         own for own, steps in following.items() if bool(own.cuts) != any(map(_is_own_stop, steps))
     ]
     culprit = (cut_once or wrong)[0]
 
-    products, steps = _products(matching, culprit), following[culprit]
+    products, steps = culprit.products, following[culprit]
     stops = [step for step in steps if _is_own_stop(step)]
     rules = [step for step in steps if step.name.startswith("custom_vjp")]
 
-    if not culprit.cuts and not stops:
-        # A zero-initialised layer hides a wrong input from the forward pass, but not from here.
-        hidden = first_in_chain(matching, [own for value in products for own in value.sources])
-        if hidden is not None:
-            return fault_at(matching, hidden, weights), inner
+    # Later layers can dilute a wrong value below the outputs' tolerance, but not hide it from here.
+    hidden = first_in_chain(matching, [own for value in products for own in value.sources])
+    if hidden is not None and not culprit.cuts and not stops:
+        return fault_at(matching, hidden, weights), inner
 
     call = common_caller(culprit.readers or matching.torch.calls[:1])
     step, cause = next(iter(steps), None), None
@@ -259,29 +266,21 @@ def gradient_fault(
             cause = "the custom derivative differs from torch's"
     if rules and not stops:
         step = rules[0]
+    embeddings = [own for own in culprit.readers if "embedding" in own.functions]
+    if embeddings and culprit in parts:
+        altered = compare_gradients(matching, outputs, parts, NO_PADDING_ROW)
+        if culprit not in altered.failing():
+            call, cause = embeddings[0], NO_PADDING_ROW.cause
 
     own = leaves if culprit in failing else inner
     before = [inner.errors[value] for value in products if value in inner.errors]
-    finding = Finding(
-        quantity="gradients",
-        call=call,
-        value=culprit,
-        line=None if step is None else step.line,
-        before=max(before, default=None),
-        after=own.errors[culprit],
-        tolerance=own.tolerances[culprit],
-        pair=own.pairs[culprit],
-        cause=cause,
-    )
-    return finding, inner
+    errors = max(before, default=None), own.errors[culprit], own.tolerances[culprit]
+    line = None if step is None else step.line
+    return Finding("gradients", call, culprit, line, *errors, own.pairs[culprit], cause), inner
 
 
-def _products(matching: MatchedPasses, value: TorchValue) -> list[TorchValue]:
-    return [own for own in matching.torch.values if value in own.sources]
-
-
-def _parts_after(matching: MatchedPasses, leaves: Collection[TorchValue]) -> list[WeightPart]:
-    after, parts = set(leaves), []
+def _parts_after(matching: MatchedPasses, leaves: Collection[TorchValue]) -> Weights:
+    after, parts = set(leaves), {}
     for value in matching.torch.values:
         if not value.sources & after:
             continue
@@ -290,7 +289,7 @@ def _parts_after(matching: MatchedPasses, leaves: Collection[TorchValue]) -> lis
         if value.is_float and matching.agrees(value) and not reference.is_plain:
             holders = _first_holders(matching, value)
             if holders:
-                parts.append(WeightPart(value, holders, False))
+                parts[value] = [WeightPart(value, holders)]
     return parts
 
 
@@ -303,9 +302,9 @@ def _first_holders(matching: MatchedPasses, value: TorchValue) -> list[Holder]:
         step = node.step
         if step is None or step.is_bypassed or not node.is_float:
             continue
-        is_copy = step.name in {*REARRANGING, "stop_gradient"} and step.inputs[0] in nodes
+        is_copy = step.name in PASSING_ON and step.inputs[0] in nodes
         if not is_copy:
-            holders.append(Holder(node, layout))
+            holders.append(Holder(node, node).arranged(layout, value.array.shape))
     return holders
 
 

@@ -81,13 +81,17 @@ def _is_library(file: str) -> bool:
 
 @dataclass(eq=False, repr=False)
 class Node:
-    """One value. A leaf (an input, a weight or a literal) has its `array` and no `step`."""
+    """One value. A leaf (an input, a weight or a literal) has its `array` and no `step`.
+
+    Its `key` is the same in each recording of one trace.
+    """
 
     index: int
     shape: Shape
     dtype: DType
     step: "Operation | None" = None
     array: Any = None
+    key: int = 0
     is_differentiable: bool = False
     readers: list["Operation"] = field(default_factory=list)
 
@@ -186,7 +190,7 @@ class Program:
             if node.step is None:
                 yield node, np.asarray(node.array)
         steps = self.steps_to(wanted)
-        live = Live(steps)
+        live = Live(steps, {})
         for step in steps:
             arrays = self.run(step, live.read(step))
             live.write(step, arrays)
@@ -201,11 +205,11 @@ class Program:
 class Live:
     """The arrays that some of `steps` have yet to read."""
 
-    def __init__(self, steps: Iterable[Operation]) -> None:
+    def __init__(self, steps: Iterable[Operation], replaced: Mapping[int, HostArray]) -> None:
         self._reads: Counter[Node] = Counter()
         for step in steps:
             self._reads.update(step.inputs)
-        self._arrays: dict[Node, Any] = {}
+        self._arrays = {node: replaced[node.key] for node in self._reads if node.key in replaced}
 
     def read(self, step: Operation) -> list[Any]:
         arrays = [self._arrays.get(node, node.array) for node in step.inputs]
@@ -265,34 +269,36 @@ def descendants(nodes: Iterable[Node], through: Collection[str] | None = None) -
 
 def origin_of_nans(program: Program) -> Node | None:
     """The earliest value whose NaNs reach an output. Those that a `where` drops are harmless."""
-    outputs = _with_nans(program, {node for _, node in program.outputs})
-    if not outputs:
-        return None
-    with_nans = _with_nans(program, ancestors(outputs))
-    node = _earliest(outputs)
-    while node.step is not None and with_nans.intersection(node.step.inputs):
-        node = _earliest(with_nans.intersection(node.step.inputs))
-    return node
 
+    def with_nans(nodes: Iterable[Node]) -> set[Node]:
+        floats = [node for node in nodes if node.is_float]
+        return {node for node, array in program.evaluate(floats) if np.isnan(array).any()}
 
-def _with_nans(program: Program, nodes: set[Node]) -> set[Node]:
-    floats = [node for node in nodes if node.is_float]
-    return {node for node, array in program.evaluate(floats) if np.isnan(array).any()}
-
-
-def _earliest(nodes: set[Node]) -> Node:
-    return min(nodes, key=lambda node: node.index)
+    reached = with_nans(node for _, node in program.outputs)
+    spoiled, origin = with_nans(ancestors(reached)), None
+    while reached:
+        origin = min(reached, key=lambda node: node.index)
+        reached = spoiled.intersection(origin.step.inputs if origin.step else ())
+    return origin
 
 
 def node_gradients(
-    program: Program, seeds: Mapping[Node, HostArray]
+    program: Program, seeds: Mapping[Node, HostArray], replaced: Mapping[int, HostArray]
 ) -> Iterator[tuple[Node, HostArray]]:
     """Each node that the gradient reaches, with its gradient, from the outputs back.
 
-    It is taken in the model's own dtypes, for which its custom derivatives were traced.
+    It is taken in the model's own dtypes, for which its custom derivatives were traced. `replaced`
+    has other values for some leaves, by their keys.
     """
     steps = program.steps_to(seeds)
-    pullbacks = _pullbacks(steps)
+    live, pullbacks = Live(steps, replaced), {}
+    for step in steps:
+        arrays = live.read(step)
+        if _moving(step) and any(node.is_inexact for node in step.outputs):
+            results, pullbacks[step] = _with_pullback(step, arrays)
+        else:
+            results = step.function(arrays, False)
+        live.write(step, results)
     unread: Counter[Node] = Counter()
     for step in steps:
         unread.update(step.inputs)
@@ -304,7 +310,7 @@ def node_gradients(
         yield from reached.items()
         pullback = pullbacks.pop(step, None)
         if reached and pullback is not None:
-            cotangents = [_or_zeros(reached, node) for node in outputs]
+            cotangents = [reached.get(own, np.zeros(own.shape, own.dtype)) for own in outputs]
             for position, share in zip(_moving(step), pullback(cotangents), strict=True):
                 node, share = step.inputs[position], np.asarray(share)
                 totals[node] = np.asarray(totals[node] + share) if node in totals else share
@@ -315,10 +321,6 @@ def node_gradients(
     yield from totals.items()  # inputs that the model returns as they are
 
 
-def _or_zeros(gradients: Mapping[Node, HostArray], node: Node) -> HostArray:
-    return gradients[node] if node in gradients else np.zeros(node.shape, node.dtype)
-
-
 def _moving(step: Operation) -> list[int]:
     """The positions of the inputs that get a gradient."""
     if step.is_bypassed or not step.passes_gradients:
@@ -327,18 +329,6 @@ def _moving(step: Operation) -> list[int]:
     if step.name.startswith("custom_"):
         count -= len(step.outputs)  # the last inputs are the results from inside the call
     return [at for at, node in enumerate(step.inputs[:count]) if node.is_differentiable]
-
-
-def _pullbacks(steps: list[Operation]) -> dict[Operation, _Pullback]:
-    live, pullbacks = Live(steps), {}
-    for step in steps:
-        arrays = live.read(step)
-        if _moving(step) and any(node.is_inexact for node in step.outputs):
-            outputs, pullbacks[step] = _with_pullback(step, arrays)
-        else:
-            outputs = step.function(arrays, False)
-        live.write(step, outputs)
-    return pullbacks
 
 
 def _with_pullback(step: Operation, arrays: list[Any]) -> tuple[Sequence[Any], _Pullback]:

@@ -26,17 +26,14 @@ from functrain.parity._models.jax_program import (
     user_line,
 )
 
+_Observer = Callable[[Node, HostArray], None]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+STATE = "the state of a module: "
 _CALLS = {"jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoint"}
 _CUSTOM_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call", "custom_vmap_call"}
 _DTYPE_PARAMS = ("dtype", "new_dtype", "preferred_element_type")
 # Their parameters fix the dtypes, or they work on the bits.
-_FIXED_DTYPES = {
-    "bitcast_convert_type",
-    "ffi_call",
-    "io_callback",
-    "pure_callback",
-}
+_FIXED_DTYPES = {"bitcast_convert_type", "ffi_call", "io_callback", "pure_callback"}
 
 
 class Traced(NamedTuple):
@@ -44,6 +41,8 @@ class Traced(NamedTuple):
     inputs: list[jax.Array | np.ndarray[Any, Any]]
     input_names: list[str]
     output_names: list[str]
+    replaced: dict[int, HostArray]
+    """Other values for some inputs and constants, by the keys of their nodes."""
 
 
 def trace_model(model: Callable[..., Any], arguments: Arguments) -> Traced:
@@ -67,16 +66,20 @@ def trace_model(model: Callable[..., Any], arguments: Arguments) -> Traced:
             if _is_array(leaf):
                 output_names.append(path_name(path))
                 outputs.append(leaf)
+        for path, leaf in jax.tree.leaves_with_path(copier.module_states()):
+            if isinstance(leaf, jax.core.Tracer):  # the call has written it
+                output_names.append(STATE + path_name(path))
+                outputs.append(leaf)
         return outputs
 
     inputs = [leaves[index] for index in traced_at]
     # By default, accelerators multiply float32 matrices in a lower precision.
     with jax.default_matmul_precision("highest"):
         jaxpr = jax.make_jaxpr(call)(*inputs)
-    if not output_names:
+    if all(name.startswith(STATE) for name in output_names):
         raise ValueError("jax_model returns no array, nor a pytree that holds one")
     input_names = [path_name(with_paths[index][0][1:]) for index in traced_at]
-    return Traced(jaxpr, inputs, input_names, output_names)
+    return Traced(jaxpr, inputs, input_names, output_names, {})
 
 
 def _is_array(leaf: Any) -> bool:
@@ -108,6 +111,10 @@ class _Copier:
             self._copies[id(value)] = value  # a recursive function reaches itself
             self._copies[id(value)] = self._new(value)
         return self._copies[id(value)]
+
+    def module_states(self) -> list[PyTree]:
+        modules = [own for own in self._copies.values() if is_instance(own, "flax.nnx", "Module")]
+        return [sys.modules["flax.nnx"].state(module) for module in modules]
 
     def _new(self, value: Any) -> PyTree:
         if is_instance(value, "equinox.nn", "State"):
@@ -151,12 +158,10 @@ class _Computed(NamedTuple):
     array: Any
 
 
-def record_program(
-    traced: Traced, float64: bool, observe: Callable[[Node, HostArray], None]
-) -> Program:
+def record_program(traced: Traced, float64: bool, observe: _Observer) -> Program:
     """Run the model once, and show each of its values to `observe`."""
-    recorder = _ProgramRecorder(Program(float64), observe)
-    inputs = [recorder.new_leaf(array) for array in traced.inputs]
+    recorder = _ProgramRecorder(Program(float64), observe, traced.replaced)
+    inputs = [recorder.new_leaf(array, -1 - at) for at, array in enumerate(traced.inputs)]
     outputs = recorder.walk(traced.jaxpr, inputs, None)
     program = recorder.program
     for name, value in zip(traced.input_names, inputs, strict=True):
@@ -167,26 +172,27 @@ def record_program(
 
 
 class _ProgramRecorder:
-    def __init__(self, program: Program, observe: Callable[[Node, HostArray], None]) -> None:
-        self.program = program
-        self._observe = observe
+    def __init__(
+        self, program: Program, observe: _Observer, replaced: dict[int, HostArray]
+    ) -> None:
+        self.program, self._observe, self._replaced = program, observe, replaced
         self._leaves: dict[int, tuple[Any, _Computed]] = {}
         self._lines: dict[int, Line | None] = {}
 
     def leaf(self, constant: Any) -> _Computed:
         """A weight that several inner jaxprs close over is one node."""
         if id(constant) not in self._leaves:
-            self._leaves[id(constant)] = constant, self.new_leaf(constant)
+            self._leaves[id(constant)] = constant, self.new_leaf(constant, id(constant))
         return self._leaves[id(constant)][1]
 
-    def new_leaf(self, constant: Any) -> _Computed:
+    def new_leaf(self, constant: Any, key: int) -> _Computed:
         kind = jax.typeof(constant)
         node = self.program.add_node(kind.shape, kind.dtype)
-        node.array = constant
-        is_literal = not node.shape and not isinstance(constant, jax.Array)
+        node.key, node.array = key, self._replaced.get(key, constant)
+        is_literal = key > 0 and not node.shape and not isinstance(constant, jax.Array)
         node.is_differentiable = node.is_float and not is_literal
-        if node.is_real and not isinstance(constant, jax.Array):
-            node.array = np.asarray(constant, kind.dtype)
+        if node.is_real and not isinstance(node.array, jax.Array):
+            node.array = np.asarray(node.array, kind.dtype)
         return self._seen(node, node.array)
 
     def walk(
@@ -273,14 +279,14 @@ class _ProgramRecorder:
             step = Operation("unstack", unstack, [value.node], line)
             columns.append(self._step(step, [value], [kind] * length))
 
-        rows, made = {}, {}
+        rows, iterations = {}, {}
         for index in range(length)[:: -1 if equation.params["reverse"] else 1]:
             first = len(self.program.steps)
             row = [column[index] for column in columns]
             outputs = self.walk(body, inputs[:fixed] + carry + row, line)
             carry, rows[index] = outputs[:carried], outputs[carried:]
-            made[index] = self.program.steps[first:]
-        self._note_series([made[index] for index in range(length)])
+            iterations[index] = self.program.steps[first:]
+        self._note_series([iterations[index] for index in range(length)])
 
         stacked = []
         for position, variable in enumerate(equation.outvars[carried:]):

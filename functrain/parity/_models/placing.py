@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from functrain._core.types import HostArray
-from functrain.parity._models.alterations import subtle_alterations
+from functrain.parity._models.alterations import UNALTERED, subtle_alterations
 from functrain.parity._models.causes import (
     REORDERED,
     Cause,
@@ -18,15 +18,15 @@ from functrain.parity._models.causes import (
     jax_dropout,
     mixer,
 )
-from functrain.parity._models.ends import Finding, Outputs, differing_input
+from functrain.parity._models.ends import Finding, Outputs, differing_buffer, differing_input
 from functrain.parity._models.jax_program import REARRANGING, Line, ancestors
 from functrain.parity._models.matching import Counterpart, MatchedPasses
 from functrain.parity._models.reference import Reference
 from functrain.parity._models.torch_recording import ModuleCall, TorchValue, upstream
-from functrain.parity._models.torch_reruns import UNALTERED, recomputed
-from functrain.parity._models.weights import WeightPart
+from functrain.parity._models.torch_reruns import recomputed
+from functrain.parity._models.torch_runs import weights_of
+from functrain.parity._models.weights import Weights, is_plain
 
-Weights = dict[TorchValue, list[WeightPart]]
 _CLOSE = 0.1
 _JUMP = 5
 _ROUNDINGS = 16
@@ -35,14 +35,14 @@ _IMPROVEMENT = 8
 
 
 def forward_fault(matching: MatchedPasses, outputs: Outputs, weights: Weights) -> Finding | None:
-    small = first_small_fault(matching) if matching.given_tolerance is None else None
+    small = _first_small_fault(matching) if matching.given_tolerance is None else None
     if not outputs.failing:
-        return small
+        return small or differing_buffer(matching, outputs)
     finding = differing_input(matching, weights)
     if finding is not None:
         return finding
     failing = [matching.torch.outputs[key] for key in outputs.failing]
-    suspect = first_suspect(matching, failing)
+    suspect = _first_suspect(matching, failing)
     if small is not None and (suspect is None or small.value.index < suspect.index):
         return small
     if suspect is not None:
@@ -63,17 +63,9 @@ def fault_at(matching: MatchedPasses, value: TorchValue, weights: Weights) -> Fi
     if cause is not None:
         call, line = cause.call or call, cause.line or line
     errors = [matching.nearest[own].error for own in value.sources if matching.agrees(own)]
-    return Finding(
-        quantity="activations",
-        call=call,
-        value=value,
-        line=line,
-        before=max(errors, default=None),
-        after=None if match is None else match.error,
-        tolerance=matching.tolerances[value],
-        pair=pair,
-        cause=None if cause is None else cause.text,
-    )
+    before, after = max(errors, default=None), None if match is None else match.error
+    tolerance, text = matching.tolerances[value], None if cause is None else cause.text
+    return Finding("activations", call, value, line, before, after, tolerance, pair, text)
 
 
 def _nearest_line(matching: MatchedPasses, value: TorchValue) -> Line | None:
@@ -92,8 +84,11 @@ def _nearest_line(matching: MatchedPasses, value: TorchValue) -> Line | None:
 
 def _observation(matching: MatchedPasses, value: TorchValue, weights: Weights) -> Cause | None:
     """What is plain to see, when no mistake is proved."""
+    if value.maker is not None and value.maker.random_shapes and not weights_of(value.maker.module):
+        return Cause("dropout is misplaced: torch has it here, and JAX elsewhere")
+    lacking = [own for own in value.sources if own.place is None and own not in weights]
+    missing = [own.title for own in lacking if not own.is_waived and not is_plain(own.array)]
     # Ports add up the two biases of a recurrent layer.
-    missing = [own.title for own in value.sources if own.place is None and own not in weights]
     missing = [own for own in missing if "bias_ih" not in own and "bias_hh" not in own]
     if missing:
         names = " or ".join(sorted(missing))
@@ -146,7 +141,7 @@ def _fault_at_the_end(matching: MatchedPasses, outputs: Outputs, key: str) -> Fi
     return Finding("activations", call, value, line, before, error, tolerance, pair, text)
 
 
-def first_suspect(matching: MatchedPasses, failing: Iterable[TorchValue]) -> TorchValue | None:
+def _first_suspect(matching: MatchedPasses, failing: Iterable[TorchValue]) -> TorchValue | None:
     """The first value behind the `failing` ones that JAX lacks, and from which nothing agrees."""
     behind, later_errors = upstream(failing), _least_later_errors(matching)
     blamable = _blamable(matching)
@@ -185,15 +180,14 @@ def _start_of_stream(
         value = min(alike, key=lambda own: own.index)
 
 
-def first_in_chain(matching: MatchedPasses, values: Iterable[TorchValue]) -> TorchValue | None:
+def first_in_chain(matching: MatchedPasses, values: list[TorchValue]) -> TorchValue | None:
     """The first value that JAX lacks and that leads to `values` with no agreement between."""
     chain: set[TorchValue] = set()
-    pending = list(values)
-    while pending:
-        value = pending.pop()
+    while values:
+        value = values.pop()
         if value.place is not None and value not in chain and not matching.agrees(value):
             chain.add(value)
-            pending.extend(value.sources)
+            values += value.sources
     return min(chain & _blamable(matching), key=lambda own: own.index, default=None)
 
 
@@ -214,22 +208,22 @@ def _blamable(matching: MatchedPasses) -> set[TorchValue]:
     carry_data = {own for own in matching.torch.weights.values() if own.is_parameter}
     blamable = set()
     for value in matching.torch.values:
-        is_plain = matching.references[value].is_plain
-        is_data_input = value.maker is None and value.is_float and not is_plain
+        plain = matching.references[value].is_plain
+        is_data_input = value.maker is None and value.is_float and not plain
         if is_data_input or value.sources & carry_data:
             carry_data.add(value)
         if value.maker is None:
             continue
         if value in carry_data:
-            is_mask = is_plain and not value.is_float
+            is_mask = plain and not value.is_float
             if not is_mask or value.is_output:
                 blamable.add(value)
-        elif matching.is_near(value) and not is_plain:
+        elif matching.is_near(value) and not plain:
             blamable.add(value)
     return blamable
 
 
-def first_small_fault(matching: MatchedPasses) -> Finding | None:
+def _first_small_fault(matching: MatchedPasses) -> Finding | None:
     needing = defaultdict(list)
     for call in matching.torch.calls:
         if _is_worth_checking(matching, call):

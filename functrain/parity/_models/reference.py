@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from functrain._core.types import DType, HostArray, Shape
-from functrain.parity._models.torch_recording import TorchValue
 
 # Models fill masked scores with -1e4, -1e9, the lowest float or -inf. All mean the same.
 _MASKED_BELOW = -9e3
@@ -173,11 +172,11 @@ def _order_by_lengths(theirs: Shape, ours: Shape) -> tuple[int, ...]:
     return tuple(order)
 
 
-def padding_from_masks(inputs: Mapping[str, TorchValue]) -> tuple[str, HostArray] | None:
+def padding_from_masks(inputs: Mapping[str, HostArray]) -> tuple[str, HostArray] | None:
     """The name of the model's padding mask and the places that it pads, if there is just one."""
     found = []
-    for name, value in inputs.items():
-        padded = _padded_places(name, value.array)
+    for name, array in inputs.items():
+        padded = _padded_places(name, array)
         if padded is not None:
             found.append((name, padded))
     return found[0] if len(found) == 1 else None
@@ -203,18 +202,24 @@ def _padded_places(name: str, mask: HostArray) -> HostArray | None:
     return None
 
 
-def spread(padded: HostArray | None, shape: Shape) -> HostArray | None:
-    """The padded places of an array whose axes begin with the batch and the positions."""
-    if padded is None:
+def axis_of_positions(padded: HostArray, shape: Shape, if_shorter: Shape | None) -> int | None:
+    """`if_shorter` is the shape with fewer positions, which tells them from as many classes."""
+    for batch_axis, axis in ((0, 1), (1, 0), (0, 2)):
+        if len(shape) <= max(axis, 1) or (shape[batch_axis], shape[axis]) != padded.shape:
+            continue
+        if if_shorter is None:
+            return axis if len(shape) > 2 else None
+        if shape[axis] not in if_shorter[axis : axis + 1]:
+            return axis
+    return None
+
+
+def spread(padded: HostArray | None, shape: Shape, if_shorter: Shape | None) -> HostArray | None:
+    """The padded places of an array, at which two correct models may hold anything."""
+    axis = None if padded is None else axis_of_positions(padded, shape, if_shorter)
+    if padded is None or axis is None:
         return None
-    if shape[: padded.ndim] == padded.shape:
-        places = padded
-    elif len(shape) >= 3 and shape[1::-1] == padded.shape:  # time first
-        places = padded.T
-    elif len(shape) == 4 and shape[0:3:2] == padded.shape:  # heads before positions
-        places = padded[:, None]
-    else:
-        return None
+    places = (padded.T, padded, padded[:, None])[axis]
     return np.broadcast_to(places.reshape(places.shape + (1,) * (len(shape) - places.ndim)), shape)
 
 

@@ -46,7 +46,8 @@ class ModelReport(Report):
     Attributes:
         name: The module's name in `named_modules()`, so `""` for the model's own code. None if the
             models agree or their inputs differ.
-        quantity: `"inputs"`, `"activations"` or `"gradients"`.
+        quantity: `"inputs"`, `"activations"`, `"buffers"` or `"gradients"`. It is `"weights"` for a
+            trained weight that could not be compared, and `"draws"` for a draw that JAX lacks.
         cause: A cause that the numbers show, if there is one.
         line: Where JAX computes the nearest value, as `(file, number)`.
         error_before: The error of the values that the module starts from. For gradients, that of

@@ -1,7 +1,8 @@
 """The report's words: the verdict, what was compared and what was not."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,10 +10,11 @@ import numpy as np
 from functrain._core.selectors import listed
 from functrain.parity._models.ends import Finding, Outputs
 from functrain.parity._models.gradients import Gradients
-from functrain.parity._models.jax_program import origin_of_nans
+from functrain.parity._models.jax_program import Operation, origin_of_nans
 from functrain.parity._models.matching import MatchedPasses
 from functrain.parity._models.report import Layer, ModelReport
-from functrain.parity._models.torch_recording import TorchValue
+from functrain.parity._models.torch_recording import TorchValue, position_of
+from functrain.parity._models.weights import Weights
 
 
 @dataclass
@@ -23,61 +25,65 @@ class ModelComparison:
         padded_by: What told the padded positions.
         leaves: The gradients of the weights and the inputs.
         inner: Those of the values, which are taken only to place a fault.
-        no_gradients: Why no gradients were compared.
+        tie: A step of JAX's that may explain why gradients differ.
     """
 
     matching: MatchedPasses
     outputs: Outputs
+    weights: Weights
     padded_by: str | None
+    wants_gradients: bool
     finding: Finding | None = None
     leaves: Gradients = field(default_factory=Gradients)
     inner: Gradients = field(default_factory=Gradients)
-    no_gradients: str | None = None
+    tie: Operation | None = None
+    notes: list[str] = field(default_factory=list)
 
 
 def summarize(comparison: ModelComparison) -> ModelReport:
-    finding, layers = comparison.finding, tuple(_layers(comparison))
-    errors = _errors(layers)
+    finding, layers, multiples = comparison.finding, tuple(_layers(comparison)), {}
+    for depth, layer in enumerate(layers):
+        if layer.error is not None and layer.tolerance:
+            multiples[depth] = layer.error / layer.tolerance
+    report = ModelReport(steps=1, errors={"activations": multiples}, layers=layers)
+    last_notes = (*comparison.notes, *_precision(comparison))
     if finding is None:
-        tolerance = _output_tolerance(comparison)
-        notes = (*_compared(comparison), *_not_compared(comparison), *_precision(comparison))
-        return ModelReport(
-            steps=1,
-            notes=notes,
-            errors=errors,
-            _headline=f"The models agree. {_smallest_fault(comparison)}",
-            tolerance=tolerance,
-            layers=layers,
-        )
+        matching = comparison.matching
+        returned = [matching.torch.outputs[key] for key in comparison.outputs.agreeing]
+        tolerance = max(matching.tolerances[value] for value in returned)
+        notes = (*_compared(comparison), *_not_compared(comparison), *last_notes)
+        headline = f"The models agree. {_smallest_fault(comparison.leaves, tolerance)}"
+        return replace(report, notes=notes, _headline=headline, tolerance=tolerance)
 
     expected, found = finding.pair or (None, None)
-    return ModelReport(
-        steps=1,
+    position = math.ceil(position_of(finding.value))
+    return replace(
+        report,
         step=0,
         quantity=finding.quantity,
         name=None if finding.call is None else finding.call.name,
         expected=expected,
         found=found,
         cause=finding.cause,
-        notes=(*_nans(comparison), *_failing_gradients(comparison), *_precision(comparison)),
-        errors=errors,
+        notes=(*_symptoms(comparison), *last_notes),
         _headline=_headline(finding),
         _subject=_subject(finding),
         line=finding.line,
         error_before=finding.before,
         error_after=finding.after,
         tolerance=finding.tolerance,
-        layers=layers,
-        first=_position(comparison.matching, finding.value),
+        first=None if position < 0 else position,
     )
 
 
 def _headline(finding: Finding) -> str:
     if finding.call is None:
         return "The models were given different inputs."
-    if finding.quantity == "gradients":
-        return f"The outputs are the same, but the gradients part in {finding.call.title}."
-    return f"The models part in {finding.call.title}."
+    if finding.quantity == "activations" and finding.tolerance is not None:
+        return f"The models part in {finding.call.title}."
+    if finding.tolerance is None:
+        return f"The outputs are the same, but not all could be compared in {finding.call.title}."
+    return f"The outputs are the same, but the {finding.quantity} part in {finding.call.title}."
 
 
 def _subject(finding: Finding) -> str:
@@ -90,12 +96,6 @@ def _subject(finding: Finding) -> str:
     if finding.quantity == "gradients":
         subject = f"the gradient of {subject}"
     return f"{subject}, of shape {value.array.shape}"
-
-
-def _position(matching: MatchedPasses, value: TorchValue) -> int | None:
-    if value.place is not None:
-        return value.index
-    return next((own.index for own in matching.torch.values if value in own.sources), None)
 
 
 def _layers(comparison: ModelComparison) -> Iterator[Layer]:
@@ -117,29 +117,10 @@ def _layers(comparison: ModelComparison) -> Iterator[Layer]:
         )
 
 
-def _errors(layers: Sequence[Layer]) -> dict[str, dict[int, float]]:
-    multiples = {}
-    for depth, layer in enumerate(layers):
-        if layer.error is not None and layer.tolerance:
-            multiples[depth] = layer.error / layer.tolerance
-    return {"activations": multiples}
-
-
-def _output_tolerance(comparison: ModelComparison) -> float:
-    matching = comparison.matching
-    return max(
-        matching.tolerances[matching.torch.outputs[key]] for key in comparison.outputs.agreeing
-    )
-
-
-def _smallest_fault(comparison: ModelComparison) -> str:
-    tolerance = _output_tolerance(comparison)
+def _smallest_fault(leaves: Gradients, tolerance: float) -> str:
     text = f"The smallest fault that would show changes an output by {tolerance:.0e}"
-    if comparison.leaves.tolerances:
-        low, high = (
-            min(comparison.leaves.tolerances.values()),
-            max(comparison.leaves.tolerances.values()),
-        )
+    if leaves.tolerances:
+        low, high = min(leaves.tolerances.values()), max(leaves.tolerances.values())
         span = f"{low:.0e}" if high < 2 * low else f"{low:.0e} to {high:.0e}"
         text += f", or a gradient by {span}"
     return f"{text}, relatively."
@@ -156,6 +137,10 @@ def _compared(comparison: ModelComparison) -> Iterator[str]:
         f"outputs, {agreeing} of its {len(values)} values, and the gradients of {len(compared)} "
         f"of its {len(trained)} weights."
     )
+    if outputs.buffers:
+        yield f"Compared too: the new values of {listed([repr(key) for key in outputs.buffers])}."
+    if matching.torch.setup.draws:
+        yield f"Both models had the same random draws, {len(matching.torch.setup.draws)} in all."
     for key, match in outputs.agreeing.items():
         if match.layout.transposes:
             shapes = f"{match.node.shape} in JAX and {match.reference.shape} in torch"
@@ -171,16 +156,15 @@ def _output(key: str) -> str:
 
 def _not_compared(comparison: ModelComparison) -> Iterator[str]:
     matching, outputs, torch = comparison.matching, comparison.outputs, comparison.matching.torch
-    only_torch = outputs.only_torch + torch.skipped_outputs
-    for side, keys in (("torch", only_torch), ("JAX", outputs.only_jax)):
+    if torch.waived:
+        yield f"Not compared, as ignore= says: {listed([repr(name) for name in torch.waived])}."
+    for side, keys in (("torch", outputs.only_torch), ("JAX", outputs.only_jax)):
         if keys:
             yield f"Not compared: {side}'s outputs {listed([repr(key) for key in keys])}."
     lacking = [_name(value) for value in matching.disagreeing()]
     if lacking:
         yield f"Not compared, since JAX has no equal value: {listed(lacking)}."
-    if comparison.padded_by and any(
-        own.padding is not None for own in matching.references.values()
-    ):
+    if any(own.padding is not None for own in matching.references.values()):
         yield f"Not compared: the positions that {comparison.padded_by} marks as padding."
     for key, match in outputs.agreeing.items():
         if np.isnan(match.reference.array).any():
@@ -190,12 +174,10 @@ def _not_compared(comparison: ModelComparison) -> Iterator[str]:
 
     parameters = [own for own in torch.weights.values() if own.is_parameter]
     skipped = [own.title for own in parameters if own not in comparison.leaves.errors]
-    if comparison.no_gradients:
-        yield f"Not compared: the gradients, since {comparison.no_gradients}."
+    if not comparison.wants_gradients:
+        yield "Not compared: the gradients, since gradients=False was passed."
     elif skipped:
-        yield f"Not compared: the gradients of {listed(skipped)}, frozen or held in another form."
-    if any(call.module.training and "batch_norm" in call.functions for call in torch.calls):
-        yield "Not compared: the running statistics that BatchNorm stores; `compare` judges those."
+        yield f"Not compared: the gradients of {listed(skipped)}, frozen, ignored or not in use."
     if matching.program.closed:
         names = sorted({step.name for step in matching.program.closed})
         yield f"Not compared: the values inside JAX's {listed(names)}."
@@ -207,18 +189,15 @@ def _name(value: TorchValue) -> str:
     return f"the {value.title}"
 
 
-def _nans(comparison: ModelComparison) -> Iterator[str]:
+def _symptoms(comparison: ModelComparison) -> Iterator[str]:
     node = origin_of_nans(comparison.matching.program)
-    if node is None:
-        return
-    if node.step is None:
+    if node is not None and node.step is None:
         yield "JAX's output holds NaN, which comes from a weight, an input or a constant."
-    else:
+    elif node is not None and node.step is not None:
         where = "" if node.line is None else f" at {node.line}"
         yield f"JAX's output holds NaN, which first appears in `{node.step.name}`{where}."
-
-
-def _failing_gradients(comparison: ModelComparison) -> Iterator[str]:
+    if comparison.matching.torch.unmet_draws:
+        yield f"The draws do not pair up: {listed(comparison.matching.torch.unmet_draws, 1)}."
     leaves = comparison.leaves
     failing = sorted(leaves.failing(), key=lambda own: -leaves.errors[own])
     if failing:

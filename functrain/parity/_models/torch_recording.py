@@ -1,21 +1,27 @@
 """One forward pass of the torch model: its calls, their values, and what flows into what."""
 
 import inspect
+import operator
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 from functrain._core.extras import require
+from functrain._core.selectors import select_names
 from functrain._core.tensors import is_tensor, to_numpy
-from functrain._core.types import DType, HostArray
+from functrain._core.types import DType, HostArray, Selector, Shape
+from functrain.models.draws import Draw
 from functrain.parity._models.jax_recording import Arguments
+from functrain.parity._models.reference import evident_layouts
 from functrain.parity._models.torch_runs import (
     Border,
     Function,
     Module,
     Tensor,
+    TorchSetup,
     Watcher,
     is_decision,
     name_of,
@@ -24,6 +30,7 @@ from functrain.parity._models.torch_runs import (
     weights_of,
     writes_in_place,
 )
+from functrain.parity._recording.torch_model import stored_buffers
 
 _CUTS = {"__getitem__", "chunk", "narrow", "select", "split", "split_with_sizes", "unbind"}
 _VIEWS = {"contiguous", "flatten", "permute", "reshape", "transpose", "unflatten", "view"}
@@ -39,6 +46,7 @@ class ModuleCall:
         repeat: How many calls of the same module came before.
         takes_one_tensor: Whether its only argument is a tensor, so that it can run by itself.
         functions: The names of torch's functions that its own code calls.
+        random_shapes: The shapes of the results of those that draw random numbers.
     """
 
     index: int
@@ -52,6 +60,7 @@ class ModuleCall:
     inputs: list["TorchValue"] = field(default_factory=list)
     outputs: list["TorchValue"] = field(default_factory=list)
     functions: set[str] = field(default_factory=set)
+    random_shapes: list[Shape] = field(default_factory=list)
     is_leaf: bool = True
 
     @property
@@ -59,10 +68,6 @@ class ModuleCall:
         name = repr(self.name) if self.name else "the model itself"
         which = f", call {self.repeat + 1}" if self.repeat else ""
         return f"{name} ({type(self.module).__name__}{which})"
-
-    @property
-    def has_weights(self) -> bool:
-        return bool(weights_of(self.module))
 
     def lineage(self) -> Iterator["ModuleCall"]:
         yield self
@@ -85,7 +90,11 @@ class TorchValue:
         maker: The call whose own code computed it. None for the model's inputs and weights.
         place: Where it was first seen. None for a weight.
         sources: The values that it was computed from, with no other value between.
+        origin: The user's own tensor, for an input or a weight.
+        is_stored: Whether it is a weight that a `state_dict` holds.
+        is_waived: Whether the user has said to ignore it.
         readers: The calls whose own code reads it.
+        products: The values that have it among their sources.
         cuts: Where the model cuts its gradient off.
         pieces: The parts into which the model cuts it, such as q, k and v.
     """
@@ -96,9 +105,13 @@ class TorchValue:
     maker: ModuleCall | None = None
     place: Border | None = None
     sources: frozenset["TorchValue"] = frozenset()
+    origin: Tensor = None
     is_parameter: bool = False
+    is_stored: bool = False
+    is_waived: bool = False
     is_trained: bool = False
     readers: list[ModuleCall] = field(default_factory=list)
+    products: list["TorchValue"] = field(default_factory=list)
     cuts: list["Cut"] = field(default_factory=list)
     pieces: list[HostArray] = field(default_factory=list)
 
@@ -117,32 +130,62 @@ class Recording:
 
     Attributes:
         values: In the order in which they were computed, the model's inputs first.
-        skipped_outputs: The keys of outputs that are sparse, complex or empty.
+        new_buffers: The buffers that the pass has changed.
+        opaque_outputs: The keys of outputs that are sparse or complex.
+        waived: The names of the weights and outputs that the user has said to ignore.
         decisions: The results of `floor`, `argmax` and the like, in order.
+        unmet_draws: In words, each random draw that the two models do not share.
     """
 
-    model: Module
-    arguments: Arguments
-    float64: bool
+    setup: TorchSetup
     calls: list[ModuleCall] = field(default_factory=list)
     values: list[TorchValue] = field(default_factory=list)
     weights: dict[str, TorchValue] = field(default_factory=dict)
     inputs: dict[str, TorchValue] = field(default_factory=dict)
     outputs: dict[str, TorchValue] = field(default_factory=dict)
-    skipped_outputs: list[str] = field(default_factory=list)
+    new_buffers: dict[str, TorchValue] = field(default_factory=dict)
+    opaque_outputs: list[str] = field(default_factory=list)
+    waived: list[str] = field(default_factory=list)
     decisions: list[Tensor] = field(default_factory=list)
     dtypes: set[DType] = field(default_factory=set)
-
-    def run_again(self, watcher: Watcher, grad: bool = False) -> None:
-        run_watched(self.model, self.arguments, watcher, self.float64, grad)
+    unmet_draws: list[str] = field(default_factory=list)
 
 
-def record_forward(model: Module, arguments: Arguments, float64: bool) -> Recording:
-    recording = Recording(model, arguments, float64)
-    recording.run_again(_ForwardRecorder(recording))
+def record_forward(setup: TorchSetup, ignore: Selector) -> Recording:
+    recording = Recording(setup)
+    recording.unmet_draws = run_watched(setup, _ForwardRecorder(recording))
+    shapes = [shape for call in recording.calls for shape in call.random_shapes]
+    draws = [_in_torch_s_layout(draw, shapes) for draw in setup.draws]
+    if recording.unmet_draws and any(map(operator.is_not, draws, setup.draws)):
+        recording = Recording(replace(setup, draws=draws))
+        recording.unmet_draws = run_watched(recording.setup, _ForwardRecorder(recording))
+
+    arrays = {name: own.array for name, own in (recording.weights | recording.outputs).items()}
+    arrays |= dict.fromkeys(recording.opaque_outputs, np.empty(0))
+    recording.waived = select_names(ignore, arrays, arrays, "ignore")
+    for name in recording.waived:
+        recording.outputs.pop(name, None)
+        recording.new_buffers.pop(name, None)
+        if name in recording.weights:
+            recording.weights[name].is_waived = True
     if not recording.outputs:
         raise ValueError("torch_model returns no tensor, nor a tuple or dict that holds one")
     return recording
+
+
+def _in_torch_s_layout(draw: Draw, shapes: list[Shape]) -> Draw:
+    """A mask has the layout of what it masks, such as an image with its channels last."""
+    for shape in [] if draw.values.shape in shapes else shapes:
+        for layout in evident_layouts(shape, draw.values.shape):
+            return replace(draw, values=layout.to_torch(draw.values, shape))
+    return draw
+
+
+def position_of(value: TorchValue) -> float:
+    """Its place among the values. A weight's is just before the first that is computed from it."""
+    if value.place is not None:
+        return value.index
+    return value.products[0].index - 0.5 if value.products else -1
 
 
 def upstream(values: Iterable[TorchValue]) -> set[TorchValue]:
@@ -168,8 +211,9 @@ class _ForwardRecorder(Watcher):
         self._torch = require("torch", "torch")
         by_tensor = require("torch.utils.weak", "torch").WeakIdKeyDictionary
         self._recording = recording
-        self._names = {module: name for name, module in recording.model.named_modules()}
-        self._own_weights = weights_of(recording.model)
+        self._names = {module: name for name, module in recording.setup.model.named_modules()}
+        self._own_weights = weights_of(recording.setup.model)
+        self._stored = stored_buffers(recording.setup.model)
         self._repeats = dict.fromkeys(self._names, 0)
         self._call: ModuleCall | None = None
         self._dtypes: set[Any] = set()
@@ -180,10 +224,11 @@ class _ForwardRecorder(Watcher):
     def begin(self, weights: Mapping[str, Tensor]) -> None:
         for name, tensor in self._own_weights.items():
             if tensor.numel() and not tensor.is_complex():
-                value = TorchValue(
-                    -1, repr(name), to_numpy(tensor), is_trained=tensor.requires_grad
-                )
+                array = self._recording.setup.replaced.get(tensor, to_numpy(tensor))
+                value = TorchValue(-1, repr(name), array, origin=tensor)
                 value.is_parameter = isinstance(tensor, self._torch.nn.Parameter)
+                value.is_trained = tensor.requires_grad
+                value.is_stored = value.is_parameter or name in self._stored
                 self._recording.weights[name] = value
                 self._flow[weights[name]] = frozenset([value])
 
@@ -202,6 +247,9 @@ class _ForwardRecorder(Watcher):
             parent.is_leaf = False
 
     def passes(self, place: Border, tensor: Tensor) -> None:
+        if place.role == "buffer":
+            self._note_buffer(place, tensor)
+            return
         call = self._recording.calls[place.call]
         value, version = self._known.get(tensor, (None, None))
         if value is None or version != tensor._version:
@@ -211,6 +259,8 @@ class _ForwardRecorder(Watcher):
             call.device = tensor.device
             if call.parent is None:
                 self._recording.inputs[_argument_name(call.module, place.key)] = value
+                args, kwargs = self._recording.setup.arguments
+                value.origin = dict([*tensors_in(args), *tensors_in(kwargs)]).get(place.key)
         else:
             call.outputs.append(value)
             if call.parent is None:
@@ -221,8 +271,8 @@ class _ForwardRecorder(Watcher):
         self._call = self._call.parent
 
     def apply(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = function(*args, **kwargs)
-        name = name_of(function)
+        generator = self._torch.get_rng_state()
+        result, name = function(*args, **kwargs), name_of(function)
         written = [tensor for _, tensor in tensors_in(result)]
         for tensor in written:
             if is_decision(name, args, tensor):
@@ -234,6 +284,8 @@ class _ForwardRecorder(Watcher):
 
         sources = self._sources(name, args, kwargs)
         self._call.functions.add(name)
+        if not generator.equal(self._torch.get_rng_state()):
+            self._call.random_shapes.append(tuple(written[0].shape))
         for source in sources:
             if self._call not in source.readers[-1:]:
                 source.readers.append(self._call)
@@ -248,12 +300,25 @@ class _ForwardRecorder(Watcher):
         return result
 
     def end(self, result: Any) -> None:
-        for key, _ in tensors_in(result):
-            if key not in self._recording.outputs:
-                self._recording.skipped_outputs.append(key)
+        for key, tensor in tensors_in(result):
+            if key not in self._recording.outputs and tensor.numel():
+                self._recording.opaque_outputs.append(key)
         for dtype in self._dtypes:
             if dtype.is_floating_point:
                 self._recording.dtypes.add(jnp.dtype(str(dtype).removeprefix("torch.")))
+
+    def _note_buffer(self, place: Border, tensor: Tensor) -> None:
+        recording, old = self._recording, self._recording.weights.get(place.key)
+        if old is None or np.array_equal(old.array, to_numpy(tensor), equal_nan=True):
+            return
+        owners = [call for call in recording.calls if call.name == place.key.rpartition(".")[0]]
+        maker = (owners or recording.calls[:1])[-1]
+        sources = frozenset([old, *maker.inputs])
+        new = TorchValue(
+            len(recording.values), f"new {old.title}", _copy(tensor), maker, place, sources
+        )
+        recording.values.append(new)
+        recording.new_buffers[place.key] = new
 
     def _sources(self, name: str, args: tuple[Any, ...], kwargs: Any) -> frozenset[TorchValue]:
         if name.endswith("_like") or name.startswith("new_"):
@@ -284,6 +349,8 @@ class _ForwardRecorder(Watcher):
         sources = self._flow.get(tensor, frozenset())
         value = TorchValue(len(values), _title(call, place), _copy(tensor), maker, place, sources)
         values.append(value)
+        for source in sources:
+            source.products.append(value)
         self._known[tensor] = value, tensor._version
         self._flow[tensor] = frozenset([value])
         self._view_of[tensor] = value

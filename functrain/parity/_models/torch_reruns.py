@@ -1,18 +1,19 @@
 """The torch model run again: with its roundings changed, backwards, or with a mistake made."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from functrain._core.extras import require
 from functrain._core.tensors import to_numpy
-from functrain._core.types import HostArray
-from functrain.parity._models.alterations import Alteration
+from functrain._core.types import HostArray, Shape
+from functrain.parity._models.alterations import UNALTERED, Alteration
 from functrain.parity._models.jax_recording import Arguments
-from functrain.parity._models.reference import FLOAT32, Reference, as_numbers
-from functrain.parity._models.torch_recording import ModuleCall, Recording, TorchValue
+from functrain.parity._models.reference import FLOAT32, Reference, as_numbers, axis_of_positions
+from functrain.parity._models.torch_recording import Recording, TorchValue
 from functrain.parity._models.torch_runs import (
     Border,
     Function,
@@ -26,19 +27,18 @@ from functrain.parity._models.torch_runs import (
     tensors_in,
 )
 
+_Observer = Callable[[Border, Tensor], None]
 _EXACT = {"arange", "clone", "contiguous", "empty", "empty_like", "full", "new_empty", "tensor"}
 # The error of a sum is relative to its terms, even where they cancel.
 _SUMS = ("addmm", "batch_norm", "conv", "group_norm", "layer_norm", "linear")
-UNALTERED = Alteration("")
 
 
 class Nudging(Watcher):
     """Moves each element that an operation computes up or down by the share `nudge` of its size."""
 
-    def __init__(self, recording: Recording, nudge: float) -> None:
-        self._torch = require("torch", "torch")
-        self._nudge = nudge
-        self._generator = self._torch.Generator().manual_seed(0)
+    def __init__(self, recording: Recording, nudge: float, observe: _Observer) -> None:
+        self._torch, self._nudge, self._observe = require("torch", "torch"), nudge, observe
+        self._random = np.random.default_rng(0)  # torch's own draws are JAX's
         self._decisions = iter(recording.decisions)
         self._from_weights = require("torch.utils.weak", "torch").WeakIdKeyDictionary()
 
@@ -81,54 +81,45 @@ class Nudging(Watcher):
         size = data.abs().to(torch.promote_types(data.dtype, torch.float32))
         if is_sum and data.dim():
             size.clamp_(min=size.mean(-1, keepdim=True))
-        signs = torch.randint(2, data.shape, generator=self._generator, dtype=torch.int8)
+        signs = torch.from_numpy(self._random.integers(2, size=data.shape, dtype=np.int8))
         change = size.mul_(signs.to(data.device).mul_(2).sub_(1)).mul_(nudge)
         # Whole numbers are masks, positions and fills, which both models have exactly.
         data.add_(change.masked_fill_(data == data.round(), 0))
 
-
-class _Changes(Nudging):
-    def __init__(
-        self,
-        recording: Recording,
-        nudge: float,
-        references: Mapping[TorchValue, Reference],
-        reseed: bool,
-    ) -> None:
-        super().__init__(recording, nudge)
-        self._references, self._reseed = references, reseed
-        self._values = {value.place: value for value in references}
-        self.changes: dict[TorchValue, float] = {}
-
-    def begin(self, weights: Mapping[str, Tensor]) -> None:
-        super().begin(weights)
-        if self._reseed:
-            self._torch.manual_seed(int(self._torch.randint(2**31, ())))
-
     def passes(self, place: Border, tensor: Tensor) -> None:
-        value = self._values.get(place)
-        if value is not None and tensor.shape == value.array.shape:
-            reference, moved = self._references[value], as_numbers(to_numpy(tensor))
-            # A nudge may leave a function's domain, as that of arccos.
-            moved = np.where(np.isnan(moved), reference.array, moved)
-            self.changes[value] = reference.error(moved)
+        self._observe(place, tensor)
 
 
 def effect_of_nudges(
     recording: Recording, references: Mapping[TorchValue, Reference], nudge: float
 ) -> dict[TorchValue, float]:
-    watcher = _Changes(recording, nudge, references, reseed=False)
-    recording.run_again(watcher)
-    return watcher.changes
+    """How far rounding can move each value: measured, not assumed."""
+    values, effects = {value.place: value for value in references}, {}
+
+    def observe(place: Border, tensor: Tensor) -> None:
+        if place in values and tensor.shape == values[place].array.shape:
+            reference, moved = references[values[place]], as_numbers(to_numpy(tensor))
+            # A nudge may leave a function's domain, as that of arccos.
+            moved = np.where(np.isnan(moved), reference.array, moved)
+            effects[values[place]] = reference.error(moved)
+
+    run_watched(recording.setup, Nudging(recording, nudge, observe))
+    return effects
 
 
-def effect_of_seed(
-    recording: Recording, references: Mapping[TorchValue, Reference]
-) -> dict[TorchValue, float]:
-    """How far each value moves when the model draws other random numbers."""
-    watcher = _Changes(recording, 0.0, references, reseed=True)
-    recording.run_again(watcher)
-    return watcher.changes
+def shapes_if_shorter(recording: Recording, padded: HostArray) -> dict[Border | None, Shape]:
+    """The values' shapes with one position less, if the model runs on that."""
+    shorter, shapes = {}, dict[Border | None, Shape]()
+    for value in recording.inputs.values():
+        axis = axis_of_positions(padded, value.array.shape, (0,) * value.array.ndim)
+        if axis is not None:
+            shorter[value.origin] = np.delete(value.array, -1, axis)
+    watcher = Nudging(recording, 0.0, lambda place, tensor: shapes.update({place: tensor.shape}))
+    try:
+        run_watched(replace(recording.setup, draws=[], replaced=shorter), watcher)
+    except Exception:  # any check of the model's may refuse the length
+        return {}
+    return shapes if shorter else {}
 
 
 def torch_gradients(
@@ -136,65 +127,48 @@ def torch_gradients(
     seeds: Mapping[str, HostArray],
     wanted: Collection[TorchValue],
     nudge: float = 0.0,
+    alteration: Alteration = UNALTERED,
 ) -> dict[TorchValue, HostArray]:
     """Zeros for what the gradient does not reach, and nothing for what cannot have one."""
-    watcher = _GradientWatcher(recording, seeds, wanted, nudge)
-    recording.run_again(watcher, grad=True)
-    return watcher.gradients
+    torch = require("torch", "torch")
+    values, edges, views = {value.place: value for value in wanted}, {}, []
+    gradients: dict[TorchValue, HostArray] = {}
 
-
-class _GradientWatcher(Nudging):
-    def __init__(
-        self,
-        recording: Recording,
-        seeds: Mapping[str, HostArray],
-        wanted: Collection[TorchValue],
-        nudge: float,
-    ) -> None:
-        super().__init__(recording, nudge)
-        self._seeds = seeds
-        self._weights = {name: own for name, own in recording.weights.items() if own in wanted}
-        self._values = {value.place: value for value in wanted}
-        self._views: list[tuple[TorchValue, Tensor, int]] = []
-        self._edges: dict[TorchValue, Any] = {}
-        self.gradients: dict[TorchValue, HostArray] = {}
-
-    def begin(self, weights: Mapping[str, Tensor]) -> None:
-        super().begin(weights)
-        for name, value in self._weights.items():
-            self._watch(value, weights[name])
-
-    def passes(self, place: Border, tensor: Tensor) -> None:
-        value = self._values.get(place)
-        if value is not None and tensor.shape == value.array.shape:
-            self._watch(value, tensor)
-            if tensor._base is not None:
-                self._views.append((value, tensor, tensor._version))
-
-    def end(self, result: Any) -> None:
-        outputs, seeds = [], []
-        for key, tensor in tensors_in(result):
-            if key in self._seeds and tensor.requires_grad:
-                outputs.append(tensor)
-                seeds.append(self._torch.from_numpy(self._seeds[key]).to(tensor))
-        found = [None] * len(self._edges)
-        if outputs and self._edges:
-            edges = list(self._edges.values())
-            found = self._torch.autograd.grad(outputs, edges, seeds, allow_unused=True)
-        for value, gradient in zip(self._edges, found, strict=True):
-            if gradient is None:
-                self.gradients[value] = np.broadcast_to(np.float32(0), value.array.shape)
-            else:
-                self.gradients[value] = as_numbers(to_numpy(gradient))
-        # Writing into a view takes it out of the graph.
-        for value, tensor, version in self._views:
-            if tensor._version != version:
-                self.gradients.pop(value, None)
-
-    def _watch(self, value: TorchValue, tensor: Tensor) -> None:
+    def watch(value: TorchValue | None, tensor: Tensor) -> None:
         """The edge stands for the tensor as it is now, whatever is written into it later."""
-        if tensor.requires_grad:
-            self._edges[value] = self._torch.autograd.graph.get_gradient_edge(tensor)
+        if value is not None and tensor.requires_grad and tensor.shape == value.array.shape:
+            edges[value] = torch.autograd.graph.get_gradient_edge(tensor)
+            if tensor._base is not None:
+                views.append((value, tensor, tensor._version))
+
+    class Differentiating(Nudging):
+        def begin(self, weights: Mapping[str, Tensor]) -> None:
+            super().begin(weights)
+            for name, value in recording.weights.items():
+                if value in wanted:
+                    watch(value, weights[name].requires_grad_())
+
+        def apply(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if name_of(function) in alteration.rewrites:
+                return alteration.rewrites[name_of(function)](function, *args, **kwargs)
+            return super().apply(function, args, kwargs)
+
+        def end(self, result: Any) -> None:
+            outputs = {key: x for key, x in tensors_in(result) if key in seeds and x.requires_grad}
+            if outputs and edges:
+                cotangents = [x.new_tensor(seeds[key]) for key, x in outputs.items()]
+                arguments = list(outputs.values()), list(edges.values()), cotangents
+                taken = torch.autograd.grad(*arguments, allow_unused=True)
+                for value, gradient in zip(edges, taken, strict=True):
+                    if gradient is not None:
+                        gradients[value] = as_numbers(to_numpy(gradient))
+
+    watcher = Differentiating(recording, nudge, lambda place, x: watch(values.get(place), x))
+    run_watched(recording.setup, watcher, grad=True)
+    # Writing into a view takes it out of the graph.
+    lost = {value for value, tensor, version in views if tensor._version != version}
+    zeros = {own: np.broadcast_to(np.float32(0), own.array.shape) for own in edges}
+    return {own: gradients.get(own, zeros[own]) for own in edges if own not in lost}
 
 
 class _Reached(Exception):
@@ -212,26 +186,24 @@ def recomputed(
     assert call is not None
     assert place is not None
     try:
-        if not call.takes_one_tensor or not call.inputs:
-            recording.run_again(_Altering(call.index, place, alteration))
+        draws_inside = recording.setup.draws and not call.is_leaf and given is None
+        if not call.takes_one_tensor or not call.inputs or draws_inside:
+            run_watched(recording.setup, _Altering(call.index, place, alteration))
             return None
-        tensor = _as_input(call, call.inputs[0].array if given is None else given)
+        torch, own = require("torch", "torch"), call.inputs[0].array
+        tensor = torch.tensor(as_numbers(own if given is None else given).copy())
+        tensor = tensor.to(call.device, getattr(torch, own.dtype.name))
         if alteration.replacement is not None:
             return to_numpy(alteration.replacement(tensor))
         watcher = _Altering(0, place._replace(call=place.call - call.index), alteration)
-        run_watched(call.module, ((tensor,), {}), watcher, recording.float64)
+        alone = replace(recording.setup, model=call.module, arguments=((tensor,), {}), draws=[])
+        run_watched(alone, watcher)
     except _Reached as reached:
         array: HostArray = reached.args[0]
         return array
     except (RuntimeError, TypeError, ValueError, IndexError):
         pass  # The mistake does not fit this call, as a transposed kernel that is not square.
     return None
-
-
-def _as_input(call: ModuleCall, array: HostArray) -> Tensor:
-    torch = require("torch", "torch")
-    dtype = getattr(torch, call.inputs[0].array.dtype.name)
-    return torch.from_numpy(as_numbers(array).copy()).to(call.device, dtype)
 
 
 class _Altering(Watcher):

@@ -3,12 +3,19 @@
 import contextlib
 import copy
 import dataclasses
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from functrain._core.extras import require
 from functrain._core.tensors import is_tensor
+from functrain._core.types import HostArray
+from functrain.models.draws import Draw, Replay
 from functrain.parity._models.jax_recording import Arguments
+from functrain.parity._models.reference import as_numbers
+from functrain.parity._recording.torch_model import stored_buffers
 
 Tensor: TypeAlias = Any
 Module: TypeAlias = Any
@@ -21,6 +28,31 @@ class Border(NamedTuple):
     call: int
     role: str
     key: str
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TorchSetup:
+    """One call of a model.
+
+    Attributes:
+        draws: JAX's random draws, which torch takes in place of its own.
+        replaced: Other values for some of the weights and the inputs.
+    """
+
+    model: Module
+    arguments: Arguments
+    float64: bool
+    draws: list[Draw]
+    replaced: dict[Tensor, HostArray]
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        """What a run has in place of `tensor`. They may share their memory."""
+        stand_in = tensor.detach()
+        if tensor in self.replaced:
+            stand_in = stand_in.new_tensor(as_numbers(np.asarray(self.replaced[tensor])))
+        if self.float64 and tensor.is_complex():
+            return stand_in.cdouble()
+        return stand_in.double() if self.float64 and tensor.is_floating_point() else stand_in
 
 
 class Watcher:
@@ -46,28 +78,31 @@ class Watcher:
         """The forward pass is over."""
 
 
-def run_watched(
-    model: Module, arguments: Arguments, watcher: Watcher, float64: bool, grad: bool = False
-) -> None:
-    """ModuleCall `model` on copies of `arguments`. Each run draws the same random numbers."""
-    torch = require("torch", "torch")
+def run_watched(setup: TorchSetup, watcher: Watcher, grad: bool = False) -> list[str]:
+    """Call the model on copies of its arguments, and return how its draws differ from JAX's."""
+    torch, model = require("torch", "torch"), setup.model
     devices = {own.device.index for own in model.parameters() if own.is_cuda}
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.random.fork_rng(sorted(devices)))
         stack.enter_context(_restoring_attributes(model))
-        if float64:
+        if setup.float64:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(torch.float64)
-        _replace_weights(model, float64, grad)
-        args, kwargs = _copied(arguments, float64, grad)
+        _replace_weights(setup, grad)
+        args, kwargs = _copied_arguments(setup, grad)
         watcher.begin(weights_of(model))
-        relay = _Relay(model, watcher, float64)
+        relay = _Relay(model, watcher, setup.float64)
         stack.callback(relay.undo_writes)
+        replay = stack.enter_context(Replay(setup.draws))
         with relay.attached():
             result = model(*args, **kwargs)
+        for name, buffer in stored_buffers(model).items():
+            watcher.passes(Border(0, "buffer", name), buffer)
         watcher.end(result)
+    # torch's line would be that of the watcher.
+    return [re.sub(r"^(torch.*?) at .*?(?=, \w+ JAX |$)", r"\1", own) for own in replay.problems()]
 
 
 def weights_of(model: Module) -> dict[str, Tensor]:
@@ -133,37 +168,30 @@ def _restoring_attributes(model: Module) -> Iterator[None]:
             vars(module).update(attributes)
 
 
-def _replace_weights(model: Module, float64: bool, grad: bool) -> None:
+def _replace_weights(setup: TorchSetup, grad: bool) -> None:
     """New parameters over the same memory collect the gradients. Buffers are copied."""
     torch = require("torch", "torch")
-    replaced: dict[Tensor, Tensor] = {}
-    for module in model.modules():
+    new: dict[Tensor, Tensor] = {}
+    for module in setup.model.modules():
         for name, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            if old not in replaced:
-                data = _widened(old.detach(), float64)
-                replaced[old] = torch.nn.Parameter(data, grad and old.requires_grad)
-            setattr(module, name, replaced[old])
+            if old not in new:
+                new[old] = torch.nn.Parameter(setup.stand_in(old), grad and old.requires_grad)
+            setattr(module, name, new[old])
         for name, old in list(module.named_buffers(recurse=False, remove_duplicate=False)):
-            if old not in replaced:
-                replaced[old] = _widened(old.detach().clone(), float64)
-            setattr(module, name, replaced[old])
+            if old not in new:
+                new[old] = setup.stand_in(old).clone()
+            setattr(module, name, new[old])
 
 
-def _widened(tensor: Tensor, float64: bool) -> Tensor:
-    if float64 and tensor.is_complex():
-        return tensor.cdouble()
-    return tensor.double() if float64 and tensor.is_floating_point() else tensor
-
-
-def _copied(arguments: Arguments, float64: bool, grad: bool) -> Arguments:
+def _copied_arguments(setup: TorchSetup, grad: bool) -> Arguments:
     """The model may write into its inputs, or into a cache that it is given."""
     tensors = {}
-    for _, given in tensors_in(arguments):
-        tensor = _widened(given.detach(), float64).clone()
+    for _, given in tensors_in(setup.arguments):
+        tensor = setup.stand_in(given).clone()
         if grad and tensor.is_floating_point():
             tensor = tensor.requires_grad_().clone()  # a leaf could not be written to
         tensors[id(given)] = tensor
-    return copy.deepcopy(arguments, memo=tensors)
+    return copy.deepcopy(setup.arguments, memo=tensors)
 
 
 class _Relay:

@@ -122,7 +122,7 @@ def _norm(array: jax.Array) -> jax.Array:
     return jnp.sqrt(jnp.sum(jnp.square(widen(array))))
 
 
-class AccumulationWindow(NamedTuple):
+class SumWindow(NamedTuple):
     """One `optim.accumulate`, as it stands before a call."""
 
     leaves: Leaves
@@ -134,16 +134,14 @@ class AccumulationWindow(NamedTuple):
 
 def windows_of(
     stage: Stage, state: Any, params: Leaves, outer: bool = False
-) -> Iterator[AccumulationWindow]:
+) -> Iterator[SumWindow]:
     if isinstance(state, AccumulateState) and max(stage.window, stage.first_window) > 1:
         if outer:
             raise ValueError("a trace cannot follow one optim.accumulate inside another")
         outer, calls = True, int(unbox(state.calls))
         length = stage.window if unbox(state.windows) else stage.first_window
         takes_mean = getattr(stage, "reduce", None) == "mean"
-        yield AccumulationWindow(
-            params, calls, calls + 1 >= length, takes_mean, flatten(state.grad_sum)
-        )
+        yield SumWindow(params, calls, calls + 1 >= length, takes_mean, flatten(state.grad_sum))
     for child in stage.children(state, params):
         yield from windows_of(child.stage, child.state, child.params, outer)
 
@@ -157,7 +155,7 @@ class GradientSums:
     def forget(self) -> None:
         self._sums = {}
 
-    def add(self, window: AccumulationWindow, names: Leaves, grads: Arrays) -> Arrays:
+    def add(self, window: SumWindow, names: Leaves, grads: Arrays) -> Arrays:
         """The gradients that the window hands on, if this call closes it."""
         closed = {}
         for name in window.leaves.only(names):

@@ -22,9 +22,9 @@ from functrain.optim.stages.optimizer import as_stage, trained_leaves
 from functrain.optim.stages.stage import Part, parts
 from functrain.parity._optimizer_state import adam_fields, options_of, slots_of
 from functrain.parity._recording.jax_arrays import (
-    AccumulationWindow,
     ArrayReader,
     GradientSums,
+    SumWindow,
     buffer_arrays,
     choose_elements,
     norms,
@@ -39,7 +39,7 @@ _Pair = tuple[PyTree, PyTree]
 
 
 @dataclass
-class _OptimizerCall:
+class _StepCall:
     """The arguments of `JaxRecorder.add`, and what only a trainer tells."""
 
     params: _Pair
@@ -60,7 +60,7 @@ class _OptimizerCall:
 
 
 @dataclass
-class _PendingUpdate:
+class _OpenUpdate:
     """What the calls that make one update have gathered."""
 
     is_whole: bool
@@ -83,10 +83,9 @@ class JaxRecorder:
         whole: Selector | None,
     ) -> None:
         self._writer, self._leaves, self._mapping, self._whole = writer, leaves, mapping, whole
-        self._reader = ArrayReader({}, {})
-        self._started = False
+        self._reader, self._started = ArrayReader({}, {}), False
         self._buffer_names: list[str] = []
-        self._update: _PendingUpdate | None = None
+        self._update: _OpenUpdate | None = None
         self._sums = GradientSums()
         self._is_random: dict[Trainer, bool] = {}
 
@@ -113,7 +112,7 @@ class JaxRecorder:
             ema = state.ema[0], after.ema[0]
         # A trace has a window's loss as the plain mean of its calls' losses.
         is_mean = trainer.settings.reduce == "mean" and trainer.settings.microbatch_weight is None
-        call = _OptimizerCall(
+        call = _StepCall(
             (state.params, after.params),
             grads,
             loss=metrics["loss"] if state.window is None or is_mean else None,
@@ -168,13 +167,10 @@ class JaxRecorder:
                 )
         if (optimizer is None) != (opt_state is None):
             raise ValueError("give both optimizer and opt_state, or neither")
-        self._add(
-            _OptimizerCall(
-                params, grads, loss, optimizer, opt_state, ema, buffers, loss_scale, skipped, dtype
-            )
-        )
+        told = optimizer, opt_state, ema, buffers, loss_scale, skipped, dtype
+        self._add(_StepCall(params, grads, loss, *told))
 
-    def _add(self, call: _OptimizerCall) -> None:
+    def _add(self, call: _StepCall) -> None:
         leaves = flatten(call.params[0]).floating()
         chosen = leaves.select(self._leaves, "leaves")
         optimizer_parts, windows = _outline(call)
@@ -203,7 +199,7 @@ class JaxRecorder:
             self._next_step()
 
     def _start(
-        self, call: _OptimizerCall, leaves: Leaves, chosen: Leaves, own_parts: list[Part]
+        self, call: _StepCall, leaves: Leaves, chosen: Leaves, own_parts: list[Part]
     ) -> None:
         shapes = {name: np.shape(leaf) for name, leaf in leaves.items()}
         elements, sample = {}, self._writer.sample
@@ -229,8 +225,8 @@ class JaxRecorder:
         self._writer.number += 1
         self._update = None
 
-    def _new_update(self, call: _OptimizerCall, chosen: Leaves, is_whole: bool) -> _PendingUpdate:
-        update = _PendingUpdate(is_whole)
+    def _new_update(self, call: _StepCall, chosen: Leaves, is_whole: bool) -> _OpenUpdate:
+        update = _OpenUpdate(is_whole)
         if is_whole and call.ema is not None:
             update.ema_before = self._reader.copies(chosen.match(call.ema[0], "ema"))
         if is_whole and call.buffers is not None:
@@ -242,11 +238,7 @@ class JaxRecorder:
         return {name: np.array(arrays[name], dtype_of(arrays[name])) for name in self._buffer_names}
 
     def _gather(
-        self,
-        call: _OptimizerCall,
-        update: _PendingUpdate,
-        chosen: Leaves,
-        windows: list[AccumulationWindow],
+        self, call: _StepCall, update: _OpenUpdate, chosen: Leaves, windows: list[SumWindow]
     ) -> Arrays:
         """Add the call to `update`, and return the gradients that now reach the rules."""
         grads = chosen.match(call.grads, "grads", none_ok=True)
@@ -262,9 +254,7 @@ class JaxRecorder:
             handed_on |= self._sums.add(window, chosen, grads)
         return handed_on
 
-    def _step(
-        self, call: _OptimizerCall, update: _PendingUpdate, stepped: Leaves, grads: Arrays
-    ) -> Step:
+    def _step(self, call: _StepCall, update: _OpenUpdate, stepped: Leaves, grads: Arrays) -> Step:
         reader = self._reader
         step = Step(
             self._writer.number,
@@ -293,7 +283,7 @@ class JaxRecorder:
             step.weight_norms = norms(dict(stepped))
         return step
 
-    def _add_optimizer(self, step: Step, call: _OptimizerCall, own_parts: list[Part]) -> None:
+    def _add_optimizer(self, step: Step, call: _StepCall, own_parts: list[Part]) -> None:
         if call.opt_state is None:
             return
         fields = adam_fields(own_parts)
@@ -309,7 +299,7 @@ class JaxRecorder:
             step.position |= dict.fromkeys(names, part.position(fields))
 
 
-def _outline(call: _OptimizerCall) -> tuple[list[Part], list[AccumulationWindow]]:
+def _outline(call: _StepCall) -> tuple[list[Part], list[SumWindow]]:
     """The optimizer's parts and windows, as they stand before the call."""
     if call.opt_state is None:
         return [], []
@@ -318,9 +308,7 @@ def _outline(call: _OptimizerCall) -> tuple[list[Part], list[AccumulationWindow]
     return list(parts(stage, state, trained)), list(windows_of(stage, state, trained))
 
 
-def _open_windows(
-    optimizer_parts: list[Part], windows: list[AccumulationWindow]
-) -> tuple[set[str], int]:
+def _open_windows(optimizer_parts: list[Part], windows: list[SumWindow]) -> tuple[set[str], int]:
     """The leaves that this call leaves waiting, and the calls since any leaf was last updated."""
     waiting: set[str] = set()
     for window in windows:

@@ -14,12 +14,7 @@ from functrain._core.selectors import select_names
 from functrain._core.tensors import is_tensor
 from functrain._core.types import Selector
 from functrain._io.files import StrPath
-from functrain.interop.classes.live import (
-    group_names,
-    group_options,
-    named_parameters,
-    unwrapped,
-)
+from functrain.interop.classes.live import group_names, group_options, named_parameters, unwrapped
 from functrain.interop.classes.optimizers import is_lbfgs, rerunnable_rule
 from functrain.interop.classes.schedulers import position_of
 from functrain.interop.classes.timm_schedulers import is_timm_s

@@ -100,7 +100,7 @@ class ForwardWatcher:
         self.buffer_shapes = {}
         if self._root is not None:
             self._names = {id(module): name for name, module in self._root.named_modules()}
-            for name, buffer in _stored_buffers(self._root).items():
+            for name, buffer in stored_buffers(self._root).items():
                 self.buffer_shapes[name] = tuple(buffer.shape)
         self._kept = buffers_to_keep(self.buffer_shapes, sample)
         self.precision: str | None = None
@@ -192,7 +192,7 @@ def _inner_model(model: Module, parameters: Mapping[str, Tensor]) -> Module | No
     return model.get_submodule(wrappers.removesuffix("."))
 
 
-def _stored_buffers(model: Module) -> dict[str, Tensor]:
+def stored_buffers(model: Module) -> dict[str, Tensor]:
     """The floating buffers that a `state_dict` holds. The others are caches."""
     buffers = {}
     for layer, module in model.named_modules():

@@ -1,7 +1,7 @@
-"""Judging what the forward pass does to the buffers, such as BatchNorm's running statistics."""
+"""Judging the running averages: the buffers, such as BatchNorm's, and that of the weights."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ CONVENTIONS = (
     "flax's BatchNorm differs from torch's in two ways: its momentum is 1 minus torch's, and its "
     f"running variance is biased. {_UNBIASED}"
 )
+_ALLOWED = 1e-2  # of the average's move
 
 
 def judge_buffers(a: Step, b: Step, allowed: float, shift: float) -> Iterator[Difference]:
@@ -44,15 +45,13 @@ def judge_buffers(a: Step, b: Step, allowed: float, shift: float) -> Iterator[Di
             head_start = wide(b.buffers_before[name]) - wide(a.buffers_before[name])
             expected = (wide(expected) + (1 - share) * head_start).astype(expected.dtype)
         error = beyond_rounding(expected, b.buffers[name], _finite(b.buffers_before[name]))
-        yield difference(
-            "buffers",
-            name,
-            ratio(error, share * _tolerance(a, name, allowed, shift)),
-            expected,
-            b.buffers[name],
-            partial(_explain, a, b, name, allowed, shift),
-            allowed,
+        tolerance = _tolerance(a, name, allowed, shift)
+        excess, explain = (
+            ratio(error, share * tolerance),
+            partial(_buffer_cause, a, b, name, allowed, shift),
         )
+        resolution = ratio(tolerance, _tolerance(a, name, 1.0, 0.0))
+        yield difference("buffers", name, excess, expected, b.buffers[name], explain, resolution)
 
 
 def _share(step: Step, name: str) -> float:
@@ -93,7 +92,7 @@ def _tolerance(step: Step, name: str, allowed: float, shift: float) -> float:
     return allowed * norm(np.sqrt(mean**2 + variance)) + shift * math.sqrt(mean.size)
 
 
-def _explain(a: Step, b: Step, name: str, allowed: float, shift: float) -> Explanation:
+def _buffer_cause(a: Step, b: Step, name: str, allowed: float, shift: float) -> Explanation:
     pair, layer = _statistics_of(a, name), name.rpartition(".")[0]
     if pair is None or _statistics_of(b, name) is None:
         return Explanation()
@@ -164,3 +163,60 @@ def _momentum_cause(layer: Mapping[str, float], share: float) -> str:
         f"momentum is the share that is kept and torch's the share that is new, so torch's "
         f"{1 - there:.4g} is momentum={there:.4g} in flax"
     )
+
+
+def judge_average(a: Step, b: Step) -> Iterator[Difference]:
+    """The decay that the reference used must also explain the port's average."""
+    in_both = b.ema.keys() & a.weights.keys() & b.weights.keys()
+    names = [name for name in a.ema if name in in_both]
+    share = _fitted_share(a, names)
+    if not math.isfinite(share):
+        return
+    explain = partial(_average_cause, a, b, names, share)
+    for name in names:
+        excess = _excess(a, b, name, b.weights, share)
+        expected = _blended(b, name, b.weights, share)
+        yield difference("ema", name, excess, expected, b.ema[name], explain)
+
+
+def _fitted_share(step: Step, names: Sequence[str]) -> float:
+    """How much of the way to the new weights the average went: 1 minus its decay."""
+
+    def way_and_move(name: str) -> tuple[Array, Array]:
+        start = wide(step.ema_before[name])
+        return wide(step.weights[name]) - start, wide(step.ema[name]) - start
+
+    return best_factor(map(way_and_move, names))
+
+
+def _blended(step: Step, name: str, weights: Mapping[str, Array], share: float) -> Array:
+    start = wide(step.ema_before[name])
+    blended: Array = start + np.float32(share) * (wide(weights[name]) - start)
+    return blended
+
+
+def _excess(a: Step, b: Step, name: str, weights: Mapping[str, Array], share: float) -> float:
+    """How far the port's average is from going this `share` of the way to `weights`."""
+    expected = _blended(b, name, weights, share).astype(a.ema[name].dtype)
+    error = beyond_rounding(expected, wide(b.ema[name]), b.ema_before[name])
+    way = norm(wide(weights[name]) - wide(b.ema_before[name]))
+    return ratio(error, _ALLOWED * abs(share) * way)
+
+
+def _average_cause(a: Step, b: Step, names: Sequence[str], share: float) -> Explanation:
+    def fits(weights: Mapping[str, Array], share: float) -> bool:
+        return all(_excess(a, b, name, weights, share) <= 1 for name in names)
+
+    def is_rounded(name: str) -> bool:
+        expected = _blended(b, name, b.weights, share).astype(b.ema[name].dtype)
+        return not beyond_rounding(expected, b.ema[name])
+
+    if fits(b.weights_before, share):
+        return Explanation("the average takes the weights from before the update here")
+    if all(map(is_rounded, names)):
+        dtype = b.ema[names[0]].dtype
+        return Explanation(f"the average is {dtype} here, which rounds its updates away")
+    own = _fitted_share(b, names)
+    if fits(b.weights, own):
+        return Explanation(f"the average's decay is {1 - own:.4g} here and {1 - share:.4g} there")
+    return Explanation()
