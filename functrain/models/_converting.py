@@ -1,7 +1,10 @@
 """`from_torch`: trace in both modes, write the source, and check it."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
+
+from tqdm import tqdm
 
 from functrain._core.extras import require
 from functrain._core.types import PyTree
@@ -39,6 +42,7 @@ def from_torch(
         ConversionError: The module does something that JAX cannot follow, or the check fails.
 
     Example:
+        >>> import pytest
         >>> torch = pytest.importorskip("torch")
         >>> model = from_torch(torch.nn.Linear(3, 2), (torch.ones(4, 3),))
         >>> outputs, buffers = model.apply(model.params, model.buffers, (jnp.ones((5, 3)),))
@@ -55,33 +59,52 @@ def from_torch(
     supplied = copying.with_those_they_call(ops.values())
     names = {name: function.__name__ for name, function in ops.items()}
 
-    constants: list[Any] = []
-    graphs = [tracing.trace(module, inputs, train, names, constants) for train in (True, False)]
-    pruning.prune(graphs)
-    tensors = state.tensors_of(module)
-    read = _weights_read(graphs)
-    others = tensors.attributes | {f"{state.CONSTANTS}.{i}": t for i, t in enumerate(constants)}
-    buffers = tensors.buffers | {name: tensor for name, tensor in others.items() if name in read}
-    ties = {alias: source for alias, source in tensors.ties.items() if source in tensors.params}
+    # A large model takes a minute. The bar shows only on a terminal.
+    with tqdm(desc="converting", total=3 + 2 * check, delay=2, leave=False, disable=None) as bar:
+        constants: list[Any] = []
+        graphs = []
+        for train in (True, False):
+            graphs.append(tracing.trace(module, inputs, train, names, constants))
+            bar.update()
+        pruning.prune(graphs)
 
-    weights, refused = tensors.params | buffers, set[str]()
-    while True:
-        stacks = (
-            stackable(weights, {*tensors.ties, *tensors.ties.values()}, refused) if scan else {}
+        tensors, read = state.tensors_of(module), _weights_read(graphs)
+        others = tensors.attributes | {f"{state.CONSTANTS}.{i}": t for i, t in enumerate(constants)}
+        buffers = tensors.buffers | {name: others[name] for name in others if name in read}
+        ties = {alias: name for alias, name in tensors.ties.items() if name in tensors.params}
+        aliases = {alias: name for alias, name in ties.items() if alias in read}
+        write = functools.partial(
+            write_source, type(module).__name__, graphs, inputs, aliases, supplied
         )
-        if scan and not stacks:
-            raise ConversionError(_nothing_to_stack(refused))
-        aliases = {alias: source for alias, source in ties.items() if alias in read}
-        try:
-            source = write_source(type(module).__name__, graphs, inputs, aliases, stacks, supplied)
-            break
-        except NotStackableError as error:
-            refused.add(str(error))
+        weights = tensors.params | buffers
+        source, stacks = _stacked(write, weights, tensors.ties) if scan else (write({}), {})
+        model = Model(source, tensors.params, buffers, ties, stacks)
+        bar.update()
 
-    model = Model(source, tensors.params, buffers, ties, stacks)
-    if check and not any(tensor.is_meta for tensor in weights.values()):
-        checking.check(model, module, inputs, tensors.params, buffers, graphs)
+        if check and not any(tensor.is_meta for tensor in weights.values()):
+            proof = checking.Check(model, module, tensors.params, buffers)
+            proof.of_training(inputs, graphs[0])
+            bar.update()
+            proof.of_evaluation(inputs)
     return model
+
+
+def _stacked(
+    write: Callable[[Mapping[str, int]], str], weights: Mapping[str, Any], ties: Mapping[str, str]
+) -> tuple[str, dict[str, int]]:
+    """The source with every list of layers stacked that runs as one regular loop."""
+    irregular: set[str] = set()
+    while stacks := stackable(weights, {*ties, *ties.values()}, irregular):
+        try:
+            return write(stacks), stacks
+        except NotStackableError as error:
+            irregular.add(str(error))
+    if not irregular:
+        raise ConversionError("scan=True needs a list of layers with like weights, and found none")
+    raise ConversionError(
+        f"scan=True found no layers to stack: those of {sorted(irregular)} differ in what they "
+        "do, or are not called one after the other. Leave out scan=True."
+    )
 
 
 def _weights_read(graphs: list[Graph]) -> set[str]:
@@ -99,12 +122,3 @@ def _weights_read(graphs: list[Graph]) -> set[str]:
                 if statement.stores is not None:
                     names.add(statement.stores)
     return names
-
-
-def _nothing_to_stack(refused: set[str]) -> str:
-    if not refused:
-        return "scan=True needs a list of layers whose weights have the same shapes, and found none"
-    return (
-        f"scan=True found no layers to stack: those of {sorted(refused)} differ in what they do, "
-        "or are not called one after the other. Leave out scan=True."
-    )

@@ -42,7 +42,7 @@ class Model:
     ) -> None:
         self.source = source
         self._param_names, self._buffer_names = grouped(params, stacks), grouped(buffers, stacks)
-        self.params, self.buffers = self._arrays(params, buffers)
+        self.params, self.buffers = self._arrays({**params, **buffers})
         self.ties = dict(ties)
         frozen = [name for name, tensor in params.items() if not tensor.requires_grad]
         self.frozen = tuple(grouped(frozen, stacks))
@@ -97,18 +97,15 @@ class Model:
 
         _require_names("params", params, self.params)
         _require_names("buffers", buffers, self.buffers)
-        write_into(module, self._by_torch_name(params, buffers))
+        write_into(module, self._by_torch_name({**params, **buffers}))
 
-    def _arrays(
-        self, params: Mapping[str, Any], buffers: Mapping[str, Any]
-    ) -> tuple[Weights, Weights]:
-        return _as_arrays(params, self._param_names), _as_arrays(buffers, self._buffer_names)
+    def _arrays(self, tensors: Mapping[str, Any]) -> tuple[Weights, Weights]:
+        """The parameters and the buffers, from tensors under torch's names."""
+        return _as_arrays(tensors, self._param_names), _as_arrays(tensors, self._buffer_names)
 
-    def _by_torch_name(
-        self, params: Mapping[str, Any], buffers: Mapping[str, Any]
-    ) -> dict[str, Any]:
+    def _by_torch_name(self, weights: Mapping[str, Any]) -> dict[str, Any]:
         arrays = {}
-        for name, array in {**params, **buffers}.items():
+        for name, array in weights.items():
             names = self._param_names.get(name) or self._buffer_names[name]
             if isinstance(names, str):
                 arrays[names] = array

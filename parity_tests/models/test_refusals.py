@@ -32,7 +32,9 @@ def refusal(function, **options):
 
 
 def hooked(m, x):
-    x.register_hook(lambda gradient: -gradient)
+    x = m.layer(x)
+    if x.requires_grad:
+        x.register_hook(lambda gradient: -gradient)
     return x
 
 
@@ -48,6 +50,8 @@ REFUSED = [
     (lambda m, x: x * np.random.default_rng().normal(), "system's randomness"),
     (lambda m, x: torch.from_numpy(x.numpy()), "handed to numpy"),
     (lambda m, x: m.layer.weight.data.mul_(0.5) * 1, "A parameter is changed"),
+    (lambda m, x: torch.manual_seed(0) and torch.randn(4), "seeds its own draws"),
+    (lambda m, x: torch.randn(4, generator=torch.Generator()), "generator of its own"),
     (lambda m, x: OUTSIDE(x), "not among the module's parameters"),
     (lambda m, x: torch.autograd.grad(m.layer(x).sum(), m.layer.weight), "takes a gradient"),
     (lambda m, x: checkpoint(m.norm, x, use_reentrant=False), "checkpointed part"),
@@ -246,3 +250,23 @@ def test_bad_arguments(model):
         model.apply({}, {}, rows())
     with pytest.raises(TypeError, match="static_argnames"):
         jax.jit(model.apply)(model.params, {}, jnp.ones(2), True)
+
+
+class Merging(nn.Linear):
+    """As some LoRA layers, it folds an adapter into its weight for evaluation."""
+
+    def train(self, mode=True):
+        self.weight.data += -1 if mode else 1
+        return super().train(mode)
+
+
+def test_weights_that_eval_would_change_stay_as_they_were():
+    module = Merging(4, 4)
+    before = module.weight.clone()
+    with pytest.raises(models.ConversionError, match=r"self\.weight\.data \+="):
+        models.from_torch(module, rows())
+    assert torch.equal(module.weight, before)
+
+
+def test_nan_on_both_sides_is_no_proof():
+    assert "proves nothing" in refusal(lambda m, x: (-m.layer(x).exp()).sqrt())

@@ -286,3 +286,41 @@ def test_other_dtypes_stay(dtype):
         model = models.from_torch(module, torch.randn(3, 4, dtype=dtype))
         outputs, _ = model.apply(model.params, {}, torch.randn(2, 4, dtype=dtype))
         assert f"torch.{outputs.dtype}" == str(dtype)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+def test_attention_and_convolutions_in_the_form_for_each_backend(backend, monkeypatch):
+    def forward(m, x, mask):
+        attend = functools.partial(F.scaled_dot_product_attention, enable_gqa=True)
+        query, shared = m.conv(x), x[:, :2]
+        return attend(query, shared, shared.sin(), mask), attend(
+            query, shared, shared, is_causal=True
+        )
+
+    mask = torch.rand(2, 1, 3, 3) > 0.4
+    mask[0, 0, 1] = False  # a query that sees no key
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    module = Function(forward, conv=nn.Conv2d(4, 12, (2, 3), padding="same", dilation=(1, 2)))
+    converted(module, (torch.randn(2, 4, 3, 4), mask))
+
+
+def test_checks_that_only_raise_are_left_out():
+    def forward(m, x):
+        assert x.isfinite().all()
+        if (x > 100).any():
+            raise ValueError("too large")
+        normal = torch.distributions.Normal(m.layer(x), x.exp())
+        return normal.log_prob(normal.rsample() + 1)
+
+    converted(with_layer(forward), rows())
+
+
+@pytest.mark.slow
+def test_a_transformer_with_a_mask_that_is_not_declared_causal():
+    module = nn.TransformerEncoder(
+        nn.TransformerEncoderLayer(4, 2, 8), 1, enable_nested_tensor=False
+    )
+    causal = nn.Transformer.generate_square_subsequent_mask(5)
+    converted(
+        module, (torch.randn(5, 2, 4), causal.isinf()), (torch.randn(3, 1, 4), torch.eye(3) > 0)
+    )

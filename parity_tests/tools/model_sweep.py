@@ -9,6 +9,7 @@ where the first stopped. Each model is built from its configuration alone, in a 
 import argparse
 import collections
 import contextlib
+import gc
 import json
 import logging
 import multiprocessing
@@ -21,6 +22,7 @@ import time
 import traceback
 import types
 import warnings
+from fnmatch import fnmatch
 from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -34,9 +36,9 @@ from tqdm import tqdm
 from transformers.models.auto import modeling_auto
 
 from functrain import models
-from functrain.models._torch.checking import MismatchError
+from functrain.models._errors import MismatchError
 
-CPU_SECONDS = 120
+CPU_SECONDS = 60
 MOST_PARAMETERS = 30_000_000
 TASKS = {
     "ImageClassification": modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
@@ -98,6 +100,7 @@ def of_transformers(task, kind):
             raise ValueError("it is still large")
     if task == "ImageClassification":
         size = getattr(getattr(config, "vision_config", config), "image_size", 64)
+        size = size or 64
         images = torch.randn(3, 3, *(size if isinstance(size, list | tuple) else (size, size)))
         return auto.from_config(config), {"pixel_values": images, "labels": torch.tensor([0, 1, 1])}
     ids = torch.randint(3, 20, (3, 8))
@@ -190,16 +193,20 @@ def run(name):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
-    parser.add_argument("names", nargs="*", help="such as CausalLM/llama or timm/resnet")
+    parser.add_argument("names", nargs="*", help="patterns, such as '*LM/*' or timm/resnet")
     parser.add_argument("--minutes", type=float, default=float("inf"), help="when to stop")
     arguments = parser.parse_intermixed_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    models.from_torch(torch.nn.ReLU(), torch.ones(2), check=False)  # imports, once for all
+    # Imports are made once for all. This starts no JAX backend, which would not survive a fork.
+    models.from_torch(torch.nn.ReLU(), torch.ones(2), check=False)
+    of_transformers("CausalLM", "llama")
+    gc.freeze()
 
     arguments.results.touch()
     rows = list(map(json.loads, arguments.results.read_text().splitlines()))
-    names, done = arguments.names or every_name(), {row["name"] for row in rows}
+    patterns, done = arguments.names or ["*"], {row["name"] for row in rows}
+    names = [name for name in every_name() if any(fnmatch(name, each) for each in patterns)]
     deadline = time.monotonic() + 60 * arguments.minutes
     for name in tqdm([name for name in names if name not in done], disable=None):
         if time.monotonic() > deadline:
@@ -207,10 +214,10 @@ def main():
         rows.append(run(name))
         with arguments.results.open("a") as file:
             print(json.dumps(rows[-1]), file=file)
-    print(f"{len(rows)} of {len(names)} models")
-    for library in ("transformers", "timm"):
-        own = [row for row in rows if row["name"].startswith("timm/") == (library == "timm")]
-        print(library, dict(collections.Counter(row["outcome"] for row in own)))
+    for group in ("*LM/*", "Image*", "timm/*"):
+        outcomes = [row["outcome"] for row in rows if fnmatch(row["name"], group)]
+        total = sum(fnmatch(name, group) for name in every_name())
+        print(f"{group}: {len(outcomes)} of {total}", dict(collections.Counter(outcomes)))
 
 
 if __name__ == "__main__":

@@ -18,7 +18,6 @@ helpers(
     {
         "gather": arrays.gather,
         "masked_scatter": arrays.masked_scatter,
-        "searchsorted": arrays.searchsorted,
     }
 )
 
@@ -144,6 +143,11 @@ def _scatter_reduce(
 def _embedding(weight: Value, indices: Value, padding_idx: int, sparse: bool) -> str:
     row = None if padding_idx == -1 else padding_idx
     return call(arrays.embedding, indices, weight, padding_idx=row)
+
+
+@rule("searchsorted")
+def _searchsorted(sorted_sequence: Value, x: Any, right: bool, side: Any, out_int32: bool) -> str:
+    return call(arrays.searchsorted, sorted_sequence, x, right=right or side == "right")
 
 
 @rule("bucketize")

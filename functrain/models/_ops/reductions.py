@@ -10,6 +10,8 @@ Axes: TypeAlias = int | tuple[int, ...] | None
 
 templates(
     {
+        "_is_all_true": "{x}.all()",
+        "_is_any_true": "{x}.any()",
         "matmul": "{x} @ {other}",
         "mm bmm": "{x} @ {mat2}",
         "mv": "{x} @ {vec}",

@@ -24,6 +24,18 @@ def safe_softmax(x: Array, dim: int) -> Array:
     return weights * (1 / jnp.where(top == -np.inf, 1, weights.sum(dim, keepdims=True)))
 
 
+def fused_attention(
+    query: Array, key: Array, value: Array, mask: Array | None, is_causal: bool, scale: float | None
+) -> Array:
+    if mask is not None and is_causal:
+        mask &= jnp.tri(query.shape[2], key.shape[2], dtype=bool)
+    arrays = [array.swapaxes(1, 2).astype(value.dtype) for array in (query, key, value)]
+    y = jax.nn.dot_product_attention(
+        arrays[0], arrays[1], arrays[2], mask=mask, scale=scale, is_causal=is_causal
+    ).swapaxes(1, 2)
+    return y if mask is None else jnp.where(mask.any(-1, keepdims=True), y, 0)
+
+
 def attention(
     query: Array,
     key: Array,
@@ -35,6 +47,10 @@ def attention(
     keys: Any = None,
 ) -> Array:
     """Arrays are (..., heads, length, features). A query that may see no key gives 0."""
+    is_plain = not rate and query.ndim == 4 and key.shape == value.shape
+    is_plain = is_plain and len(query) == len(key) and query.shape[1] >= key.shape[1]
+    if jax.default_backend() == "gpu" and is_plain and (mask is None or mask.dtype == bool):
+        return fused_attention(query, key, value, mask, is_causal, scale)
     if query.ndim > 2 and query.shape[-3] > key.shape[-3]:
         key = jnp.repeat(key, query.shape[-3] // key.shape[-3], -3)
     if query.ndim > 2 and query.shape[-3] > value.shape[-3]:

@@ -17,6 +17,23 @@ def per_axis(value: PerAxis, axes: int) -> tuple[int, ...]:
     return (value,) * axes if isinstance(value, int) else value
 
 
+def windows(
+    x: Array,
+    first_axis: int,
+    size: tuple[int, ...],
+    stride: tuple[int, ...],
+    dilation: tuple[int, ...],
+) -> list[Array]:
+    """For each place in a sliding window, the elements of `x` that it meets."""
+    parts = [x]
+    for axis, (count, step, gap) in enumerate(zip(size, stride, dilation, strict=True), first_axis):
+        starts, length = range(0, count * gap, gap), x.shape[axis] - gap * (count - 1)
+        parts = [
+            jax.lax.slice_in_dim(part, n, n + length, step, axis) for part in parts for n in starts
+        ]
+    return parts
+
+
 def conv(
     x: Array,
     weight: Array,
@@ -26,16 +43,30 @@ def conv(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Array:
-    axes = x.ndim - 2
-    y = jax.lax.conv_general_dilated(
-        x.astype(weight.dtype),
-        weight,
-        per_axis(stride, axes),
-        padding if isinstance(padding, str) else [(n, n) for n in per_axis(padding, axes)],
-        rhs_dilation=per_axis(dilation, axes),
-        feature_group_count=groups,
-    )
-    return affine(y, None, bias, axes)
+    """With the channels last inside, XLA needs no copies between one layer and the next."""
+    axes, x = x.ndim - 2, jnp.moveaxis(x, 1, -1).astype(weight.dtype)
+    window, steps, gaps = weight.shape[2:], per_axis(stride, axes), per_axis(dilation, axes)
+    if isinstance(padding, str):
+        span = np.multiply(gaps, np.subtract(window, 1)) + 1
+        widths = jax.lax.padtype_to_pads(x.shape[1:-1], span, steps, padding)
+    else:
+        widths = [(width, width) for width in per_axis(padding, axes)]
+    places = np.prod(x.shape[:-1]) / np.prod(steps)
+    if (
+        jax.default_backend() == "cpu"
+        and groups == 1
+        and places <= 2 * len(weight)
+        and np.prod(window) <= 9
+    ):
+        # The images are so small that their patches cost less than transposing the weight.
+        patches = windows(jnp.pad(x, [(0, 0), *widths, (0, 0)]), 1, window, steps, gaps)
+        rows = jnp.stack(patches, -1).reshape(*patches[0].shape[:-1], weight[0].size)
+        y = rows @ weight.reshape(len(weight), -1).T
+    else:
+        space = "DHW"[-axes:]
+        layouts = (f"N{space}C", f"OI{space}", f"N{space}C")
+        y = jax.lax.conv_general_dilated(x, weight, steps, widths, None, gaps, layouts, groups)
+    return jnp.moveaxis(y if bias is None else y + bias, -1, 1)
 
 
 def conv_transpose(
@@ -79,27 +110,17 @@ def pool_padding(
     return widths
 
 
-def pool_windows(
+def padded_for_max(
     x: Array,
     size: tuple[int, ...],
     stride: PerAxis,
     padding: PerAxis,
     dilation: PerAxis,
     ceil_mode: bool,
-    fill: Any,
-) -> list[Array]:
-    """For each place in the window, the elements of `x` that it meets."""
+) -> Array:
+    lowest = -np.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
     span = np.multiply(dilation, np.subtract(size, 1)) + 1
-    x = jnp.pad(x, pool_padding(x, span, stride, padding, ceil_mode), constant_values=fill)
-    leading, windows = x.ndim - len(size), []
-    for place in np.ndindex(size):
-        starts = np.multiply(place, dilation)
-        ends = starts + x.shape[leading:] - span + 1
-        steps = (1,) * leading + per_axis(stride, len(size))
-        windows.append(
-            jax.lax.slice(x, [0] * leading + [*starts], [*x.shape[:leading], *ends], steps)
-        )
-    return windows
+    return jnp.pad(x, pool_padding(x, span, stride, padding, ceil_mode), constant_values=lowest)
 
 
 def max_pool(
@@ -111,11 +132,14 @@ def max_pool(
     ceil_mode: bool = False,
 ) -> Array:
     """The first of equal elements gets the whole gradient."""
-    lowest = -np.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
-    best, *others = pool_windows(x, size, stride, padding, dilation, ceil_mode, lowest)
-    for other in others:
-        best = jnp.where((other > best) | jnp.isnan(other), other, best)
-    return best
+    axes, first = len(size), x.ndim - len(size) - 1
+    steps, gaps = per_axis(stride, axes), per_axis(dilation, axes)
+    x = jnp.moveaxis(padded_for_max(x, size, stride, padding, dilation, ceil_mode), first, -1)
+    for n in reversed(range(axes)):  # one axis at a time
+        x, *others = windows(x, first + n, size[n : n + 1], steps[n : n + 1], gaps[n : n + 1])
+        for other in others:
+            x = jnp.where((other > x) | jnp.isnan(other), other, x)
+    return jnp.moveaxis(x, -1, first)
 
 
 def max_pool_indices(
@@ -128,8 +152,13 @@ def max_pool_indices(
 ) -> Array:
     space = x.shape[-len(size) :]
     places = jnp.broadcast_to(jnp.arange(np.prod(space)).reshape(space), x.shape)
-    values = jnp.stack(pool_windows(x, size, stride, padding, dilation, ceil_mode, -np.inf))
-    indices = jnp.stack(pool_windows(places, size, stride, padding, dilation, ceil_mode, 0))
+    sliding = (x.ndim - len(size), size, per_axis(stride, len(size)), per_axis(dilation, len(size)))
+    values, indices = (
+        jnp.stack(
+            windows(padded_for_max(each, size, stride, padding, dilation, ceil_mode), *sliding)
+        )
+        for each in (x, places)
+    )
     return jnp.take_along_axis(indices, values.argmax(0, keepdims=True), 0)[0]
 
 

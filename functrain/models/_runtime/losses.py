@@ -18,7 +18,9 @@ def reduced(losses: Array, reduction: str, count: Array | int) -> Array:
 
 def at_class(x: Array, target: Array) -> Array:
     """Each target's entry in the last axis of `x`. A class that is out of range gives NaN."""
-    return jnp.take_along_axis(x, jnp.where(target < 0, x.shape[-1], target)[..., None], -1)[..., 0]
+    # As a sum, its gradient is fused into the next operation, and needs no array of zeros.
+    chosen = jnp.where(jnp.arange(x.shape[-1]) == target[..., None], x, 0).sum(-1)
+    return jnp.where((target >= 0) & (target < x.shape[-1]), chosen, jnp.nan)
 
 
 def nll_loss(
@@ -48,9 +50,11 @@ def cross_entropy(
     counted = target.astype(int).reshape(x.shape[:-1]) != ignore_index
     target = jnp.where(counted, target.astype(int).reshape(counted.shape), 0)
     shares = counted if weight is None else counted * weight[target]
-    log_odds = jax.nn.log_softmax(x)
-    losses = -at_class(log_odds, target) * shares
+    x = x - jax.lax.stop_gradient(x.max(-1, keepdims=True))
+    log_total = jnp.log(jnp.exp(x).sum(-1))
+    losses = (log_total - at_class(x, target)) * shares
     if label_smoothing:
+        log_odds = x - log_total[..., None]
         spread = -(log_odds if weight is None else log_odds * weight).mean(-1)
         losses = (1 - label_smoothing) * losses + label_smoothing * spread
     return reduced(jnp.where(counted, losses, 0), reduction, shares.sum()).astype(logits.dtype)

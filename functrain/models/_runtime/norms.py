@@ -65,24 +65,26 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Array:
     """Without `mean` and `variance`, it uses those of the batch."""
+    last = jnp.moveaxis(x, 1, -1)  # as the convolutions around it have it
     if mean is None or variance is None:
         if x.size == x.shape[1]:
             raise ValueError(f"BatchNorm needs more than 1 value for each channel, got {x.shape}")
-        normal = standardized(x, (0, *range(2, x.ndim)), eps)
+        normal = standardized(last, tuple(range(x.ndim - 1)), eps)
     else:
-        centered = affine(widened(x), None, -mean, x.ndim - 2)
-        normal = affine(centered, jax.lax.rsqrt(widened(variance) + eps), None, x.ndim - 2)
-    return affine(normal, weight, bias, x.ndim - 2).astype(x.dtype)
+        normal = (widened(last) - mean) * jax.lax.rsqrt(widened(variance) + eps)
+    return jnp.moveaxis(affine(normal, weight, bias), -1, 1).astype(x.dtype)
 
 
 def running_statistics(
     x: Array, mean: Array, variance: Array, momentum: float
 ) -> tuple[Array, Array]:
     """`mean` and `variance`, moved towards the batch's mean and its unbiased variance."""
-    x, axes = widened(jax.lax.stop_gradient(x)), (0, *range(2, x.ndim))
-    count = x.size // x.shape[1]
+    x, axes = widened(jnp.moveaxis(jax.lax.stop_gradient(x), 1, -1)), tuple(range(x.ndim - 1))
+    count = x.size // x.shape[-1]
+    if count == 0:
+        return mean, variance
     batch_mean = x.mean(axes, keepdims=True)
-    batch_variance = jnp.square(x - batch_mean).mean(axes) * (count / (count - 1))
+    batch_variance = jnp.square(x - batch_mean).mean(axes, keepdims=True) * (count / (count - 1))
     new_mean = (1 - momentum) * mean + momentum * batch_mean.ravel()
-    new_variance = (1 - momentum) * variance + momentum * batch_variance
+    new_variance = (1 - momentum) * variance + momentum * batch_variance.ravel()
     return new_mean.astype(mean.dtype), new_variance.astype(variance.dtype)

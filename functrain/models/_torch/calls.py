@@ -92,6 +92,8 @@ class Calls(TorchFunctionMode):  # type: ignore[misc]
             (torch.autocast, "__enter__", on_enter),
             (torch.autocast, "__exit__", on_leave),
             (torch, "is_autocast_enabled", on_asking),
+            # It reads the mask's values, only to pick a faster kernel.
+            (torch.nn.modules.transformer, "_detect_is_causal_mask", _is_said_to_be_causal),
         ]
         with contextlib.ExitStack() as stack:
             for owner, name, replacement in patches:
@@ -109,6 +111,10 @@ class Calls(TorchFunctionMode):  # type: ignore[misc]
                 return self._recorder.assign(*args)
         if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
             args = (*_with_symbols_selected(args[0], args[1]), *args[2:])
+        if function == torch.Tensor.requires_grad.__get__ and self._tape.knows(args[0]):
+            slot = self._tape.slot(args[0])  # below autograd, only a parameter knows it itself
+            if not slot.is_parameter:
+                return slot.value.differentiable and not slot.untracked
         if function is torch.Tensor.contiguous:  # its shortcut would assume that no size is 1
             return torch.ops.aten.contiguous(*args, **(kwargs or {}))
         if function is torch.Tensor.register_hook:
@@ -263,6 +269,10 @@ def _axes_taken(item: Any) -> int:
     if isinstance(item, torch.Tensor) and item.dtype == torch.bool:
         return int(item.ndim)
     return 0 if item is None or isinstance(item, bool) else 1
+
+
+def _is_said_to_be_causal(mask: Tensor, is_causal: bool | None = None, size: Any = None) -> bool:
+    return is_causal is True
 
 
 def _is_among(tensor: Tensor, tensors: tuple[Tensor, ...]) -> bool:

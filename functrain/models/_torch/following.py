@@ -57,7 +57,7 @@ class Follower(TorchDispatchMode):  # type: ignore[misc]
         self._by_state: dict[int, Draw | None] = {}
         self._unserved: tuple[Tensor, str] | None = None
         self._contexts = contextlib.ExitStack()
-        self._state = torch.Generator().manual_seed(0).get_state()
+        self._state = torch.get_rng_state()
 
     def begin(self) -> None:
         self._contexts.enter_context(torch.random.fork_rng(devices=[]))
@@ -85,6 +85,8 @@ class Follower(TorchDispatchMode):  # type: ignore[misc]
         if torch.Tag.nondeterministic_seeded not in operation.tags:
             return result
         arguments = by_name(operation, args, kwargs or {})
+        if arguments.get("generator") is not None:  # as a sampler's is; a model's is refused
+            return result
         if name not in _KINDS:
             if arguments.get("dropout_p", arguments.get("dropout", name == "multinomial")):
                 self._problems.append(f"torch's {name} draws by itself, at {frames.current_line()}")

@@ -1,5 +1,7 @@
 """Where in the user's code something happens."""
 
+import ast
+import functools
 import linecache
 import os
 import sys
@@ -11,6 +13,7 @@ import torch
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LAYERS = os.path.join(_TORCH, "nn", "modules", "")
+_CHECKING_PARTS = (os.path.join(_TORCH, "nn", ""), os.path.join(_TORCH, "distributions", ""))
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = os.path.dirname(os.__file__)
 
@@ -38,7 +41,7 @@ def model_frame() -> FrameType | None:
 def _line(innermost_first: Iterable[tuple[FrameType, int]]) -> str:
     places = []
     for frame, number in innermost_first:
-        if frame.f_code.co_name == "_run_forward":
+        if frame.f_code.co_name in ("_run_forward", "set_mode"):
             break
         places.append((frame.f_code.co_filename, number))
     for is_wanted in (is_users, _is_layers):
@@ -54,3 +57,34 @@ def current_line() -> str:
 
 def line_of(error: BaseException) -> str:
     return _line(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def answer_that_does_not_raise() -> bool | None:
+    """What a tensor must be for the statement that asks to pass, if it is just a check.
+
+    That is an `assert`, or an `if` that only raises. With valid inputs, it does nothing.
+    """
+    for frame, number in traceback.walk_stack(sys._getframe()):
+        filename = frame.f_code.co_filename
+        if is_users(filename) or filename.startswith(_CHECKING_PARTS):
+            return _passing_answer(filename, number)
+    return None
+
+
+def _passing_answer(filename: str, number: int) -> bool | None:
+    for node in ast.walk(_parsed("".join(linecache.getlines(filename)))):
+        if not isinstance(node, ast.If | ast.Assert):
+            continue
+        if not node.test.lineno <= number <= (node.test.end_lineno or 0):
+            continue
+        if isinstance(node, ast.If) and not isinstance(node.body[0], ast.Raise):
+            return None
+        parts = node.test.values if isinstance(node.test, ast.BoolOp) else [node.test]
+        is_negated = isinstance(parts[-1], ast.UnaryOp) and isinstance(parts[-1].op, ast.Not)
+        return isinstance(node, ast.Assert) != is_negated
+    return None
+
+
+@functools.lru_cache(maxsize=8)
+def _parsed(text: str) -> ast.Module:
+    return ast.parse(text)

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 from functrain.models import _ops
 from functrain.models._errors import ConversionError
 from functrain.models._graph import Statement, Value, dtype_code, literal
+from functrain.models._torch import frames
 from functrain.models._torch.kernels import Kernels, Operation, by_name, name_of, tensors_in
 from functrain.models._torch.tape import SYMBOLIC, Slot, Tape, Tensor, View
 
@@ -24,6 +25,7 @@ aten = torch.ops.aten
 _PRODUCT = re.compile(r" @ |^(linear|conv|conv_transpose|attention|recurrent|jnp\.einsum)\(")
 _NATIVE_NORM = re.compile(r"_?native_\w+_norm\w*|_batch_norm_\w+_update")
 _CHECKS = ("_assert_", "_functional_assert", "sym_constrain_range", "_linalg_check", "_print")
+SEED_OF_A_TRACE = 0x5EED_7ACE
 BRANCH_ON_DATA = "Use torch.where, or keep the number as a tensor."
 SHAPE_FROM_DATA = "JAX needs fixed shapes: mask with torch.where instead of selecting."
 
@@ -47,7 +49,15 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         return self.tape.read(self.tape.slot(self.known(tensor)))
 
     def known(self, tensor: Tensor) -> Tensor:
-        return tensor if isinstance(tensor, FakeTensor) else self._fake_of(tensor)
+        if not isinstance(tensor, FakeTensor):
+            return self._fake_of(tensor)
+        if not self.tape.knows(tensor):
+            self.tape.refuse(
+                "A cache outside the module has kept a tensor of an earlier trace, without data",
+                "Clear that cache, and call the module once before you convert it.",
+            )
+            raise StoppedError
+        return tensor
 
     def __torch_dispatch__(
         self, operation: Operation, types: Any, args: Any = (), kwargs: Any = None
@@ -113,6 +123,13 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             return NotImplemented
         self._record(operation, code, result, source)
         self._remember_constants(operation, args, kwargs, result)
+        if (
+            torch.Tag.nondeterministic_seeded in operation.tags
+            and torch.initial_seed() != SEED_OF_A_TRACE
+        ):
+            self.tape.refuse(
+                "The forward pass seeds its own draws", "Keep fixed noise in a buffer."
+            )
         if name == "rand":
             self._uniform.add(self.tape.slot(result).value.token)
         if name == "batch_norm" and arguments["training"] and operands["running_mean"]:
@@ -200,6 +217,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         # The user knows the operation that they called, and not the parts that it was taken into.
         called = self._decomposing[0] if self._decomposing else operation
         name = called._schema.name
+        if kwargs.get("generator") is not None:
+            self.tape.refuse("A draw has a generator of its own", "Leave out `generator=`.")
+            raise StoppedError
         if torch.Tag.dynamic_output_shape in operation.tags:
             self._stop_at_a_shape(operation)
         self.tape.refuse(
@@ -303,6 +323,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 return operation(*real, **kwargs)
         x = args[0]
         if name_of(operation) not in ("item", "_local_scalar_dense") or x.dtype == torch.bool:
+            if (answer := frames.answer_that_does_not_raise()) is not None:
+                return answer
             self.tape.refuse("A branch depends on a tensor's values", BRANCH_ON_DATA)
             raise StoppedError
         sizes = x.fake_mode.shape_env

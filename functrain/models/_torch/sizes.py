@@ -1,5 +1,7 @@
 """Tensors without data whose sizes are symbols, and what the trace then assumes about those."""
 
+import linecache
+import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -18,6 +20,9 @@ from functrain.models._torch.tape import Tensor
 
 # These pick a backend by the sizes, and the result's shape is the same with each.
 _WITH_BACKENDS = ("conv", "batch_norm", "scaled_dot_product_attention", "matmul", "linear")
+_EXPANDS = re.compile(
+    r"( *)if (\w+) != (\w+)\.shape\[0\]:\n +\3 = \3\.expand\(\2, -1\)\n\1(?!el|#)\S"
+)
 
 
 class _Guards(list[Any]):
@@ -51,7 +56,16 @@ class _Assumptions(ShapeEnv):  # type: ignore[misc]
             return False
         # A size of 1 matters to strides, and to the norms' checks, which the source repeats.
         callers = [frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())]
-        return kernel is not None or "_verify_batch_size" in callers
+        return kernel is not None or "_verify_batch_size" in callers or _only_expands()
+
+
+def _only_expands() -> bool:
+    """Whether the `if` that asks guards just an `expand`, which does nothing to a batch of 1."""
+    frame = frames.model_frame()
+    if frame is None:
+        return False
+    lines = linecache.getlines(frame.f_code.co_filename)[frame.f_lineno - 1 :][:3]
+    return _EXPANDS.match("".join(lines)) is not None
 
 
 class FreeSizes:

@@ -76,8 +76,8 @@ def _require_plain(name: str, tensor: Tensor) -> None:
 
 
 @contextlib.contextmanager
-def borrowed(module: Module, train: bool) -> Iterator[None]:
-    """The module in that mode. Afterwards its attributes, and their lists and dicts, are back."""
+def borrowed(module: Module) -> Iterator[None]:
+    """Afterwards the module's attributes, and their lists and dicts, are as they were."""
     saved: list[tuple[Any, Any]] = []
     for part in module.modules():
         for container in (vars(part), *vars(part).values()):
@@ -88,8 +88,6 @@ def borrowed(module: Module, train: bool) -> Iterator[None]:
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)  # it is for inference, and has no gradient
     try:
-        if not train or not module.training:
-            module.train(train)
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
@@ -154,6 +152,12 @@ def write_into(module: Module, arrays: Mapping[str, Any]) -> None:
     with torch.no_grad():
         for name, array in arrays.items():
             tensors[name].copy_(as_tensor(array))
+
+
+def set_mode(module: Module, train: bool) -> None:
+    """Only once the weights are stand-ins, since some modules merge weights in `eval()`."""
+    if not train or not module.training:
+        module.train(train)
 
 
 def call(module: Module, inputs: Any) -> Any:

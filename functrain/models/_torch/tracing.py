@@ -17,7 +17,7 @@ from functrain.models._graph import Code, Graph, Path, Statement, dtype_code, li
 from functrain.models._nests import leaves, map_leaves, path_text, plain_outputs
 from functrain.models._torch import frames, state, unseen
 from functrain.models._torch.calls import Calls
-from functrain.models._torch.recorder import BRANCH_ON_DATA, Recorder, StoppedError
+from functrain.models._torch.recorder import BRANCH_ON_DATA, SEED_OF_A_TRACE, Recorder, StoppedError
 from functrain.models._torch.sizes import FreeSizes
 from functrain.models._torch.state import Module, Tensors
 from functrain.models._torch.tape import SYMBOLIC, Slot, Tape, Tensor
@@ -82,12 +82,18 @@ def _without_unseen_draws(
 @contextlib.contextmanager
 def _as_an_export() -> Iterator[None]:
     """Libraries then avoid reading tensors' values, and torch assumes nothing about sizes of 1."""
-    logging.disable(logging.ERROR)
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)  # torch logs each error of a kernel before it raises it
     try:
-        with _compiling_state_context(), shape_config.patch(backed_size_oblivious=True):
+        with (
+            _compiling_state_context(),
+            shape_config.patch(backed_size_oblivious=True),
+            torch.random.fork_rng(devices=[]),
+        ):
+            torch.default_generator.manual_seed(SEED_OF_A_TRACE)
             yield
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(before)
 
 
 class _Tracer:
@@ -105,10 +111,9 @@ class _Tracer:
 
     def run(self, inputs: Any, train: bool, freedom: Freedom) -> Graph:
         tape = self.tape
-        with state.borrowed(self._module, train), _as_an_export():
+        with state.borrowed(self._module), _as_an_export():
             self._replace_weights()
             fakes = map_leaves(lambda path, leaf: self._input(path, leaf, freedom), inputs)
-            numbers = unseen.numbers_of(self._module)
             try:
                 with (
                     unseen.watching_entropy(tape),
@@ -117,6 +122,8 @@ class _Tracer:
                     self._recorder,
                     self._calls.followed(),
                 ):
+                    state.set_mode(self._module, train)
+                    numbers = unseen.numbers_of(self._module)
                     self._finish(state.call(self._module, fakes))
                 unseen.refuse_counters(numbers, self._module, tape)
             except StoppedError:

@@ -199,7 +199,8 @@ class _Writer:
             own = set(names_in([line], ast.Store))
             read = [token for token in names_in([line]) if token in self._graph.values]
             # An array that the line reads anyway is the best one to ask for a size.
-            arrays = [token for token in read if token not in own] + earlier[::-1]
+            # What a loop hands on may change its shape from pass to pass.
+            arrays = [token for token in read + earlier[::-1] if token not in own]
 
             def size(node: ast.AST, arrays: list[str] = arrays) -> ast.AST | None:
                 if not isinstance(node, ast.Name) or node.id not in self._formulas:

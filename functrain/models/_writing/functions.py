@@ -167,7 +167,8 @@ def _function(
         if len(set(column)) == 1:
             continue
         if column not in options:
-            options[column] = unused_name(roles.get(number, "number"), in_use.__contains__)
+            role = roles.get(number, "size" if isinstance(number.value, int) else "number")
+            options[column] = unused_name(role, in_use.__contains__)
             in_use.add(options[column])
         changes[number] = expression(options[column])
     lines = [rewritten(line, changes.get) for line in lines]
@@ -193,16 +194,15 @@ def _roles(lines: list[ast.stmt], helpers: Mapping[str, Callable[..., Any]]) -> 
     for node in (node for line in lines for node in in_order(line)):
         match node:
             case ast.keyword(str(argument), value):
-                name_all(value, argument)
+                name_all(value, re.sub(r"(_\d+)+$", "", argument))
             case ast.Call(ast.Name(function), values) if function in helpers:
                 parameters = inspect.signature(helpers[function]).parameters
                 for parameter, value in zip(parameters, values, strict=False):
                     name_all(value, parameter)
             case ast.Call(ast.Name("range")):
                 name_all(node, "depth")
-            case ast.Call(ast.Attribute(_, method), values):
-                for value in values:
-                    name_all(value, {"bernoulli": "keep"}.get(method, "size"))
+            case ast.Call(ast.Attribute(_, "bernoulli"), [_, chance, *_]):
+                name_all(chance, "keep")
             case ast.BinOp(_, ast.Mult() | ast.Div(), ast.Constant(float()) as value):
                 name_all(value, "scale")
     return roles

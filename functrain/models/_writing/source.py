@@ -27,8 +27,8 @@ def write_source(
     graphs: list[Graph],
     example: Any,
     ties: Mapping[str, str],
-    stacks: Mapping[str, int],
     supplied: Mapping[str, copying.Helper],
+    stacks: Mapping[str, int],
 ) -> str:
     """`graphs` are those of training and of evaluation. `example` is the inputs."""
     helpers = copying.runtime() | dict(supplied)
