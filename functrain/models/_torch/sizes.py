@@ -20,6 +20,8 @@ from functrain.models._torch.tape import Tensor
 
 # These pick a backend by the sizes, and the result's shape is the same with each.
 _WITH_BACKENDS = ("conv", "batch_norm", "scaled_dot_product_attention", "matmul", "linear")
+# As kernels do, these ask whether a size is 1 for its strides, or for a check that the source has.
+_SAME_AT_ONE = {"_verify_batch_size", "multi_head_attention_forward"}
 _EXPANDS = re.compile(
     r"( *)if (\w+) != (\w+)\.shape\[0\]:\n +\3 = \3\.expand\(\2, -1\)\n\1(?!el|#)\S"
 )
@@ -54,9 +56,8 @@ class _Assumptions(ShapeEnv):  # type: ignore[misc]
         parts = fact.args if isinstance(fact, sympy.And | sympy.Or) else [fact]
         if not all(isinstance(part, sympy.Ne) and part.rhs == 1 for part in parts):
             return False
-        # A size of 1 matters to strides, and to the norms' checks, which the source repeats.
         callers = [frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())]
-        return kernel is not None or "_verify_batch_size" in callers or _only_expands()
+        return kernel is not None or not _SAME_AT_ONE.isdisjoint(callers) or _only_expands()
 
 
 def _only_expands() -> bool:
