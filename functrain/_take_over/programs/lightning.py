@@ -18,6 +18,7 @@ from torch.utils.data import DistributedSampler, SequentialSampler
 
 from functrain import ema
 from functrain._core.types import PyTree
+from functrain._io.files import local_copy
 from functrain._take_over import hooks
 from functrain._take_over.borrowing import attributes_restored, borrowed
 from functrain._take_over.loading import Loader
@@ -230,7 +231,8 @@ class LightningProgram(Program):
                 )
                 # Only its length counts, since the loop is given our batches.
                 loader = torch.utils.data.DataLoader(range(self.loader.length or 0))
-                twin.fit(self.module, loader, ckpt_path=checkpoint)
+                file = checkpoint and stack.enter_context(local_copy(checkpoint))
+                twin.fit(self.module, loader, ckpt_path=file)
             yield twin
 
     def _begun(self, save_to: Path | None = None) -> contextlib.AbstractContextManager[Any]:

@@ -12,7 +12,7 @@ import transformers
 from accelerate.data_loader import BatchSamplerShard
 
 from functrain._core.types import PyTree
-from functrain._io.files import local_path
+from functrain._io.files import any_path, local_copy
 from functrain._take_over import hooks
 from functrain._take_over.borrowing import attributes_restored, borrowed, borrowed_optimizers
 from functrain._take_over.loading import Loader, length_of
@@ -39,7 +39,7 @@ class TransformersProgram(Program):
         self._trainer, self.module, self.checkpoint = trainer, trainer.model, checkpoint
         self.seed, self._ignored = arguments.seed, answers["ignore"]
         if checkpoint is not None:
-            self.processes = len(list(local_path(checkpoint).glob("rng_state_*.pth"))) or 1
+            self.processes = len(list(any_path(checkpoint).glob("rng_state_*.pth"))) or 1
         own_loader = self._twin().get_train_dataloader()
         self.loader = Loader(own_loader, self.processes, self._for_rank)
         self.batches_per_epoch = length_of(own_loader) and self.loader.length
@@ -128,9 +128,10 @@ class TransformersProgram(Program):
         if self.processes > 1:  # only its length counts
             rows = [{"index": 0}] * (self.batches_per_epoch or 0)
             twin.get_train_dataloader = lambda: torch.utils.data.DataLoader(rows)
-        with contextlib.suppress(Stop):
+        with contextlib.ExitStack() as stack, contextlib.suppress(Stop):
+            folder = checkpoint and str(stack.enter_context(local_copy(checkpoint)))
             # Not the subclass's `train`, which may load or save around the loop.
-            transformers.Trainer.train(twin, checkpoint and str(local_path(checkpoint)))
+            transformers.Trainer.train(twin, folder)
 
     @contextlib.contextmanager
     def _begun(self) -> Iterator[Any]:
