@@ -27,7 +27,7 @@ from functrain.checkpoint import _format
 INDEX = "index.safetensors"
 SHARDS = "shards-" + "[0-9a-f]" * 8
 
-_PATIENCE_SECONDS = 4 * 3600  # For a slow host. JAX notices a dead one by its heartbeat.
+_PATIENCE_SECONDS = 3600  # For a slow host. JAX notices a dead one by its heartbeat.
 _Plain = TypeVar("_Plain")
 
 
@@ -117,8 +117,8 @@ def finish(
 ) -> None:
     """Every process calls this, on any thread. `arrays` are taken from the first."""
     folder, names, checkpointer, meeting = pending
-    with meeting.after(f"write {folder}"):
-        checkpointer.close()  # It waits for the write.
+    # It waits for every host. If it fails, the others are still inside it, and cannot meet.
+    checkpointer.close()
     with meeting.after(f"list {folder}"):
         listed = files_in(folder) if names else []
     files = sorted(set().union(*meeting.gather(listed)))
