@@ -324,3 +324,14 @@ def test_a_transformer_with_a_mask_that_is_not_declared_causal():
     converted(
         module, (torch.randn(5, 2, 4), causal.isinf()), (torch.randn(3, 1, 4), torch.eye(3) > 0)
     )
+
+
+def test_torch_s_own_error_in_a_long_softmax_is_not_blamed_on_the_source():
+    class Peaked(torch.nn.Module):
+        def forward(self, x):
+            rest = torch.full((len(x), 2**17), -17.0) + 1e-3 * x
+            return torch.cat([0 * x, rest], 1).log_softmax(1)[:, 0]
+
+    model = models.from_torch(Peaked(), (torch.ones(3, 1),))
+    found = model.apply(model.params, model.buffers, (np.zeros((3, 1), np.float32),))[0]
+    np.testing.assert_allclose(found, -np.log1p(2**17 * np.exp(-17)), rtol=1e-2)

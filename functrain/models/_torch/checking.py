@@ -19,7 +19,7 @@ from functrain.models._errors import ConversionError, MismatchError
 from functrain.models._graph import Graph
 from functrain.models._model import Model
 from functrain.models._nests import leaves, map_leaves, path_text, plain_outputs
-from functrain.models._torch import state
+from functrain.models._torch import rounding, state
 from functrain.models._torch.state import Module
 from functrain.models._torch.tape import Tensor
 from functrain.models.disturbing import disturbed
@@ -91,9 +91,12 @@ class _Case:
         expected, problems = self._in_torch(weights, drawn)
         if problems:
             return problems
-        return _differences.between(
-            expected, actual, lambda: self._in_torch(weights, drawn, True)[0]
-        )
+
+        def rounded_otherwise() -> Results:
+            with rounding.WideSoftmax():
+                return self._in_torch(weights, drawn, jitter=True)[0]
+
+        return _differences.between(expected, actual, rounded_otherwise)
 
     def _given(self, arrays: Mapping[str, Any]) -> Any:
         """The inputs, with these in place of their tensors."""
@@ -143,7 +146,7 @@ class _Case:
         self, weights: Mapping[str, Tensor], drawn: list[draws.Draw], jitter: bool = False
     ) -> tuple[Results, list[str]]:
         """With `jitter`, parameters and inputs change in their last bits."""
-        check, change = self._check, _jittered if jitter else torch.detach
+        check, change = self._check, rounding.jittered if jitter else torch.detach
         with state.borrowed(check.module):
             tensors = state.tensors_of(check.module)
             own = {name: tensor.clone() for name, tensor in tensors.attributes.items()}
@@ -212,14 +215,6 @@ def _backward(outputs: Mapping[str, Any]) -> None:
             terms.append((torch.where(output.abs() < HUGE, output, 0) * shares).sum())
     if terms:
         torch.stack(terms).sum().backward()
-
-
-def _jittered(tensor: Tensor) -> Tensor:
-    if not tensor.is_floating_point():
-        return tensor
-    size = max(torch.finfo(tensor.dtype).eps, 5e-7)
-    noise = torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
-    return (tensor * (1 + size * noise.to(tensor.device))).to(tensor.dtype)
 
 
 def _at_other_sizes(inputs: Any, graph: Graph) -> Any:
