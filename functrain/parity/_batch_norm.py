@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 _Layer = TypeVar("_Layer")
 
@@ -44,14 +45,10 @@ def with_unbiased_variance(layer_class: type[_Layer]) -> type[_Layer]:
 def _linen_subclass(base: Any) -> Any:
     class BatchNorm(base):  # type: ignore[misc]
         def __call__(
-            self,
-            x: jax.Array,
-            use_running_average: bool | None = None,
-            *,
-            mask: jax.Array | None = None,
-        ) -> jax.Array:
+            self, x: Array, use_running_average: bool | None = None, *, mask: Array | None = None
+        ) -> Array:
             before = self.get_variable("batch_stats", "var")
-            y: jax.Array = super().__call__(x, use_running_average, mask=mask)
+            y: Array = super().__call__(x, use_running_average, mask=mask)
             if _is_training(self, use_running_average) and not self.is_initializing():
                 after = self.get_variable("batch_stats", "var")
                 before = 1.0 if before is None else before  # the layer has only now made it
@@ -65,14 +62,10 @@ def _linen_subclass(base: Any) -> Any:
 def _nnx_subclass(base: Any) -> Any:
     class BatchNorm(base):  # type: ignore[misc]
         def __call__(
-            self,
-            x: jax.Array,
-            use_running_average: bool | None = None,
-            *,
-            mask: jax.Array | None = None,
-        ) -> jax.Array:
+            self, x: Array, use_running_average: bool | None = None, *, mask: Array | None = None
+        ) -> Array:
             before = self.var[...]
-            y: jax.Array = super().__call__(x, use_running_average, mask=mask)
+            y: Array = super().__call__(x, use_running_average, mask=mask)
             if _is_training(self, use_running_average):
                 self.var[...] = _unbiased(self, before, self.var[...], x, mask)
             return y
@@ -87,16 +80,16 @@ def _is_training(layer: Any, use_running_average: bool | None) -> bool:
 
 
 def _unbiased(
-    layer: Any, before: jax.Array | float, after: jax.Array, x: jax.Array, mask: jax.Array | None
-) -> jax.Array:
+    layer: Any, before: Array | float, after: Array, x: Array, mask: Array | None
+) -> Array:
     """`after` as it would be, had the layer taken in the batch's unbiased variance."""
     features = np.atleast_1d(layer.axis) % x.ndim
     reduced = tuple(axis for axis in range(x.ndim) if axis not in features)
-    count: jax.Array | int = math.prod(x.shape[axis] for axis in reduced)
+    count: Array | int = math.prod(x.shape[axis] for axis in reduced)
     if mask is not None:
         count = jnp.broadcast_to(mask, x.shape).sum(reduced, dtype=int)
     if layer.axis_name is not None:
         count = jax.lax.psum(count, layer.axis_name, axis_index_groups=layer.axis_index_groups)
     taken_in = after - layer.momentum * before
-    corrected: jax.Array = after + taken_in / jnp.maximum(count - 1, 1)
+    corrected: Array = after + taken_in / jnp.maximum(count - 1, 1)
     return jax.lax.stop_gradient(corrected.astype(after.dtype))

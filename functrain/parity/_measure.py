@@ -118,3 +118,14 @@ def sizes_above_noise(arrays: Mapping[str, Array]) -> dict[str, float]:
     elements = sum(array.size for array in arrays.values())
     floor = _FLOOR * math.hypot(*norms.values()) / math.sqrt(elements or 1)
     return {name: max(norms[name], floor * math.sqrt(x.size)) for name, x in arrays.items()}
+
+
+def as_numbers(array: Array) -> Array:
+    """In float32 or float64, whichever holds the array's values."""
+    return (
+        wide(array) if array.dtype.itemsize <= 2 or array.dtype.kind == "f" else array.astype(float)
+    )
+
+
+def root_mean_square(array: Array) -> float:
+    return norm(array.ravel(order="K")) / math.sqrt(array.size)

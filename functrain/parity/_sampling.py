@@ -188,13 +188,6 @@ class SamplePacking(NamedTuple):
         return list(map(np.reshape, np.split(flat, ends[:-1]), self.leaf_shapes))
 
 
-def is_worth_keeping(slot: Shape, leaf: Shape) -> bool:
-    """Whether a sampled leaf keeps a slot of another shape: a number, or a mean along an axis."""
-    if len(slot) != len(leaf) or len(leaf) < 2:
-        return not slot
-    return math.prod(slot) < math.prod(leaf) and 1 in slot
-
-
 def buffers_to_keep(shapes: Mapping[str, Shape], count: int | None) -> list[str]:
     """A sampled trace keeps buffers whole, but leaves out large ones, such as tables."""
     if count is None:

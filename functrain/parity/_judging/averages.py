@@ -7,16 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from functrain.parity._measure import (
-    Difference,
-    Explanation,
-    best_factor,
-    beyond_rounding,
-    difference,
-    norm,
-    ratio,
-    wide,
-)
+from functrain.parity import _measure as measure
+from functrain.parity._measure import Difference, Explanation, norm, ratio, wide
 from functrain.parity._trace import Array, Step
 
 _MEAN, _VARIANCE = "running_mean", "running_var"
@@ -44,14 +36,16 @@ def judge_buffers(a: Step, b: Step, allowed: float, shift: float) -> Iterator[Di
             # What the reference would hold, had it started from the port's value.
             head_start = wide(b.buffers_before[name]) - wide(a.buffers_before[name])
             expected = (wide(expected) + (1 - share) * head_start).astype(expected.dtype)
-        error = beyond_rounding(expected, b.buffers[name], _finite(b.buffers_before[name]))
+        error = measure.beyond_rounding(expected, b.buffers[name], _finite(b.buffers_before[name]))
         tolerance = _tolerance(a, name, allowed, shift)
         excess, explain = (
             ratio(error, share * tolerance),
             partial(_buffer_cause, a, b, name, allowed, shift),
         )
         resolution = ratio(tolerance, _tolerance(a, name, 1.0, 0.0))
-        yield difference("buffers", name, excess, expected, b.buffers[name], explain, resolution)
+        yield measure.difference(
+            "buffers", name, excess, expected, b.buffers[name], explain, resolution
+        )
 
 
 def _share(step: Step, name: str) -> float:
@@ -122,12 +116,12 @@ class Statistic(NamedTuple):
     def fits(self, share: float, factor: float = 1.0) -> bool:
         """Whether the port took in this `share` of `factor` times the batch's statistic."""
         blended = (1 - share) * wide(self.before) + share * factor * self.batch
-        error = beyond_rounding(blended.astype(self.after.dtype), self.after, self.before)
+        error = measure.beyond_rounding(blended.astype(self.after.dtype), self.after, self.before)
         return error <= share * self.allowed
 
     def fitted_share(self, factor: float = 1.0) -> float:
         start = wide(self.before).astype(np.float64)
-        return best_factor([(factor * self.batch - start, wide(self.after) - start)])
+        return measure.best_factor([(factor * self.batch - start, wide(self.after) - start)])
 
 
 def statistics_cause(
@@ -176,7 +170,7 @@ def judge_average(a: Step, b: Step) -> Iterator[Difference]:
     for name in names:
         excess = _excess(a, b, name, b.weights, share)
         expected = _blended(b, name, b.weights, share)
-        yield difference("ema", name, excess, expected, b.ema[name], explain)
+        yield measure.difference("ema", name, excess, expected, b.ema[name], explain)
 
 
 def _fitted_share(step: Step, names: Sequence[str]) -> float:
@@ -186,7 +180,7 @@ def _fitted_share(step: Step, names: Sequence[str]) -> float:
         start = wide(step.ema_before[name])
         return wide(step.weights[name]) - start, wide(step.ema[name]) - start
 
-    return best_factor(map(way_and_move, names))
+    return measure.best_factor(map(way_and_move, names))
 
 
 def _blended(step: Step, name: str, weights: Mapping[str, Array], share: float) -> Array:
@@ -198,7 +192,7 @@ def _blended(step: Step, name: str, weights: Mapping[str, Array], share: float) 
 def _excess(a: Step, b: Step, name: str, weights: Mapping[str, Array], share: float) -> float:
     """How far the port's average is from going this `share` of the way to `weights`."""
     expected = _blended(b, name, weights, share).astype(a.ema[name].dtype)
-    error = beyond_rounding(expected, wide(b.ema[name]), b.ema_before[name])
+    error = measure.beyond_rounding(expected, wide(b.ema[name]), b.ema_before[name])
     way = norm(wide(weights[name]) - wide(b.ema_before[name]))
     return ratio(error, _ALLOWED * abs(share) * way)
 
@@ -209,7 +203,7 @@ def _average_cause(a: Step, b: Step, names: Sequence[str], share: float) -> Expl
 
     def is_rounded(name: str) -> bool:
         expected = _blended(b, name, b.weights, share).astype(b.ema[name].dtype)
-        return not beyond_rounding(expected, b.ema[name])
+        return not measure.beyond_rounding(expected, b.ema[name])
 
     if fits(b.weights_before, share):
         return Explanation("the average takes the weights from before the update here")

@@ -7,19 +7,8 @@ from functools import partial
 import numpy as np
 
 from functrain._core.types import Shape
-from functrain.parity._measure import (
-    Difference,
-    Explanation,
-    because,
-    best_factor,
-    difference,
-    epsilon,
-    norm,
-    ratio,
-    relative_errors,
-    sizes_above_noise,
-    wide,
-)
+from functrain.parity import _measure as measure
+from functrain.parity._measure import Difference, Explanation, norm, ratio, wide
 from functrain.parity._trace import Array, Step
 
 KINK = 0.1  # what one ReLU or max that falls the other way may do to a gradient
@@ -37,7 +26,7 @@ _IN_THE_MODEL = (
 
 def forward_rounding(a: Step, b: Step) -> float:
     """The relative error of two right forward passes from the same weights."""
-    return max(1e-4, 8 * epsilon(a.precision, b.precision))
+    return max(1e-4, 8 * measure.epsilon(a.precision, b.precision))
 
 
 class GradientJudge:
@@ -68,18 +57,20 @@ class GradientJudge:
         return differences
 
     def _gradients(self, a: Step, b: Step, pairs: Pairs, allowed: float) -> list[Difference]:
-        fitted = best_factor((found, expected) for expected, found in pairs.values())
+        fitted = measure.best_factor((found, expected) for expected, found in pairs.values())
         # A JAX loop may be recorded before its clipping, and torch's always is after.
         self.factor = min((1.0, a.clip_factor), key=lambda factor: abs(factor - fitted))
-        errors = relative_errors(pairs, self.factor)
+        errors = measure.relative_errors(pairs, self.factor)
         in_proportion = False
         if math.isfinite(fitted):
-            in_proportion = max(relative_errors(pairs, fitted).values(), default=0) <= allowed
+            in_proportion = (
+                max(measure.relative_errors(pairs, fitted).values(), default=0) <= allowed
+            )
         any_fault = allowed if self._drift is None else max(allowed, KINK)
         limit = allowed if in_proportion else any_fault
 
         differences, causes = [], {}
-        sizes = sizes_above_noise({name: expected for name, (expected, _) in pairs.items()})
+        sizes = measure.sizes_above_noise({name: expected for name, (expected, _) in pairs.items()})
         for name, (expected, found) in pairs.items():
             own_limit, found = limit, found * self.factor
             if errors[name] > allowed:
@@ -92,10 +83,10 @@ class GradientJudge:
             excess = ratio(errors[name], own_limit)
             resolution = ratio(any_fault * sizes[name], norm(expected)) if expected.any() else None
             differences.append(
-                difference("gradients", name, excess, expected, found, explain, resolution)
+                measure.difference("gradients", name, excess, expected, found, explain, resolution)
             )
         if in_proportion and fitted:
-            scaling = because(_scaling_cause(a, b, 1 / fitted, allowed))
+            scaling = measure.because(_scaling_cause(a, b, 1 / fitted, allowed))
             differences = [one._replace(explain=scaling) for one in differences]
         else:
             # The first leaf is an embedding, which every fault reaches. Name one that tells more.
@@ -133,7 +124,7 @@ def _loss(a: Step, b: Step, pairs: Pairs, allowed: float) -> Iterator[Difference
     explain = partial(
         _loss_cause, a, b, b.loss / expected if expected else math.inf, pairs, allowed
     )
-    yield difference("loss", None, excess, expected, found, explain, resolution)
+    yield measure.difference("loss", None, excess, expected, found, explain, resolution)
 
 
 def _readings(step: Step) -> list[float]:
@@ -148,11 +139,11 @@ def _readings(step: Step) -> list[float]:
 def _scale_and_skip(a: Step, b: Step) -> Iterator[Difference]:
     if a.loss_scale is not None and b.loss_scale is not None:
         excess = ratio(abs(a.loss_scale / b.loss_scale - 1), 1e-6)
-        yield difference("loss scale", None, excess, a.loss_scale, b.loss_scale)
+        yield measure.difference("loss scale", None, excess, a.loss_scale, b.loss_scale)
     if a.skipped != b.skipped:
         skipped, taken = ("there", "here") if a.skipped else ("here", "there")
-        cause = because(f"the step is skipped {skipped} and taken {taken}")
-        yield difference("skip", None, math.inf, a.skipped, b.skipped, cause)
+        cause = measure.because(f"the step is skipped {skipped} and taken {taken}")
+        yield measure.difference("skip", None, math.inf, a.skipped, b.skipped, cause)
 
 
 def _whole_gradients(a: Step, b: Step, factor: float, limit: float) -> Iterator[Difference]:
@@ -166,7 +157,7 @@ def _whole_gradients(a: Step, b: Step, factor: float, limit: float) -> Iterator[
     for name in names:
         expected, found = a.grad_norms[name], factor * b.grad_norms[name]
         excess = ratio(abs(found - expected), limit * max(expected, floor))
-        yield difference("gradients", name, excess, expected, found, explain)
+        yield measure.difference("gradients", name, excess, expected, found, explain)
 
 
 def _scaling_cause(a: Step, b: Step, factor: float, allowed: float) -> str:
@@ -193,7 +184,7 @@ def _leaf_cause(expected: Array | None, found: Array | None, allowed: float) -> 
         return "it gets no gradient there"
     if found is None or not found.any():
         return "it gets no gradient here"
-    factor = best_factor([(expected, found)])
+    factor = measure.best_factor([(expected, found)])
     # Any two single numbers are in proportion, and a factor near 1 may be rounding.
     if found.size == 1 or abs(factor - 1) <= max(1e-2, allowed):
         return None
@@ -208,7 +199,10 @@ def _loss_cause(a: Step, b: Step, loss_factor: float, pairs: Pairs, allowed: flo
     def gradients_are(factor: float) -> bool:
         """Whether the port's are this multiple of the reference's, clipped or not."""
         for clipping in (1.0, a.clip_factor):
-            if max(relative_errors(pairs, clipping / factor).values(), default=math.inf) <= allowed:
+            if (
+                max(measure.relative_errors(pairs, clipping / factor).values(), default=math.inf)
+                <= allowed
+            ):
                 return True
         return False
 
@@ -216,7 +210,7 @@ def _loss_cause(a: Step, b: Step, loss_factor: float, pairs: Pairs, allowed: flo
         return Explanation(f"the loss and all gradients are {loss_factor:.4g} times as large here")
     if gradients_are(1.0):
         return Explanation("the gradients agree, so only the reported loss differs")
-    candidates = [relative_errors(pairs, clipping) for clipping in (1.0, a.clip_factor)]
+    candidates = [measure.relative_errors(pairs, clipping) for clipping in (1.0, a.clip_factor)]
     errors = min(candidates, key=lambda errors: sum(errors.values()))
     return _model_fault(a, b, errors, allowed)
 
@@ -236,13 +230,13 @@ def _model_fault(
     return Explanation(cause, notes=(*ranking, _IN_THE_MODEL))
 
 
-def softmax_rounding(shapes: Mapping[str, Shape], error: float) -> list[str]:
+def softmax_note(shapes: Mapping[str, Shape], error: float) -> list[str]:
     """A note, if a float32 sum over the model's longest output could be off by as much as `error`.
 
     On distilgpt2, torch's own gradients are 1.7e-3 from exact ones, and 4e-5 with a float64 loss.
     """
     classes = max((shape[0] for shape in shapes.values() if len(shape) == 2), default=0)
-    if classes < _MANY_CLASSES or not 0 < error <= classes * epsilon("float32"):
+    if classes < _MANY_CLASSES or not 0 < error <= classes * measure.epsilon("float32"):
         return []
     return [
         f"a difference this small can also be the rounding of a float32 softmax over {classes:,} "

@@ -33,18 +33,11 @@ from functrain.optim.stages.stage import (
     replace_parts,
 )
 from functrain.optim.stages.states import MasterState
-from functrain.parity._judging.findings import Findings
 from functrain.parity._judging.tensor_pairs import TensorPairs, parameter_names, unchanged_names
 from functrain.parity._judging.updates import UpdateJudge
 from functrain.parity._measure import norm
-from functrain.parity._optimizer_state import (
-    looks_at_whole_leaves,
-    optax_fields_for,
-    options_of,
-    seeded,
-    slots_of,
-)
-from functrain.parity._report import Report
+from functrain.parity._recording import jax_state
+from functrain.parity._report import Findings, Report
 from functrain.parity._sampling import clipping_leaves, needs_whole_leaves, recorded_norm
 from functrain.parity._trace import Array, State, Step, Trace, placeholders
 
@@ -84,7 +77,7 @@ def replay(
         names.use_samples(names.leaf_elements(trace.elements), trace.elements)
     findings, judge = Findings(), UpdateJudge()
     like = placeholders(trace.shapes) if like is None else like
-    port = _Replayer(optimizer, like, names, _UpdateNumbers(trace))
+    port = _Replayer(optimizer, like, names, trace)
     for recorded in trace:
         has_float64 = any(weight.dtype == np.float64 for weight in recorded.weights.values())
         with jax.enable_x64(has_float64 or bool(jax.config.read("jax_enable_x64"))):
@@ -116,9 +109,9 @@ class _Replayer:
         optimizer: optax.GradientTransformation,
         like: PyTree,
         names: TensorPairs,
-        numbers: "_UpdateNumbers",
+        trace: Trace,
     ) -> None:
-        self._names, self._numbers = names, numbers
+        self._names, self._numbers = names, _UpdateNumbers(trace)
         self._template = flatten(like).floating()
         real = placeholders({name: np.shape(leaf) for name, leaf in self._template.items()})
         self._stand_ins = _StandIns(real, names.kept)
@@ -130,7 +123,7 @@ class _Replayer:
         self._on_optax: set[str] = set()
         left_out: set[str] = set()
         for part in self._members:
-            if looks_at_whole_leaves(part):
+            if jax_state.looks_at_whole_leaves(part):
                 self._on_whole_leaves.update(names.tensors_of(part.params))
                 left_out.update(part.params.only(names.kept))
             elif part.rule is None:
@@ -181,8 +174,8 @@ class _Replayer:
             part = next(members)
             return self._numbers.at(recorded, self._names.tensors_of(part.params), part.rate)
 
-        state = seeded(self._optimizer, params, step)
-        stage, fields = as_stage(self._optimizer), optax_fields_for(step)
+        state = jax_state.seeded(self._optimizer, params, step)
+        stage, fields = as_stage(self._optimizer), jax_state.optax_fields_for(step)
         return positions.moved_to(stage, state, trained, update_number, fields)
 
     def _update(self, step: Step, params: PyTree, trained: Leaves, extra: dict[str, float]) -> Step:
@@ -204,12 +197,12 @@ class _Replayer:
 
         self._state = replace_parts(stage, state, trained, unless_idle)
         weights = flatten(after)
-        slots = slots_of(optimizer, self._state, params, step.weights_before, {})
+        slots = jax_state.slots_of(optimizer, self._state, params, step.weights_before, {})
         return Step(
             step.number,
             weights={name: np.asarray(weights[name]) for name in step.weights_before},
             state=jax.tree.map(np.asarray, slots),
-            options=options_of(old_parts),
+            options=jax_state.options_of(old_parts),
         )
 
 

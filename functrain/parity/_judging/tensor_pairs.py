@@ -16,14 +16,9 @@ from functrain._mapping.link import Link
 from functrain._mapping.packing import Packing, slot_from_torch
 from functrain._mapping.slots import states_to_torch
 from functrain._mapping.translation import Translation
+from functrain.parity import _sampling as sampling
 from functrain.parity._measure import norm
-from functrain.parity._sampling import (
-    SamplePacking,
-    elements_of_leaves,
-    leaf_shapes,
-    positions_among_kept,
-    stored_shapes,
-)
+from functrain.parity._sampling import SamplePacking
 from functrain.parity._trace import Array, State, Step, Trace, placeholders
 
 _Value = TypeVar("_Value")
@@ -52,14 +47,16 @@ class TensorPairs:
         self.kept, self.sampled = dict(kept), dict(sampled)
         self._packings: dict[Link, Packing | SamplePacking] = {}
         self._leaf_shapes: dict[str, Shape] = {}
-        self._tensor_shapes = stored_shapes(self.shapes, sampled)
+        self._tensor_shapes = sampling.stored_shapes(self.shapes, sampled)
         problems = []
         for link, names in self.tensors.items():
-            self._leaf_shapes |= stored_shapes(leaf_shapes(link), kept)
+            self._leaf_shapes |= sampling.stored_shapes(sampling.leaf_shapes(link), kept)
             if kept.keys().isdisjoint(link.leaves) and sampled.keys().isdisjoint(names):
                 self._packings[link] = link.packing
                 continue
-            positions = positions_among_kept(link, kept, [sampled.get(name) for name in names])
+            positions = sampling.positions_among_kept(
+                link, kept, [sampled.get(name) for name in names]
+            )
             if any(np.any(of_tensor < 0) for of_tensor in positions):
                 problems.append(f"{link.our_label}, which holds {link.torch_label}")
             self._packings[link] = SamplePacking(
@@ -80,10 +77,14 @@ class TensorPairs:
             if kept.keys().isdisjoint(link.leaves):
                 whole.update(names)
                 continue
-            room = sum(map(math.prod, stored_shapes(leaf_shapes(link), kept).values()))
+            room = sum(
+                map(math.prod, sampling.stored_shapes(sampling.leaf_shapes(link), kept).values())
+            )
             small = [name for name in names if math.prod(self.shapes[name]) <= room]
             wanted = [None if name in small else nothing for name in names]
-            positions = dict(zip(names, positions_among_kept(link, kept, wanted), strict=True))
+            positions = dict(
+                zip(names, sampling.positions_among_kept(link, kept, wanted), strict=True)
+            )
             whole.update(name for name in small if np.all(positions[name] >= 0))
         return whole
 
@@ -94,7 +95,7 @@ class TensorPairs:
         for link, names in self.tensors.items():
             whole = [math.prod(self.shapes[name]) for name in names if name not in sampled]
             if max(whole, default=0) <= largest_sample:
-                elements |= elements_of_leaves(link, [sampled.get(name) for name in names])
+                elements |= sampling.elements_of_leaves(link, [sampled.get(name) for name in names])
         return elements
 
     def tensors_of(self, leaves: Container[str]) -> list[str]:

@@ -7,25 +7,11 @@ from functools import partial
 
 import numpy as np
 
-from functrain.parity._judging.mistakes import (
-    LeafStep,
-    decay_cause,
-    differing_settings,
-    proven_mistake,
-    setting_cause,
-)
+from functrain.parity import _measure as measure
+from functrain.parity._judging import mistakes
+from functrain.parity._judging.mistakes import LeafStep
 from functrain.parity._judging.rerun import tolerance, update_excess, with_close_calls
-from functrain.parity._measure import (
-    Difference,
-    Explanation,
-    because,
-    beyond_rounding,
-    difference,
-    epsilon,
-    norm,
-    ratio,
-    wide,
-)
+from functrain.parity._measure import Difference, Explanation, norm, ratio, wide
 from functrain.parity._sampling import needs_whole_leaves
 from functrain.parity._trace import Array, Options, Step
 
@@ -73,7 +59,7 @@ class UpdateJudge:
         if a is not None and b is not None:
             self._peak_rate = max(self._peak_rate, a)
             excess = ratio(abs(a - b), 1e-5 * a + 1e-6 * self._peak_rate)
-            yield difference("rate", name, excess, a, b)
+            yield measure.difference("rate", name, excess, a, b)
 
     def _state(self, name: str, expected: Step, found: Step, slack: float) -> Iterator[Difference]:
         ours = found.state.get(name, {})
@@ -82,7 +68,9 @@ class UpdateJudge:
                 continue
             b = ours[field]
             allowed = (tolerance({}, a.dtype, b.dtype) + slack) * self._size(name, field, norm(a))
-            yield difference("optimizer state", name, ratio(beyond_rounding(a, b), allowed), a, b)
+            yield measure.difference(
+                "optimizer state", name, ratio(measure.beyond_rounding(a, b), allowed), a, b
+            )
 
     def _weights(self, name: str, expected: Step, found: Step, slack: float) -> Difference:
         start, a, b = expected.weights_before[name], expected.weights[name], found.weights[name]
@@ -94,10 +82,10 @@ class UpdateJudge:
         own_size = norm(wide(a) - wide(start))
         size, resolution = self._size(name, "", own_size), None
         if 0 < own_size < math.inf:
-            rounding = 2 * epsilon(a.dtype, b.dtype) * norm(start)
+            rounding = 2 * measure.epsilon(a.dtype, b.dtype) * norm(start)
             resolution = (tolerance(options, a.dtype, b.dtype) * size + rounding) / own_size
         excess = update_excess(options, start, a, b, size)
-        return difference("weights", name, excess, a, b, resolution=resolution)
+        return measure.difference("weights", name, excess, a, b, resolution=resolution)
 
     def _size(self, name: str, field: str, size: float) -> float:
         """The larger of this step's size and the last one's: a sum can cancel by chance."""
@@ -144,15 +132,19 @@ class UpdateJudge:
         cause = _settings_cause(options, found.options.get(name, {}))
         if cause is None and first.quantity == "weights" and name not in unjudged:
             start = expected.weights_before[name]
-            cause = decay_cause(options, start, expected.weights[name], found.weights[name])
+            cause = mistakes.decay_cause(
+                options, start, expected.weights[name], found.weights[name]
+            )
         if first.quantity == "hyperparameters":
-            return first._replace(explain=because(cause))
+            return first._replace(explain=measure.because(cause))
         return first._replace(explain=partial(self._explain, name, expected.number, cause))
 
     def _explain(self, name: str, number: int, otherwise: str | None) -> Explanation:
         history = list(self._history.get(name, ()))
         numbers = [moment.number for moment in history]
-        proven = proven_mistake(history, numbers.index(number)) if number in numbers else None
+        proven = (
+            mistakes.proven_mistake(history, numbers.index(number)) if number in numbers else None
+        )
         return proven or Explanation(otherwise)
 
 
@@ -164,7 +156,7 @@ def _hyperparameters(name: str, expected: Step, found: Step) -> Iterator[Differe
     for key, value in _differing(theirs, ours).items():
         a, b = _as_numbers(theirs[key]), _as_numbers(value)
         if a.shape == b.shape and a.size:
-            yield difference("hyperparameters", name, math.inf, a, b)
+            yield measure.difference("hyperparameters", name, math.inf, a, b)
         else:
             yield Difference("hyperparameters", name, math.inf)
     yield Difference("hyperparameters", name, 0.0)
@@ -180,13 +172,16 @@ def _are_comparable(theirs: Options, ours: Options) -> bool:
 def _differing(theirs: Options, ours: Options) -> Options:
     if not _are_comparable(theirs, ours):
         return {}
-    differing = differing_settings(theirs, ours)
+    differing = mistakes.differing_settings(theirs, ours)
     differing.pop("lr", None)  # a rate near 0 has a tolerance of its own
     return differing
 
 
 def _settings_cause(theirs: Options, ours: Options) -> str | None:
-    causes = [setting_cause(key, value, theirs) for key, value in _differing(theirs, ours).items()]
+    causes = [
+        mistakes.setting_cause(key, value, theirs)
+        for key, value in _differing(theirs, ours).items()
+    ]
     return " and ".join(causes) or None
 
 

@@ -1,9 +1,9 @@
 """The usual mistakes of a port, as changes that can be made to one of torch's calls."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from functrain._core.extras import require
@@ -12,9 +12,9 @@ from functrain.parity._models.torch_runs import Function, Tensor, weights_of
 
 _USUAL_EPS = (1e-6, 1e-5, 1e-3, 1e-4, 1e-2, 1e-1, 1e-7, 1e-8, 1e-12, 0.0)
 _ACTIVATION_FUNCTIONS = ("gelu", "relu", "relu_", "relu6", "silu", "leaky_relu", "elu", "tanh")
+_NORMS = ("layer_norm", "group_norm", "rms_norm", "normalize")
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 _TRANSPOSED_CONVOLUTIONS = ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
-_ATTENTION = "scaled_dot_product_attention"
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Alteration:
 
     cause: str
     attributes: Mapping[str, Any] = field(default_factory=dict)
-    rewrites: Mapping[str, Callable[..., Tensor]] = field(default_factory=dict)
+    rewrites: Mapping[str, Function] = field(default_factory=dict)
     replacement: Callable[[Tensor], Tensor] | None = None
 
 
@@ -40,7 +40,8 @@ UNALTERED = Alteration("")
 def alterations(call: ModuleCall) -> list[Alteration]:
     """Those that apply to what `call` computes in its own code."""
     found = subtle_alterations(call) + _activations(call, _other_activations())
-    for alteration in (*_functional_eps(), *_kernels(), *_windows(), *_resizing(), *_attention()):
+    norms = [Alteration(_eps(eps), {}, dict.fromkeys(_NORMS, _with(eps=eps))) for eps in _USUAL_EPS]
+    for alteration in (*norms, *_kernels(), *_windows(), *_resizing(), *_attention()):
         if call.functions.intersection(alteration.rewrites):
             found.append(alteration)
     if "batch_norm" in call.functions:
@@ -61,7 +62,10 @@ def subtle_alterations(call: ModuleCall) -> list[Alteration]:
                     shown = "its dtype's" if theirs is None else f"{theirs:g}"
                     found.append(Alteration(f"{_eps(eps)}, and {shown} in torch", {name: eps}))
     if "gelu" in call.functions or "gelu" in type(call.module).__name__.lower():
-        found += _activations(call, _gelus())
+        gelu = _functional().gelu
+        tanh = "GELU's tanh approximation: pass approximate=False for the exact one"
+        exact = "the exact GELU: pass approximate=True for the tanh approximation"
+        found += _activations(call, {tanh: partial(gelu, approximate="tanh"), exact: gelu})
     return found
 
 
@@ -73,16 +77,6 @@ def _functional() -> Any:
     return require("torch.nn.functional", "torch")
 
 
-def _gelus() -> dict[str, Function]:
-    gelu = _functional().gelu
-    return {
-        "GELU's tanh approximation: pass approximate=False for the exact one": functools.partial(
-            gelu, approximate="tanh"
-        ),
-        "the exact GELU: pass approximate=True for the tanh approximation": gelu,
-    }
-
-
 def _other_activations() -> dict[str, Function]:
     functional = _functional()
     return {
@@ -92,9 +86,9 @@ def _other_activations() -> dict[str, Function]:
         "ELU": functional.elu,
         "tanh": lambda x: x.tanh(),
         "a leaky ReLU of slope 0.01": functional.leaky_relu,
-        "a leaky ReLU of slope 0.2": functools.partial(functional.leaky_relu, negative_slope=0.2),
+        "a leaky ReLU of slope 0.2": partial(functional.leaky_relu, negative_slope=0.2),
         "GELU": functional.gelu,
-        "GELU in its tanh approximation": functools.partial(functional.gelu, approximate="tanh"),
+        "GELU in its tanh approximation": partial(functional.gelu, approximate="tanh"),
     }
 
 
@@ -107,28 +101,20 @@ def _activations(call: ModuleCall, activations: Mapping[str, Function]) -> list[
             found.append(Alteration(cause, replacement=activation))
             continue
         for own in call.functions.intersection(_ACTIVATION_FUNCTIONS):
-            found.append(Alteration(cause, rewrites={own: functools.partial(_apply, activation)}))
+            found.append(Alteration(cause, rewrites={own: _instead(activation)}))
     return found
 
 
-def _apply(
-    activation: Function, function: Function, x: Tensor, *args: Any, **kwargs: Any
-) -> Tensor:
-    return activation(x)
+def _instead(activation: Function) -> Function:
+    return lambda function, x, *args, **kwargs: activation(x)
 
 
-def _with(**changes: Any) -> Callable[..., Tensor]:
+def _with(**changes: Any) -> Function:
     """A rewrite that changes keyword arguments."""
     return lambda function, *args, **kwargs: function(*args, **(kwargs | changes))
 
 
-def _functional_eps() -> Iterator[Alteration]:
-    for eps in _USUAL_EPS:
-        names = ("layer_norm", "group_norm", "rms_norm", "normalize")
-        yield Alteration(_eps(eps), rewrites=dict.fromkeys(names, _with(eps=eps)))
-
-
-def _with_kernel(change: Function, names: tuple[str, ...]) -> dict[str, Callable[..., Tensor]]:
+def _with_kernel(change: Function, names: tuple[str, ...]) -> dict[str, Function]:
     def rewrite(function: Function, x: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return function(x, change(weight), *args, **kwargs)
 
@@ -156,27 +142,22 @@ def _reshaped_kernel(weight: Tensor) -> Tensor:
     return weight.reshape(*window, inputs, outputs).movedim((-1, -2), (0, 1))
 
 
-def _without_bias(
-    function: Function, x: Tensor, weight: Tensor, *args: Any, **kwargs: Any
-) -> Tensor:
-    kwargs.pop("bias", None)
-    return function(x, weight, None, *args[1:], **kwargs)
+def _without_bias(function: Function, *args: Any, bias: Tensor = None, **kwargs: Any) -> Tensor:
+    return function(*args[:2], None, *args[3:], **kwargs)
 
 
 def _windows() -> Iterator[Alteration]:
-    same: dict[str, Callable[..., Tensor]] = dict.fromkeys(
-        _CONVOLUTIONS, functools.partial(_repadded, True)
-    )
+    same: dict[str, Function] = dict.fromkeys(_CONVOLUTIONS, partial(_repadded, True))
     same |= dict.fromkeys(("max_pool1d", "max_pool2d"), _same_max_pool)
     cause = "JAX pads with 'SAME', which is not torch's padding here: give the numbers themselves"
     yield Alteration(cause, rewrites=same)
-    unpadded = dict.fromkeys(_CONVOLUTIONS, functools.partial(_repadded, False))
+    unpadded = dict.fromkeys(_CONVOLUTIONS, partial(_repadded, False))
     yield Alteration("JAX does not pad ('VALID'), and torch does", rewrites=unpadded)
     averaged = {"max_pool2d": _average_for_max}
     yield Alteration("JAX pools the average, and torch the maximum", rewrites=averaged)
     for counts in (True, False):
         cause = f"JAX averages as with count_include_pad={counts}"
-        yield Alteration(cause, rewrites={"avg_pool2d": functools.partial(_average, counts)})
+        yield Alteration(cause, rewrites={"avg_pool2d": partial(_average, counts)})
 
 
 def _per_axis(value: Any, axes: int) -> list[int]:
@@ -192,9 +173,8 @@ def _padded_same(x: Tensor, window: list[int], stride: Any, fill: float) -> Tens
     return _functional().pad(x, amounts, value=fill)
 
 
-def _repadded(
-    same: bool, function: Function, x: Tensor, weight: Tensor, *args: Any, **kwargs: Any
-) -> Tensor:
+def _repadded(same: bool, function: Function, *given: Any, **kwargs: Any) -> Tensor:
+    x, weight, *args = given
     kwargs |= dict(zip(("bias", "stride", "padding", "dilation", "groups"), args, strict=False))
     gaps = _per_axis(kwargs.get("dilation", 1), weight.dim() - 2)
     window = [(size - 1) * gap + 1 for size, gap in zip(weight.shape[2:], gaps, strict=True)]
@@ -202,11 +182,9 @@ def _repadded(
     return function(padded, weight, **(kwargs | {"padding": 0}))
 
 
-def _same_max_pool(
-    function: Function, x: Tensor, kernel_size: Any, stride: Any = None, **kwargs: Any
-) -> Tensor:
-    window, stride = _per_axis(kernel_size, x.dim() - 2), stride or kernel_size
-    return function(_padded_same(x, window, stride, -math.inf), kernel_size, stride)
+def _same_max_pool(function: Function, x: Tensor, size: Any, **kwargs: Any) -> Tensor:
+    stride = kwargs["stride"] or size
+    return function(_padded_same(x, _per_axis(size, x.dim() - 2), stride, -math.inf), size, stride)
 
 
 def _average_for_max(function: Function, *args: Any, **kwargs: Any) -> Tensor:
@@ -218,26 +196,20 @@ def _average(counts_padding: bool, function: Function, *args: Any, **kwargs: Any
 
 
 def _resizing() -> Iterator[Alteration]:
-    changes: dict[str, dict[str, Any]] = {
-        "takes the nearest pixel as mode='nearest-exact' does": {"mode": "nearest-exact"},
-        "interpolates as with align_corners=False": {"align_corners": False},
-        "interpolates as with align_corners=False and antialias=True": {
-            "align_corners": False,
-            "antialias": True,
-        },
-    }
-    for words, change in changes.items():
-        cause = f"JAX {words}, which is what jax.image.resize does, and torch does not"
+    centred = {"align_corners": False}
+    for change in ({"mode": "nearest-exact"}, centred, centred | {"antialias": True}):
+        words = " and ".join(f"{key}={value!r}" for key, value in change.items())
+        cause = f"JAX interpolates as torch would with {words}: that is what jax.image.resize does"
         yield Alteration(cause, rewrites={"interpolate": _with(**change)})
 
 
 def _attention() -> Iterator[Alteration]:
-    unscaled = {_ATTENTION: _with(scale=1.0)}
-    yield Alteration("JAX does not scale the attention scores", rewrites=unscaled)
-    by_width = {_ATTENTION: _scaled_by_width}
-    yield Alteration("JAX scales the scores by the model's width, not a head's", rewrites=by_width)
-    unmasked = {_ATTENTION: _unmasked}
-    yield Alteration("JAX's attention has no mask, and torch's has one", rewrites=unmasked)
+    for cause, rewrite in (
+        ("JAX does not scale the attention scores", _with(scale=1.0)),
+        ("JAX scales the scores by the model's width, not a head's", _scaled_by_width),
+        ("JAX's attention has no mask, and torch's has one", _unmasked),
+    ):
+        yield Alteration(cause, rewrites={"scaled_dot_product_attention": rewrite})
 
 
 def _scaled_by_width(function: Function, query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -249,12 +221,10 @@ def _unmasked(function: Function, *args: Any, **kwargs: Any) -> Tensor:
     return function(*args[:3], **(kwargs | {"attn_mask": None, "is_causal": False}))
 
 
-def _batch_norm_by_hand(
-    function: Function, x: Tensor, *statistics: Tensor, **kwargs: Any
-) -> Tensor:
+def _batch_norm_by_hand(function: Function, *args: Tensor, **kwargs: Any) -> Tensor:
     if kwargs["training"]:
-        return function(x, *statistics, **kwargs)
-    mean, variance = statistics
+        return function(*args, **kwargs)
+    x, mean, variance = args
     y = (x.movedim(1, -1) - mean) / (variance + kwargs["eps"]).sqrt()
     y = y if kwargs["weight"] is None else y * kwargs["weight"]
     return (y if kwargs["bias"] is None else y + kwargs["bias"]).movedim(-1, 1).to(x.dtype)

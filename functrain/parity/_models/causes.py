@@ -7,18 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from functrain._core.types import HostArray
+from functrain.parity._measure import as_numbers
 from functrain.parity._models.alterations import UNALTERED, alterations
 from functrain.parity._models.jax_program import REARRANGING, Line, Node, ancestors, descendants
 from functrain.parity._models.matching import Counterpart, MatchedPasses, SoughtArray
-from functrain.parity._models.reference import (
-    Arrangement,
-    Reference,
-    as_numbers,
-    evident_layouts,
-    squeezed,
-)
+from functrain.parity._models.reference import Arrangement, Reference, evident_layouts, squeezed
 from functrain.parity._models.torch_recording import ModuleCall, TorchValue, common_caller
 from functrain.parity._models.torch_reruns import recomputed
+from functrain.parity._models.torch_runs import weights_of
+from functrain.parity._models.weights import Weights, is_plain
 
 _MASKING = {"div", "mul", "select_n", *REARRANGING}
 _LATER_INPUTS, _EARLIER_INPUTS = 16, 6
@@ -33,12 +30,12 @@ class Cause(NamedTuple):
     line: Line | None = None
 
 
-def find_cause(matching: MatchedPasses, value: TorchValue) -> Cause | None:
+def find_cause(matching: MatchedPasses, value: TorchValue, weights: Weights) -> Cause | None:
     for check in (jax_dropout, _torch_dropout, _usual_mistake, _other_input, _order, _factor):
         cause = check(matching, value)
         if cause is not None:
             return cause
-    return None
+    return _observation(matching, value, weights)
 
 
 def _torch_dropout(matching: MatchedPasses, value: TorchValue) -> Cause | None:
@@ -240,3 +237,35 @@ def _scrambled_twin(matching: MatchedPasses, value: TorchValue) -> Node | None:
         if reference.error(array.reshape(reference.shape)) <= matching.tolerances[value]:
             return None
     return twins[-1] if twins else None
+
+
+def _observation(matching: MatchedPasses, value: TorchValue, weights: Weights) -> Cause | None:
+    """What is plain to see, when no mistake is proved."""
+    if value.maker is not None and value.maker.random_shapes and not weights_of(value.maker.module):
+        return Cause("dropout is misplaced: torch has it here, and JAX elsewhere")
+    lacking = [own for own in value.sources if own.place is None and own not in weights]
+    missing = [own.title for own in lacking if not own.is_waived and not is_plain(own.array)]
+    # Ports add up the two biases of a recurrent layer.
+    missing = [own for own in missing if "bias_ih" not in own and "bias_hh" not in own]
+    if missing:
+        names = " or ".join(sorted(missing))
+        return Cause(f"no JAX array holds the values of {names}, unless in a changed form")
+    match = matching.nearest.get(value)
+    if match is None:
+        return Cause(f"JAX has no value with as many elements as torch's {value.array.shape}")
+    if matching.is_near(value) and len(match.reference.shape) == 3:
+        return _differing_positions(matching, value, match)
+    return None
+
+
+def _differing_positions(
+    matching: MatchedPasses, value: TorchValue, match: Counterpart
+) -> Cause | None:
+    difference = np.abs(match.reference.difference(matching.aligned(match))).max(axis=-1)
+    differs = difference > matching.tolerances[value] * match.reference.peak
+    if not differs.any() or differs.mean() > 0.5 or differs.any(axis=1).all():
+        return None
+    return Cause(
+        f"only {differs.sum()} of {differs.size} positions differ, so look at the masks. "
+        "If these positions are padding, mark them with `padding=`"
+    )

@@ -11,26 +11,19 @@ from functrain._core.selectors import listed
 from functrain._core.tensors import on_host
 from functrain._core.types import HostArray, Selector
 from functrain.models.draws import made_by
-from functrain.parity._models.disturbing import Disturbance, beside_ties, off_special_values
+from functrain.parity._models.disturbing import Disturbance, beside_ties, off_special_values, tie_in
 from functrain.parity._models.ends import Finding, compare_outputs
-from functrain.parity._models.gradients import (
-    NoGradients,
-    compare_gradients,
-    gradient_fault,
-    tie_in,
-    trained_parts,
-)
+from functrain.parity._models.gradients import compare_gradients, gradient_fault, trained_parts
 from functrain.parity._models.jax_recording import Arguments, Traced, trace_model
 from functrain.parity._models.matching import MatchedPasses
 from functrain.parity._models.placing import forward_fault
 from functrain.parity._models.reference import padding_from_masks
-from functrain.parity._models.report import ModelReport
-from functrain.parity._models.summary import ModelComparison, summarize
+from functrain.parity._models.report import ModelComparison, ModelReport, summarize
 from functrain.parity._models.torch_recording import Recording, record_forward, upstream
-from functrain.parity._models.torch_runs import Module, TorchSetup
+from functrain.parity._models.torch_runs import Module, RunSetup
 from functrain.parity._models.weights import find_weights
 
-_Comparer = Callable[[TorchSetup, Traced], ModelComparison]
+_Comparer = Callable[[RunSetup, Traced], ModelComparison]
 Inputs = tuple[Any, ...] | Mapping[str, Any]
 
 
@@ -93,7 +86,7 @@ def compare_models(
     draws = [draw for draw in draws if draw.rate not in (0, 1)]  # torch draws none for these
     uncompiled = getattr(torch_model, "_orig_mod", torch_model)
 
-    def compared(setup: TorchSetup, traced: Traced) -> ModelComparison:
+    def compared(setup: RunSetup, traced: Traced) -> ModelComparison:
         recording = record_forward(setup, ignore)
         padded_by, padded = _padding(recording, padding)
         matching = MatchedPasses(recording, traced, padded, tolerance)
@@ -102,7 +95,7 @@ def compare_models(
         finding = forward_fault(matching, outputs, weights)
         return ModelComparison(matching, outputs, weights, padded_by, gradients, finding)
 
-    comparison = compared(TorchSetup(uncompiled, torch_arguments, float64, draws, {}), traced)
+    comparison = compared(RunSetup(uncompiled, torch_arguments, float64, draws, {}), traced)
     if comparison.finding is None:
         comparison = _as_it_will_train(comparison, compared)
     if comparison.tie is not None:
@@ -159,18 +152,12 @@ def _note_tie(tied: ModelComparison, moved: ModelComparison) -> None:
 
 def _add_gradients(comparison: ModelComparison) -> ModelComparison:
     matching, outputs, weights = comparison.matching, comparison.outputs, comparison.weights
-    if comparison.finding is not None or not comparison.wants_gradients:
-        return comparison
-    try:
+    if comparison.finding is None and comparison.wants_gradients:
         leaves = compare_gradients(matching, outputs, trained_parts(matching, outputs, weights))
-    except NoGradients as reason:
-        cause = f"no gradients, since {reason}. To do without them, pass gradients=False"
-        first = next(iter(matching.torch.outputs.values()))
-        comparison.finding = Finding("gradients", matching.torch.calls[0], first, cause=cause)
-        return comparison
-    comparison.leaves, comparison.tie = leaves, tie_in(matching, leaves)
-    if leaves.failing():
-        comparison.finding, comparison.inner = gradient_fault(matching, outputs, weights, leaves)
+        comparison.leaves, comparison.tie = leaves, tie_in(matching, leaves)
+        if leaves.failing():
+            placed = gradient_fault(matching, outputs, weights, leaves)
+            comparison.finding, comparison.inner = placed
     return comparison
 
 
@@ -182,6 +169,10 @@ def _first_gap(comparison: ModelComparison) -> Finding | None:
         if problem.startswith("torch"):
             call = next((own for own in torch.calls if own.random_shapes), torch.calls[0])
             return Finding("draws", call, next(iter(call.outputs), first), cause=problem)
+    failure = comparison.leaves.failure
+    if failure is not None:
+        cause = f"no gradients, since {failure}. To do without them, pass gradients=False"
+        return Finding("gradients", torch.calls[0], first, cause=cause)
     for key in torch.opaque_outputs:
         if key not in torch.waived:
             cause = f"the output {key!r} is complex or sparse. To go on, pass ignore=[{key!r}]"
@@ -226,13 +217,9 @@ def _padding(recording: Recording, padding: Any) -> tuple[str | None, HostArray 
 
 def _check_outputs(matching: MatchedPasses, padding: Any) -> None:
     if padding is not None and all(own.padding is None for own in matching.references.values()):
-        raise ValueError(
-            f"padding has the shape {np.shape(padding)}, which fits none of torch's values"
-        )
+        raise ValueError(f"padding of shape {np.shape(padding)} fits none of torch's values")
     for key, value in matching.torch.outputs.items():
         reference = matching.references[value]
         if reference.left_out is not None and np.all(reference.left_out):
             name = f"output {key!r}" if key else "output"
-            raise ValueError(
-                f"torch's {name} holds only NaNs, infinities or padding, so nothing can be compared"
-            )
+            raise ValueError(f"torch's {name} holds only NaNs, infinities or padding")

@@ -4,6 +4,7 @@ Values cannot pair such weights with JAX's arrays, so their gradients do. Those 
 zero have none until the gate has been moved, so the pairing goes in rounds.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
@@ -13,22 +14,23 @@ import numpy as np
 
 from functrain._core.types import HostArray
 from functrain.models.disturbing import disturbed
+from functrain.parity._measure import as_numbers, root_mean_square
 from functrain.parity._models.alterations import WITH_STATISTICS
 from functrain.parity._models.ends import Outputs
-from functrain.parity._models.gradients import output_seeds
-from functrain.parity._models.jax_program import Node, ancestors, descendants, node_gradients
+from functrain.parity._models.gradients import Gradients, output_seeds
+from functrain.parity._models.jax_program import (
+    Node,
+    Operation,
+    ancestors,
+    descendants,
+    node_gradients,
+)
 from functrain.parity._models.jax_recording import Traced
 from functrain.parity._models.matching import UNRELATED, MatchedPasses
-from functrain.parity._models.reference import (
-    Arrangement,
-    Reference,
-    as_numbers,
-    evident_layouts,
-    root_mean_square,
-)
+from functrain.parity._models.reference import Arrangement, Reference, evident_layouts
 from functrain.parity._models.torch_recording import TorchValue, position_of
 from functrain.parity._models.torch_reruns import torch_gradients
-from functrain.parity._models.torch_runs import Tensor, TorchSetup
+from functrain.parity._models.torch_runs import RunSetup, Tensor
 from functrain.parity._models.weights import (
     PASSING_ON,
     Holder,
@@ -41,6 +43,8 @@ from functrain.parity._models.weights import (
     stored_arrays,
 )
 
+_WITH_A_KINK = {"abs", "clamp", "ge", "gt", "le", "lt", "max", "min"}
+_SELECTING = {"reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min", "sort", "top_k"}
 _TINY = 1e-3
 _SURE, _LIKELY, _GUESSED = range(3)
 
@@ -66,10 +70,34 @@ class Disturbance:
                 leaf = self.leaves.setdefault(holder.node.key, np.array(holder.node.array))
                 leaf.flat[_positions(holder)] = moved[part.slices]
 
-    def sides(self) -> tuple[TorchSetup, Traced]:
+    def sides(self) -> tuple[RunSetup, Traced]:
         setup, traced = self.matching.torch.setup, self.matching.traced
         setup = replace(setup, replaced=setup.replaced | self.tensors)
         return setup, traced._replace(replaced=traced.replaced | self.leaves)
+
+
+def tie_in(matching: MatchedPasses, gradients: Gradients) -> Operation | None:
+    """If gradients differ, a step at which JAX has a choice of derivatives, as in `max(0, 0)`."""
+    errors = gradients.errors.values()
+    differs = gradients.failing() or max(errors, default=0) > max(0.01, matching.rounding.floor * 4)
+    if not differs or math.inf in errors:
+        return None
+    program, arrays = matching.program, {}
+    kinds = _WITH_A_KINK | _SELECTING
+    steps = {own for own in program.steps if own.name in kinds and own.passes_gradients}
+    for node, array in program.evaluate({x for own in steps for x in (*own.inputs, *own.outputs)}):
+        arrays[node] = array
+        if node.step not in steps or node is not node.step.outputs[0]:
+            continue
+        operands = [arrays[own] for own in node.step.inputs]
+        if node.step.name in _SELECTING:
+            is_tied = np.isin(operands[0], array).sum() > np.unique(array).size
+        else:
+            pairs = itertools.pairwise([*operands, 0] if len(operands) == 1 else operands)
+            is_tied = any(np.any(a == b) for a, b in pairs)
+        if is_tied:
+            return node.step
+    return None
 
 
 def beside_ties(matching: MatchedPasses, parts: Weights, failing: list[TorchValue]) -> Disturbance:

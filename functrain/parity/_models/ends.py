@@ -8,12 +8,12 @@ import numpy as np
 
 from functrain._core.types import HostArray
 from functrain.parity._judging.averages import Statistic, statistics_cause
-from functrain.parity._measure import dot, norm
-from functrain.parity._models.causes import is_reordering
+from functrain.parity._measure import as_numbers, dot, norm
+from functrain.parity._models.causes import REORDERED, is_reordering, jax_dropout, mixer
 from functrain.parity._models.jax_program import Line, Node
 from functrain.parity._models.jax_recording import STATE
 from functrain.parity._models.matching import Counterpart, MatchedPasses
-from functrain.parity._models.reference import Arrangement, Reference, as_numbers, evident_layouts
+from functrain.parity._models.reference import Arrangement, Reference, evident_layouts
 from functrain.parity._models.torch_recording import ModuleCall, TorchValue
 from functrain.parity._models.weights import Weights
 
@@ -126,7 +126,7 @@ def _name_in(key: str) -> str:
     return re.sub(r"^(\d+(\.|$))+", "", key)
 
 
-def differing_buffer(matching: MatchedPasses, outputs: Outputs) -> Finding | None:
+def wrong_buffer(matching: MatchedPasses, outputs: Outputs) -> Finding | None:
     """A buffer that torch's pass changes, and whose new values JAX does not return."""
     torch = matching.torch
     name = next((name for name in torch.new_buffers if name not in outputs.buffers), None)
@@ -186,7 +186,7 @@ def evident_match(reference: Reference, node: Node, array: HostArray) -> Counter
     return min(matches, key=lambda own: own.error, default=unlike)
 
 
-def differing_input(matching: MatchedPasses, weights: Weights) -> Finding | None:
+def wrong_input(matching: MatchedPasses, weights: Weights) -> Finding | None:
     """A torch input whose like among JAX's inputs has other values."""
     taken: set[Node] = set()
     for parts in weights.values():
@@ -248,3 +248,30 @@ def _input_finding(matching: MatchedPasses, value: TorchValue, match: Counterpar
         cause += ". It has the same numbers in another order: transpose it, and do not reshape it"
     error, pair = match.reference.error(ours), match.reference.worst_pair(ours)
     return Finding("inputs", None, value, None, None, error, tolerance, pair, cause)
+
+
+def wrong_return(matching: MatchedPasses, outputs: Outputs, key: str) -> Finding:
+    """JAX computes torch's output, and returns something else."""
+    value, returned = matching.torch.outputs[key], outputs.failing[key]
+    call, tolerance = matching.torch.calls[0], matching.tolerances[value]
+    inner = matching.nearest.get(value)
+    before = None if inner is None else inner.error
+    if returned is None:
+        shapes = ", ".join(str(node.shape) for _, node in matching.program.outputs)
+        text = f"torch returns the shape {value.array.shape}, and JAX {shapes}"
+        line = matching.program.outputs[0][1].line
+        return Finding("activations", call, value, line, before, None, tolerance, None, text)
+
+    reference, ours = returned.reference, matching.aligned(returned)
+    line, dropout = returned.node.line, jax_dropout(matching, value)
+    if dropout is not None:
+        text, call, line = dropout.text, dropout.call or call, dropout.line
+    elif key in outputs.swapped:
+        text = f"JAX returns torch's output {key!r} as its output {outputs.swapped[key]!r}"
+    elif is_reordering(reference, ours, tolerance):
+        text = f"{REORDERED}: it returns {returned.node.shape}, and torch {reference.shape}"
+        call = mixer(matching, value, call)
+    else:
+        text = "JAX computes torch's output, but returns something else"
+    error, pair = reference.error(ours), reference.worst_pair(ours)
+    return Finding("activations", call, value, line, before, error, tolerance, pair, text)

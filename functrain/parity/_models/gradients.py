@@ -9,24 +9,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from functrain._core.types import HostArray
+from functrain.parity._measure import as_numbers, root_mean_square
+from functrain.parity._models import jax_program, torch_recording
 from functrain.parity._models.alterations import NO_PADDING_ROW, UNALTERED, Alteration
 from functrain.parity._models.ends import Finding, Outputs, equal_inputs
-from functrain.parity._models.jax_program import (
-    REARRANGING,
-    Node,
-    Operation,
-    ancestors,
-    node_gradients,
-)
+from functrain.parity._models.jax_program import REARRANGING, Node, Operation
 from functrain.parity._models.matching import MatchedPasses
 from functrain.parity._models.placing import fault_at, first_in_chain
-from functrain.parity._models.reference import as_numbers, root_mean_square
-from functrain.parity._models.torch_recording import (
-    TorchValue,
-    common_caller,
-    position_of,
-    upstream,
-)
+from functrain.parity._models.torch_recording import TorchValue
 from functrain.parity._models.torch_reruns import torch_gradients
 from functrain.parity._models.weights import PASSING_ON, Holder, WeightPart, Weights
 
@@ -36,12 +26,6 @@ _LEAST_SCALE = 0.02
 # softmax and logsumexp stop the gradient of the maximum that they subtract.
 _MAXIMA = {"max", "reduce_max", "select_n", *REARRANGING}
 _MOST_SUSPECTS = 8
-_WITH_A_KINK = {"abs", "clamp", "ge", "gt", "le", "lt", "max", "min"}
-_SELECTING = {"reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min", "sort", "top_k"}
-
-
-class NoGradients(Exception):
-    """One of the models cannot be differentiated."""
 
 
 @dataclass
@@ -51,12 +35,14 @@ class Gradients:
     Attributes:
         pairs: torch's number and JAX's at the element that differs most.
         untied: The weights whose gradient JAX splits among several copies.
+        failure: Why a model cannot be differentiated.
     """
 
     errors: dict[TorchValue, float] = field(default_factory=dict)
     tolerances: dict[TorchValue, float] = field(default_factory=dict)
     pairs: dict[TorchValue, tuple[float, float]] = field(default_factory=dict)
     untied: list[TorchValue] = field(default_factory=list)
+    failure: str | None = None
 
     def failing(self) -> list[TorchValue]:
         return [own for own, error in self.errors.items() if error > self.tolerances[own]]
@@ -66,7 +52,7 @@ def trained_parts(matching: MatchedPasses, outputs: Outputs, weights: Weights) -
     """The trained weights and the inputs whose gradients both models have."""
     torch = matching.torch
     returned = [torch.outputs[key] for key in outputs.agreeing]
-    reached = upstream(value for value in returned if value.is_float)
+    reached = torch_recording.upstream(value for value in returned if value.is_float)
     trained = {own for own in reached if own.is_trained and not own.is_waived}
     parts = {weight: own for weight, own in weights.items() if weight in trained}
     # A frozen part of the model may run without gradients in one framework and not in the other.
@@ -92,16 +78,16 @@ def compare_gradients(
     try:
         theirs = torch_gradients(matching.torch, seeds, parts, 0.0, alteration)
     except RuntimeError as error:
-        raise NoGradients(f"torch cannot take them ({_first_line(error)})") from error
+        return Gradients(failure=f"torch cannot take them ({_first_line(error)})")
     sizes = {value: _size(gradient) for value, gradient in theirs.items()}
     least = _LEAST_SCALE * max(sizes.values(), default=0.0)
     scales = {value: max(size, least) or 1.0 for value, size in sizes.items()}
 
     try:
-        ours = node_gradients(matching.program, jax_seeds, {})
+        ours = jax_program.node_gradients(matching.program, jax_seeds, {})
         result = _distances([part for value in theirs for part in parts[value]], theirs, ours)
     except (NotImplementedError, ValueError) as error:
-        raise NoGradients(f"JAX cannot take them ({_first_line(error)})") from error
+        return Gradients(failure=f"JAX cannot take them ({_first_line(error)})")
 
     rounding, given = matching.own_rounding, matching.given_tolerance
     floor = given or max(2 * rounding.floor, 1e-4 if rounding.name == "float32" else 0.0)
@@ -122,30 +108,6 @@ def compare_gradients(
         result.errors[value] /= scale
         result.tolerances[value] = min(scales[value] / scale, 10) * max(floor, measured)
     return result
-
-
-def tie_in(matching: MatchedPasses, gradients: Gradients) -> Operation | None:
-    """If gradients differ, a step at which JAX has a choice of derivatives, as in `max(0, 0)`."""
-    errors = gradients.errors.values()
-    differs = gradients.failing() or max(errors, default=0) > max(0.01, matching.rounding.floor * 4)
-    if not differs or math.inf in errors:
-        return None
-    program, arrays = matching.program, {}
-    kinds = _WITH_A_KINK | _SELECTING
-    steps = {own for own in program.steps if own.name in kinds and own.passes_gradients}
-    for node, array in program.evaluate({x for own in steps for x in (*own.inputs, *own.outputs)}):
-        arrays[node] = array
-        if node.step not in steps or node is not node.step.outputs[0]:
-            continue
-        operands = [arrays[own] for own in node.step.inputs]
-        if node.step.name in _SELECTING:
-            is_tied = np.isin(operands[0], array).sum() > np.unique(array).size
-        else:
-            pairs = itertools.pairwise([*operands, 0] if len(operands) == 1 else operands)
-            is_tied = any(np.any(a == b) for a, b in pairs)
-        if is_tied:
-            return node.step
-    return None
 
 
 def _first_line(error: Exception) -> str:
@@ -231,7 +193,7 @@ def gradient_fault(
 
     # A JAX value may have uses that torch's lacks, so a cut on one side only is the best evidence.
     wrong = [own for own in inner.failing() + failing if own.readers]
-    wrong = sorted(wrong or failing, key=position_of, reverse=True)
+    wrong = sorted(wrong or failing, key=torch_recording.position_of, reverse=True)
     following = {}
     for value in wrong[:_MOST_SUSPECTS]:
         nodes = {own.view for part in (parts | inner_parts)[value] for own in part.holders}
@@ -250,7 +212,7 @@ def gradient_fault(
     if hidden is not None and not culprit.cuts and not stops:
         return fault_at(matching, hidden, weights), inner
 
-    call = common_caller(culprit.readers or matching.torch.calls[:1])
+    call = torch_recording.common_caller(culprit.readers or matching.torch.calls[:1])
     step, cause = next(iter(steps), None), None
     if stops and not culprit.cuts:
         step, cause = stops[0], "JAX has a stop_gradient here, and torch no detach"
@@ -269,7 +231,7 @@ def gradient_fault(
     embeddings = [own for own in culprit.readers if "embedding" in own.functions]
     if embeddings and culprit in parts:
         altered = compare_gradients(matching, outputs, parts, NO_PADDING_ROW)
-        if culprit not in altered.failing():
+        if culprit in altered.errors and culprit not in altered.failing():
             call, cause = embeddings[0], NO_PADDING_ROW.cause
 
     own = leaves if culprit in failing else inner
@@ -342,7 +304,7 @@ def _step_towards(
     """The first of `steps` on the way to the first of `values` that is not a mere copy."""
     for value in values:
         if matching.agrees(value):
-            before = ancestors([matching.nearest[value].node])
+            before = jax_program.ancestors([matching.nearest[value].node])
             for step in steps:
                 if before.intersection(step.outputs):
                     return step

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,20 +21,12 @@ from jax.extend.core import JaxprEqn
 
 from functrain._core.types import DType, HostArray, Shape
 
+_Item = TypeVar("_Item")
 _LIBRARIES = ("jax", "jaxlib", "jaxtyping", "flax", "equinox", "optax", "functrain")
 # These move or copy elements and compute nothing.
-REARRANGING = {
-    "broadcast_in_dim",
-    "convert_element_type",
-    "copy",
-    "dynamic_slice",
-    "reshape",
-    "slice",
-    "split",
-    "squeeze",
-    "transpose",
-    "unstack",
-}
+_SLICING = {"dynamic_slice", "slice", "split", "unstack"}
+_RESHAPING = {"broadcast_in_dim", "reshape", "squeeze", "transpose"}
+REARRANGING = {"convert_element_type", "copy"} | _SLICING | _RESHAPING
 _Pullback = Callable[[list[Any]], Sequence[Any]]
 
 
@@ -241,30 +233,30 @@ def _fits_numpy(array: Any) -> bool:
     return not isinstance(array, jax.core.Tracer) and isinstance(array.dtype, np.dtype)
 
 
+def reachable(start: Iterable[_Item], neighbours: Callable[[_Item], Iterable[_Item]]) -> set[_Item]:
+    reached, pending = set(), list(start)
+    while pending:
+        item = pending.pop()
+        if item not in reached:
+            reached.add(item)
+            pending += neighbours(item)
+    return reached
+
+
 def ancestors(nodes: Iterable[Node]) -> set[Node]:
     """`nodes`, and all that they are computed from."""
-    found = set(nodes)
-    pending = list(found)
-    while pending:
-        step = pending.pop().step
-        if step is not None:
-            new = set(step.inputs) - found
-            found |= new
-            pending.extend(new)
-    return found
+    return reachable(nodes, lambda node: node.step.inputs if node.step else ())
 
 
 def descendants(nodes: Iterable[Node], through: Collection[str] | None = None) -> list[Node]:
     """All that is computed from `nodes`, in order; with `through`, by these operations alone."""
-    found: set[Node] = set()
-    pending = list(nodes)
-    while pending:
-        for step in pending.pop().readers:
-            if through is None or step.name in through:
-                new = set(step.outputs) - found
-                found |= new
-                pending.extend(new)
-    return sorted(found, key=lambda node: node.index)
+
+    def results(node: Node) -> list[Node]:
+        steps = [step for step in node.readers if through is None or step.name in through]
+        return [output for step in steps for output in step.outputs]
+
+    first = [result for node in nodes for result in results(node)]
+    return sorted(reachable(first, results), key=lambda node: node.index)
 
 
 def origin_of_nans(program: Program) -> Node | None:

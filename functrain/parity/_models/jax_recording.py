@@ -16,15 +16,8 @@ from functrain._core.jaxprs import bind, inner_jaxprs, walk
 from functrain._core.leaves import is_instance, path_name
 from functrain._core.tensors import is_tensor
 from functrain._core.types import HostArray, PyTree
-from functrain.parity._models.jax_program import (
-    Line,
-    Node,
-    Operation,
-    Program,
-    stack,
-    unstack,
-    user_line,
-)
+from functrain.parity._models import jax_program
+from functrain.parity._models.jax_program import Line, Node, Operation, Program, stack, unstack
 
 _Observer = Callable[[Node, HostArray], None]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -51,10 +44,12 @@ def trace_model(model: Callable[..., Any], arguments: Arguments) -> Traced:
     leaves = [leaf for _, leaf in with_paths]
     if any(is_tensor(leaf) for leaf in leaves):
         raise TypeError("jax_inputs holds a torch tensor: pass tensor.numpy() in its place")
-    traced_at = [index for index, leaf in enumerate(leaves) if _is_array(leaf)]
+    traced_at = [
+        index for index, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray)
+    ]
     output_names = []
 
-    def call(*arrays: jax.Array) -> list[jax.Array]:
+    def call(*arrays: jax.Array) -> list[Any]:
         copier = _Copier()
         own_leaves = [copier.copy(leaf) for leaf in leaves]
         for index, array in zip(traced_at, arrays, strict=True):
@@ -63,7 +58,7 @@ def trace_model(model: Callable[..., Any], arguments: Arguments) -> Traced:
         result = _callable(copier.copy(model))(*args, **kwargs)
         outputs = []
         for path, leaf in jax.tree.leaves_with_path(result):
-            if _is_array(leaf):
+            if isinstance(leaf, jax.Array | np.ndarray):
                 output_names.append(path_name(path))
                 outputs.append(leaf)
         for path, leaf in jax.tree.leaves_with_path(copier.module_states()):
@@ -80,10 +75,6 @@ def trace_model(model: Callable[..., Any], arguments: Arguments) -> Traced:
         raise ValueError("jax_model returns no array, nor a pytree that holds one")
     input_names = [path_name(with_paths[index][0][1:]) for index in traced_at]
     return Traced(jaxpr, inputs, input_names, output_names, {})
-
-
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray)
 
 
 def _is_stateful(node: Any) -> bool:
@@ -153,7 +144,7 @@ class _Copier:
         return types.CellType(self.copy(cell.cell_contents))
 
 
-class _Computed(NamedTuple):
+class _Array(NamedTuple):
     node: Node
     array: Any
 
@@ -176,16 +167,16 @@ class _ProgramRecorder:
         self, program: Program, observe: _Observer, replaced: dict[int, HostArray]
     ) -> None:
         self.program, self._observe, self._replaced = program, observe, replaced
-        self._leaves: dict[int, tuple[Any, _Computed]] = {}
+        self._leaves: dict[int, tuple[Any, _Array]] = {}
         self._lines: dict[int, Line | None] = {}
 
-    def leaf(self, constant: Any) -> _Computed:
+    def leaf(self, constant: Any) -> _Array:
         """A weight that several inner jaxprs close over is one node."""
         if id(constant) not in self._leaves:
             self._leaves[id(constant)] = constant, self.new_leaf(constant, id(constant))
         return self._leaves[id(constant)][1]
 
-    def new_leaf(self, constant: Any, key: int) -> _Computed:
+    def new_leaf(self, constant: Any, key: int) -> _Array:
         kind = jax.typeof(constant)
         node = self.program.add_node(kind.shape, kind.dtype)
         node.key, node.array = key, self._replaced.get(key, constant)
@@ -195,24 +186,23 @@ class _ProgramRecorder:
             node.array = np.asarray(node.array, kind.dtype)
         return self._seen(node, node.array)
 
-    def walk(
-        self, jaxpr: ClosedJaxpr, inputs: Sequence[_Computed], line: Line | None
-    ) -> list[_Computed]:
+    def walk(self, jaxpr: ClosedJaxpr, inputs: Sequence[_Array], line: Line | None) -> list[_Array]:
         return walk(jaxpr, inputs, functools.partial(self._equation, outer_line=line), self.leaf)
 
     def _equation(
-        self, equation: JaxprEqn, inputs: list[_Computed], outer_line: Line | None
-    ) -> list[_Computed]:
+        self, equation: JaxprEqn, inputs: list[_Array], outer_line: Line | None
+    ) -> list[_Array]:
         if id(equation) not in self._lines:
-            self._lines[id(equation)] = user_line(equation)
+            self._lines[id(equation)] = jax_program.user_line(equation)
         line = self._lines[id(equation)] or outer_line
         name, inner = equation.primitive.name, inner_jaxprs(equation)
         if name in _CALLS:
             return self.walk(inner[0], inputs, line)
         if name == "cond":
             return self.walk(inner[int(inputs[0].array)], inputs[1:], line)
-        if name == "while":
-            return self._while(equation, inputs, line)
+        carry = self._while(equation, inputs, line) if name == "while" else None
+        if carry is not None:
+            return carry
         if name == "scan" and equation.params["length"] > 0:
             return self._scan(equation, inputs, line)
 
@@ -229,8 +219,8 @@ class _ProgramRecorder:
         return self._step(step, inputs, [own.aval for own in equation.outvars])
 
     def _with_derivative(
-        self, whole: Operation, results: list[_Computed], inner_steps: list[Operation]
-    ) -> list[_Computed]:
+        self, whole: Operation, results: list[_Array], inner_steps: list[Operation]
+    ) -> list[_Array]:
         count, call = len(whole.inputs), whole.function
 
         def function(arrays: Sequence[Any], float64: bool) -> Sequence[Any]:
@@ -247,26 +237,21 @@ class _ProgramRecorder:
         return self._outputs(step, [own.array for own in results], nodes)
 
     def _while(
-        self, equation: JaxprEqn, inputs: list[_Computed], line: Line | None
-    ) -> list[_Computed]:
+        self, equation: JaxprEqn, inputs: list[_Array], line: Line | None
+    ) -> list[_Array] | None:
         condition, body = equation.params["cond_jaxpr"], equation.params["body_jaxpr"]
         carry_start = len(inputs) - len(equation.outvars)
         body_start = len(inputs) - len(body.in_avals)
         carry = inputs[carry_start:]
         going = self.walk(condition, inputs[:body_start] + carry, line)[0].array
         if np.ndim(going):  # under vmap, each row stops at its own time
-            nodes = [own.node for own in inputs]
-            step = Operation("while", functools.partial(_bind, equation), nodes, line)
-            self.program.closed.append(step)
-            return self._step(step, inputs, [own.aval for own in equation.outvars])
+            return None
         while going:
             carry = self.walk(body, inputs[body_start:carry_start] + carry, line)
             going = self.walk(condition, inputs[:body_start] + carry, line)[0].array
         return carry
 
-    def _scan(
-        self, equation: JaxprEqn, inputs: list[_Computed], line: Line | None
-    ) -> list[_Computed]:
+    def _scan(self, equation: JaxprEqn, inputs: list[_Array], line: Line | None) -> list[_Array]:
         body, length = inner_jaxprs(equation)[0], equation.params["length"]
         scanned = _count_stacked(equation.invars, body.in_avals)
         carried = len(equation.outvars) - _count_stacked(equation.outvars, body.out_avals)
@@ -303,15 +288,13 @@ class _ProgramRecorder:
                     series[position, number, step.name, node.shape, node.dtype].append(node)
         self.program.series += [own for own in series.values() if len(own) == len(iterations) > 1]
 
-    def _step(
-        self, step: Operation, inputs: list[_Computed], kinds: Sequence[Any]
-    ) -> list[_Computed]:
+    def _step(self, step: Operation, inputs: list[_Array], kinds: Sequence[Any]) -> list[_Array]:
         self.program.add_step(step)
         return self._outputs(step, self.program.run(step, [own.array for own in inputs]), kinds)
 
     def _outputs(
         self, step: Operation, arrays: Sequence[Any], kinds: Sequence[Any]
-    ) -> list[_Computed]:
+    ) -> list[_Array]:
         values = []
         for array, kind in zip(arrays, kinds, strict=True):
             # A token has neither a shape nor a dtype.
@@ -319,10 +302,10 @@ class _ProgramRecorder:
             values.append(self._seen(self.program.add_node(shape, dtype, step), array))
         return values
 
-    def _seen(self, node: Node, array: Any) -> _Computed:
+    def _seen(self, node: Node, array: Any) -> _Array:
         if node.is_real:
             self._observe(node, np.asarray(array))
-        return _Computed(node, array)
+        return _Array(node, array)
 
 
 def _count_stacked(variables: Sequence[Any], inner_kinds: Sequence[Any]) -> int:

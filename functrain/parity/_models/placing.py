@@ -5,27 +5,16 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-import numpy as np
-
 from functrain._core.types import HostArray
 from functrain.parity._models.alterations import UNALTERED, subtle_alterations
-from functrain.parity._models.causes import (
-    REORDERED,
-    Cause,
-    find_cause,
-    following,
-    is_reordering,
-    jax_dropout,
-    mixer,
-)
-from functrain.parity._models.ends import Finding, Outputs, differing_buffer, differing_input
-from functrain.parity._models.jax_program import REARRANGING, Line, ancestors
-from functrain.parity._models.matching import Counterpart, MatchedPasses
+from functrain.parity._models.causes import find_cause, following
+from functrain.parity._models.ends import Finding, Outputs, wrong_buffer, wrong_input, wrong_return
+from functrain.parity._models.jax_program import REARRANGING, Line, ancestors, reachable
+from functrain.parity._models.matching import MatchedPasses
 from functrain.parity._models.reference import Reference
 from functrain.parity._models.torch_recording import ModuleCall, TorchValue, upstream
 from functrain.parity._models.torch_reruns import recomputed
-from functrain.parity._models.torch_runs import weights_of
-from functrain.parity._models.weights import Weights, is_plain
+from functrain.parity._models.weights import Weights
 
 _CLOSE = 0.1
 _JUMP = 5
@@ -37,8 +26,8 @@ _IMPROVEMENT = 8
 def forward_fault(matching: MatchedPasses, outputs: Outputs, weights: Weights) -> Finding | None:
     small = _first_small_fault(matching) if matching.given_tolerance is None else None
     if not outputs.failing:
-        return small or differing_buffer(matching, outputs)
-    finding = differing_input(matching, weights)
+        return small or wrong_buffer(matching, outputs)
+    finding = wrong_input(matching, weights)
     if finding is not None:
         return finding
     failing = [matching.torch.outputs[key] for key in outputs.failing]
@@ -50,7 +39,7 @@ def forward_fault(matching: MatchedPasses, outputs: Outputs, weights: Weights) -
     key = next(iter(outputs.failing))
     if not matching.agrees(failing[0]) and failing[0].maker is not None:
         return fault_at(matching, failing[0], weights)
-    return _fault_at_the_end(matching, outputs, key)
+    return wrong_return(matching, outputs, key)
 
 
 def fault_at(matching: MatchedPasses, value: TorchValue, weights: Weights) -> Finding:
@@ -58,7 +47,7 @@ def fault_at(matching: MatchedPasses, value: TorchValue, weights: Weights) -> Fi
     match, pair = matching.nearest.get(value), None
     if match is not None:
         pair = match.reference.worst_pair(matching.aligned(match))
-    cause = find_cause(matching, value) or _observation(matching, value, weights)
+    cause = find_cause(matching, value, weights)
     call, line = value.maker, _nearest_line(matching, value)
     if cause is not None:
         call, line = cause.call or call, cause.line or line
@@ -80,65 +69,6 @@ def _nearest_line(matching: MatchedPasses, value: TorchValue) -> Line | None:
     alike = [node for node in computed if node.size == value.array.size]
     returned = [node for _, node in matching.program.outputs]
     return (alike + computed + returned)[0].line
-
-
-def _observation(matching: MatchedPasses, value: TorchValue, weights: Weights) -> Cause | None:
-    """What is plain to see, when no mistake is proved."""
-    if value.maker is not None and value.maker.random_shapes and not weights_of(value.maker.module):
-        return Cause("dropout is misplaced: torch has it here, and JAX elsewhere")
-    lacking = [own for own in value.sources if own.place is None and own not in weights]
-    missing = [own.title for own in lacking if not own.is_waived and not is_plain(own.array)]
-    # Ports add up the two biases of a recurrent layer.
-    missing = [own for own in missing if "bias_ih" not in own and "bias_hh" not in own]
-    if missing:
-        names = " or ".join(sorted(missing))
-        return Cause(f"no JAX array holds the values of {names}, unless in a changed form")
-    match = matching.nearest.get(value)
-    if match is None:
-        return Cause(f"JAX has no value with as many elements as torch's {value.array.shape}")
-    if matching.is_near(value) and len(match.reference.shape) == 3:
-        return _differing_positions(matching, value, match)
-    return None
-
-
-def _differing_positions(
-    matching: MatchedPasses, value: TorchValue, match: Counterpart
-) -> Cause | None:
-    difference = np.abs(match.reference.difference(matching.aligned(match))).max(axis=-1)
-    differs = difference > matching.tolerances[value] * match.reference.peak
-    if not differs.any() or differs.mean() > 0.5 or differs.any(axis=1).all():
-        return None
-    return Cause(
-        f"only {differs.sum()} of {differs.size} positions differ, so look at the masks. "
-        "If these positions are padding, mark them with `padding=`"
-    )
-
-
-def _fault_at_the_end(matching: MatchedPasses, outputs: Outputs, key: str) -> Finding:
-    """JAX computes torch's output, and returns something else."""
-    value, returned = matching.torch.outputs[key], outputs.failing[key]
-    call, tolerance = matching.torch.calls[0], matching.tolerances[value]
-    inner = matching.nearest.get(value)
-    before = None if inner is None else inner.error
-    if returned is None:
-        shapes = ", ".join(str(node.shape) for _, node in matching.program.outputs)
-        text = f"torch returns the shape {value.array.shape}, and JAX {shapes}"
-        line = matching.program.outputs[0][1].line
-        return Finding("activations", call, value, line, before, None, tolerance, None, text)
-
-    reference, ours = returned.reference, matching.aligned(returned)
-    line, dropout = returned.node.line, jax_dropout(matching, value)
-    if dropout is not None:
-        text, call, line = dropout.text, dropout.call or call, dropout.line
-    elif key in outputs.swapped:
-        text = f"JAX returns torch's output {key!r} as its output {outputs.swapped[key]!r}"
-    elif is_reordering(reference, ours, tolerance):
-        text = f"{REORDERED}: it returns {returned.node.shape}, and torch {reference.shape}"
-        call = mixer(matching, value, call)
-    else:
-        text = "JAX computes torch's output, but returns something else"
-    error, pair = reference.error(ours), reference.worst_pair(ours)
-    return Finding("activations", call, value, line, before, error, tolerance, pair, text)
 
 
 def _first_suspect(matching: MatchedPasses, failing: Iterable[TorchValue]) -> TorchValue | None:
@@ -182,12 +112,8 @@ def _start_of_stream(
 
 def first_in_chain(matching: MatchedPasses, values: list[TorchValue]) -> TorchValue | None:
     """The first value that JAX lacks and that leads to `values` with no agreement between."""
-    chain: set[TorchValue] = set()
-    while values:
-        value = values.pop()
-        if value.place is not None and value not in chain and not matching.agrees(value):
-            chain.add(value)
-            values += value.sources
+    lacking = set(matching.disagreeing())
+    chain = reachable(lacking.intersection(values), lambda value: value.sources & lacking)
     return min(chain & _blamable(matching), key=lambda own: own.index, default=None)
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from functrain._core.types import DType, HostArray, Shape
+from functrain.parity._measure import as_numbers, root_mean_square
 
 # Models fill masked scores with -1e4, -1e9, the lowest float or -inf. All mean the same.
 _MASKED_BELOW = -9e3
@@ -19,18 +20,6 @@ _GAP_TO_MASKED = 30
 _MASK_NAMES = {"attention_mask": False, "key_padding_mask": True, "padding_mask": True}
 _FLOAT32_EPS = float(jnp.finfo(jnp.float32).eps)
 _LOOSEST = 0.5
-
-
-def as_numbers(array: HostArray) -> HostArray:
-    """In float32 or float64, whichever holds the array's values."""
-    if array.dtype.itemsize <= 2 or array.dtype == np.float32:
-        return array.astype(np.float32, copy=False)
-    return array.astype(np.float64, copy=False)
-
-
-def root_mean_square(array: HostArray) -> float:
-    flat = array.ravel(order="K")
-    return math.sqrt(np.einsum("i,i", flat, flat, dtype=np.float64) / flat.size)
 
 
 def largest(array: HostArray) -> float:

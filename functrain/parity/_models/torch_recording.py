@@ -14,22 +14,11 @@ from functrain._core.selectors import select_names
 from functrain._core.tensors import is_tensor, to_numpy
 from functrain._core.types import DType, HostArray, Selector, Shape
 from functrain.models.draws import Draw
+from functrain.parity._models import torch_runs
+from functrain.parity._models.jax_program import reachable
 from functrain.parity._models.jax_recording import Arguments
 from functrain.parity._models.reference import evident_layouts
-from functrain.parity._models.torch_runs import (
-    Border,
-    Function,
-    Module,
-    Tensor,
-    TorchSetup,
-    Watcher,
-    is_decision,
-    name_of,
-    run_watched,
-    tensors_in,
-    weights_of,
-    writes_in_place,
-)
+from functrain.parity._models.torch_runs import Border, Function, Module, RunSetup, Tensor, Watcher
 from functrain.parity._recording.torch_model import stored_buffers
 
 _CUTS = {"__getitem__", "chunk", "narrow", "select", "split", "split_with_sizes", "unbind"}
@@ -137,7 +126,7 @@ class Recording:
         unmet_draws: In words, each random draw that the two models do not share.
     """
 
-    setup: TorchSetup
+    setup: RunSetup
     calls: list[ModuleCall] = field(default_factory=list)
     values: list[TorchValue] = field(default_factory=list)
     weights: dict[str, TorchValue] = field(default_factory=dict)
@@ -151,14 +140,14 @@ class Recording:
     unmet_draws: list[str] = field(default_factory=list)
 
 
-def record_forward(setup: TorchSetup, ignore: Selector) -> Recording:
+def record_forward(setup: RunSetup, ignore: Selector) -> Recording:
     recording = Recording(setup)
-    recording.unmet_draws = run_watched(setup, _ForwardRecorder(recording))
+    recording.unmet_draws = torch_runs.run_watched(setup, _ForwardRecorder(recording))
     shapes = [shape for call in recording.calls for shape in call.random_shapes]
     draws = [_in_torch_s_layout(draw, shapes) for draw in setup.draws]
     if recording.unmet_draws and any(map(operator.is_not, draws, setup.draws)):
         recording = Recording(replace(setup, draws=draws))
-        recording.unmet_draws = run_watched(recording.setup, _ForwardRecorder(recording))
+        recording.unmet_draws = torch_runs.run_watched(recording.setup, _ForwardRecorder(recording))
 
     arrays = {name: own.array for name, own in (recording.weights | recording.outputs).items()}
     arrays |= dict.fromkeys(recording.opaque_outputs, np.empty(0))
@@ -190,13 +179,7 @@ def position_of(value: TorchValue) -> float:
 
 def upstream(values: Iterable[TorchValue]) -> set[TorchValue]:
     """`values`, and all that they are computed from."""
-    found = set(values)
-    pending = list(found)
-    while pending:
-        new = pending.pop().sources - found
-        found |= new
-        pending.extend(new)
-    return found
+    return reachable(values, lambda value: value.sources)
 
 
 def common_caller(calls: Iterable[ModuleCall]) -> ModuleCall:
@@ -212,7 +195,7 @@ class _ForwardRecorder(Watcher):
         by_tensor = require("torch.utils.weak", "torch").WeakIdKeyDictionary
         self._recording = recording
         self._names = {module: name for name, module in recording.setup.model.named_modules()}
-        self._own_weights = weights_of(recording.setup.model)
+        self._own_weights = torch_runs.weights_of(recording.setup.model)
         self._stored = stored_buffers(recording.setup.model)
         self._repeats = dict.fromkeys(self._names, 0)
         self._call: ModuleCall | None = None
@@ -260,7 +243,9 @@ class _ForwardRecorder(Watcher):
             if call.parent is None:
                 self._recording.inputs[_argument_name(call.module, place.key)] = value
                 args, kwargs = self._recording.setup.arguments
-                value.origin = dict([*tensors_in(args), *tensors_in(kwargs)]).get(place.key)
+                value.origin = dict(
+                    [*torch_runs.tensors_in(args), *torch_runs.tensors_in(kwargs)]
+                ).get(place.key)
         else:
             call.outputs.append(value)
             if call.parent is None:
@@ -272,12 +257,12 @@ class _ForwardRecorder(Watcher):
 
     def apply(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         generator = self._torch.get_rng_state()
-        result, name = function(*args, **kwargs), name_of(function)
-        written = [tensor for _, tensor in tensors_in(result)]
+        result, name = function(*args, **kwargs), torch_runs.name_of(function)
+        written = [tensor for _, tensor in torch_runs.tensors_in(result)]
         for tensor in written:
-            if is_decision(name, args, tensor):
+            if torch_runs.is_decision(name, args, tensor):
                 self._recording.decisions.append(tensor.clone())
-        if writes_in_place(name) and args and is_tensor(args[0]):
+        if torch_runs.writes_in_place(name) and args and is_tensor(args[0]):
             written += [own for own in (args[0], args[0]._base) if own is not None]
         if not written or self._call is None:
             return result
@@ -300,7 +285,7 @@ class _ForwardRecorder(Watcher):
         return result
 
     def end(self, result: Any) -> None:
-        for key, tensor in tensors_in(result):
+        for key, tensor in torch_runs.tensors_in(result):
             if key not in self._recording.outputs and tensor.numel():
                 self._recording.opaque_outputs.append(key)
         for dtype in self._dtypes:
@@ -325,7 +310,7 @@ class _ForwardRecorder(Watcher):
             return frozenset()
         read = args[:1] if name in _READ_FIRST_ONLY else (args, kwargs)
         sources: frozenset[TorchValue] = frozenset()
-        for _, tensor in tensors_in(read):
+        for _, tensor in torch_runs.tensors_in(read):
             sources |= self._flow.get(tensor, frozenset())
         return sources
 
@@ -333,7 +318,7 @@ class _ForwardRecorder(Watcher):
         whole = self._view_of.get(argument)
         if whole is None:
             return
-        if writes_in_place(name):
+        if torch_runs.writes_in_place(name):
             del self._view_of[argument]
         elif name in _VIEWS:
             self._view_of[results[0]] = whole

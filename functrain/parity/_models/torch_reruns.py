@@ -10,22 +10,13 @@ import numpy as np
 from functrain._core.extras import require
 from functrain._core.tensors import to_numpy
 from functrain._core.types import HostArray, Shape
+from functrain.parity._measure import as_numbers
+from functrain.parity._models import torch_runs
 from functrain.parity._models.alterations import UNALTERED, Alteration
 from functrain.parity._models.jax_recording import Arguments
-from functrain.parity._models.reference import FLOAT32, Reference, as_numbers, axis_of_positions
+from functrain.parity._models.reference import FLOAT32, Reference, axis_of_positions
 from functrain.parity._models.torch_recording import Recording, TorchValue
-from functrain.parity._models.torch_runs import (
-    Border,
-    Function,
-    Module,
-    Tensor,
-    Watcher,
-    is_decision,
-    memory_of,
-    name_of,
-    run_watched,
-    tensors_in,
-)
+from functrain.parity._models.torch_runs import Border, Function, Module, Tensor, Watcher
 
 _Observer = Callable[[Border, Tensor], None]
 _EXACT = {"arange", "clone", "contiguous", "empty", "empty_like", "full", "new_empty", "tensor"}
@@ -48,15 +39,15 @@ class Nudging(Watcher):
                 self._from_weights[tensor] = True
 
     def apply(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result, name = function(*args, **kwargs), name_of(function)
+        result, name = function(*args, **kwargs), torch_runs.name_of(function)
         if not self._nudge:
             return result
-        for _, tensor in tensors_in(result):
-            given = [own for _, own in tensors_in((args, kwargs))]
+        for _, tensor in torch_runs.tensors_in(result):
+            given = [own for _, own in torch_runs.tensors_in((args, kwargs))]
             if any(own in self._from_weights for own in given):
                 self._from_weights[tensor] = True
-            is_new = memory_of(tensor) not in {0, *map(memory_of, given)}
-            if is_decision(name, args, tensor):
+            is_new = torch_runs.memory_of(tensor) not in {0, *map(torch_runs.memory_of, given)}
+            if torch_runs.is_decision(name, args, tensor):
                 self._decide_as_before(tensor)
             elif tensor.is_floating_point() and is_new and name not in _EXACT:
                 self._move(tensor.data, self._nudge_of(tensor), name.startswith(_SUMS))
@@ -103,7 +94,7 @@ def effect_of_nudges(
             moved = np.where(np.isnan(moved), reference.array, moved)
             effects[values[place]] = reference.error(moved)
 
-    run_watched(recording.setup, Nudging(recording, nudge, observe))
+    torch_runs.run_watched(recording.setup, Nudging(recording, nudge, observe))
     return effects
 
 
@@ -116,7 +107,7 @@ def shapes_if_shorter(recording: Recording, padded: HostArray) -> dict[Border | 
             shorter[value.origin] = np.delete(value.array, -1, axis)
     watcher = Nudging(recording, 0.0, lambda place, tensor: shapes.update({place: tensor.shape}))
     try:
-        run_watched(replace(recording.setup, draws=[], replaced=shorter), watcher)
+        torch_runs.run_watched(replace(recording.setup, draws=[], replaced=shorter), watcher)
     except Exception:  # any check of the model's may refuse the length
         return {}
     return shapes if shorter else {}
@@ -149,12 +140,16 @@ def torch_gradients(
                     watch(value, weights[name].requires_grad_())
 
         def apply(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            if name_of(function) in alteration.rewrites:
-                return alteration.rewrites[name_of(function)](function, *args, **kwargs)
+            if torch_runs.name_of(function) in alteration.rewrites:
+                return alteration.rewrites[torch_runs.name_of(function)](function, *args, **kwargs)
             return super().apply(function, args, kwargs)
 
         def end(self, result: Any) -> None:
-            outputs = {key: x for key, x in tensors_in(result) if key in seeds and x.requires_grad}
+            outputs = {
+                key: x
+                for key, x in torch_runs.tensors_in(result)
+                if key in seeds and x.requires_grad
+            }
             if outputs and edges:
                 cotangents = [x.new_tensor(seeds[key]) for key, x in outputs.items()]
                 arguments = list(outputs.values()), list(edges.values()), cotangents
@@ -164,7 +159,7 @@ def torch_gradients(
                         gradients[value] = as_numbers(to_numpy(gradient))
 
     watcher = Differentiating(recording, nudge, lambda place, x: watch(values.get(place), x))
-    run_watched(recording.setup, watcher, grad=True)
+    torch_runs.run_watched(recording.setup, watcher, grad=True)
     # Writing into a view takes it out of the graph.
     lost = {value for value, tensor, version in views if tensor._version != version}
     zeros = {own: np.broadcast_to(np.float32(0), own.array.shape) for own in edges}
@@ -188,7 +183,7 @@ def recomputed(
     try:
         draws_inside = recording.setup.draws and not call.is_leaf and given is None
         if not call.takes_one_tensor or not call.inputs or draws_inside:
-            run_watched(recording.setup, _Altering(call.index, place, alteration))
+            torch_runs.run_watched(recording.setup, _Altering(call.index, place, alteration))
             return None
         torch, own = require("torch", "torch"), call.inputs[0].array
         tensor = torch.tensor(as_numbers(own if given is None else given).copy())
@@ -197,7 +192,7 @@ def recomputed(
             return to_numpy(alteration.replacement(tensor))
         watcher = _Altering(0, place._replace(call=place.call - call.index), alteration)
         alone = replace(recording.setup, model=call.module, arguments=((tensor,), {}), draws=[])
-        run_watched(alone, watcher)
+        torch_runs.run_watched(alone, watcher)
     except _Reached as reached:
         array: HostArray = reached.args[0]
         return array
@@ -227,7 +222,7 @@ class _Altering(Watcher):
             raise _Reached(to_numpy(tensor))
 
     def apply(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        rewrite = self._alteration.rewrites.get(name_of(function))
+        rewrite = self._alteration.rewrites.get(torch_runs.name_of(function))
         if rewrite is not None and self._open[-1:] == [self._call]:
             return rewrite(function, *args, **kwargs)
         return function(*args, **kwargs)

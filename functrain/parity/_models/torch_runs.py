@@ -13,8 +13,8 @@ from functrain._core.extras import require
 from functrain._core.tensors import is_tensor
 from functrain._core.types import HostArray
 from functrain.models.draws import Draw, Replay
+from functrain.parity._measure import as_numbers
 from functrain.parity._models.jax_recording import Arguments
-from functrain.parity._models.reference import as_numbers
 from functrain.parity._recording.torch_model import stored_buffers
 
 Tensor: TypeAlias = Any
@@ -31,7 +31,7 @@ class Border(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class TorchSetup:
+class RunSetup:
     """One call of a model.
 
     Attributes:
@@ -78,7 +78,7 @@ class Watcher:
         """The forward pass is over."""
 
 
-def run_watched(setup: TorchSetup, watcher: Watcher, grad: bool = False) -> list[str]:
+def run_watched(setup: RunSetup, watcher: Watcher, grad: bool = False) -> list[str]:
     """Call the model on copies of its arguments, and return how its draws differ from JAX's."""
     torch, model = require("torch", "torch"), setup.model
     devices = {own.device.index for own in model.parameters() if own.is_cuda}
@@ -168,7 +168,7 @@ def _restoring_attributes(model: Module) -> Iterator[None]:
             vars(module).update(attributes)
 
 
-def _replace_weights(setup: TorchSetup, grad: bool) -> None:
+def _replace_weights(setup: RunSetup, grad: bool) -> None:
     """New parameters over the same memory collect the gradients. Buffers are copied."""
     torch = require("torch", "torch")
     new: dict[Tensor, Tensor] = {}
@@ -183,7 +183,7 @@ def _replace_weights(setup: TorchSetup, grad: bool) -> None:
             setattr(module, name, new[old])
 
 
-def _copied_arguments(setup: TorchSetup, grad: bool) -> Arguments:
+def _copied_arguments(setup: RunSetup, grad: bool) -> Arguments:
     """The model may write into its inputs, or into a cache that it is given."""
     tensors = {}
     for _, given in tensors_in(setup.arguments):

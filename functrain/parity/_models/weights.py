@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from functrain._core.types import HostArray, Shape
+from functrain.parity._measure import as_numbers
 from functrain.parity._models.jax_program import REARRANGING, Node, Operation, Program
 from functrain.parity._models.matching import MatchedPasses, Sketches
-from functrain.parity._models.reference import Arrangement, Reference, as_numbers
+from functrain.parity._models.reference import Arrangement, Reference
 from functrain.parity._models.torch_recording import TorchValue
 
 Index = tuple[slice, ...]

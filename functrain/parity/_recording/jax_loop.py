@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Container, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -20,17 +20,9 @@ from functrain._io.files import StrPath
 from functrain._mapping.entries import NameMapping
 from functrain.optim.stages.optimizer import as_stage, trained_leaves
 from functrain.optim.stages.stage import Part, parts
-from functrain.parity._optimizer_state import adam_fields, options_of, slots_of
-from functrain.parity._recording.jax_arrays import (
-    ArrayReader,
-    GradientSums,
-    SumWindow,
-    buffer_arrays,
-    choose_elements,
-    norms,
-    windows_of,
-)
-from functrain.parity._recording.writer import DEFAULT_BUDGET, TraceWriter
+from functrain.parity._recording import jax_state
+from functrain.parity._recording.jax_state import GradientSums, SumWindow
+from functrain.parity._recording.writer import DEFAULT_BUDGET, SampleReader, TraceWriter, host_copy
 from functrain.parity._sampling import buffers_to_keep
 from functrain.parity._trace import Array, Step
 from functrain.train import Trainer, TrainerState
@@ -59,19 +51,6 @@ class _StepCall:
     is_random: bool = False
 
 
-@dataclass
-class _OpenUpdate:
-    """What the calls that make one update have gathered."""
-
-    is_whole: bool
-    """Whether the first of these calls was recorded too."""
-    ema_before: dict[str, Array] = field(default_factory=dict)
-    buffers_before: dict[str, Array] = field(default_factory=dict)
-    losses: list[float | None] = field(default_factory=list)
-    skipped: bool = False
-    precision: str = "float32"
-
-
 class JaxRecorder:
     """What `record_jax` yields. Use `step` with a trainer, and `add` in a loop of your own."""
 
@@ -82,10 +61,12 @@ class JaxRecorder:
         mapping: NameMapping | None,
         whole: Selector | None,
     ) -> None:
-        self._writer, self._leaves, self._mapping, self._whole = writer, leaves, mapping, whole
-        self._reader, self._started = ArrayReader({}, {}), False
+        self._writer, self._leaves, self._sampling = writer, leaves, (mapping, whole)
+        self._reader, self._started = SampleReader({}, {}, jax_state.gather_on_device), False
         self._buffer_names: list[str] = []
-        self._update: _OpenUpdate | None = None
+        self._step: Step | None = None
+        """What the calls that make the open update have gathered."""
+        self._saw_first_call = False
         self._sums = GradientSums()
         self._is_random: dict[Trainer, bool] = {}
 
@@ -179,20 +160,20 @@ class JaxRecorder:
 
         waiting, pending = _open_windows(optimizer_parts, windows)
         pending += call.pending_calls
-        if self._update is not None and not pending:
+        if self._step is not None and not pending:
             self._next_step()  # `flush` has made an update, which counts but is not recorded
         trained = sum(len(part.params) for part in optimizer_parts)
         closes = call.updates and (not waiting or len(waiting) < trained)
 
         is_wanted = self._writer.wants(self._writer.number)
-        if self._update is None:
-            self._update = self._new_update(call, chosen, is_wanted and not pending)
+        if self._step is None:
+            self._step = self._open_step(call, chosen, is_wanted and not pending)
         if is_wanted:
-            grads = self._gather(call, self._update, chosen, windows)
+            grads = self._gather(call, self._step, chosen, windows)
             if closes:
-                step = self._step(call, self._update, chosen.without(waiting), grads)
-                self._add_optimizer(step, call, optimizer_parts)
-                self._writer.write(step)
+                self._close_step(call, self._step, chosen.without(waiting), grads)
+                self._add_optimizer(self._step, call, optimizer_parts)
+                self._writer.write(self._step)
         else:
             self._sums.forget()
         if closes:
@@ -204,11 +185,11 @@ class JaxRecorder:
         shapes = {name: np.shape(leaf) for name, leaf in leaves.items()}
         elements, sample = {}, self._writer.sample
         if sample is not None:
-            elements = choose_elements(
-                leaves, chosen, own_parts, sample, self._mapping, self._whole
-            )
-        self._reader = ArrayReader(shapes, elements)
-        buffers = {} if call.buffers is None else buffer_arrays(call.params[0], call.buffers[0])
+            elements = jax_state.choose_elements(leaves, chosen, own_parts, sample, *self._sampling)
+        self._reader = SampleReader(shapes, elements, jax_state.gather_on_device)
+        buffers = (
+            {} if call.buffers is None else jax_state.buffer_arrays(call.params[0], call.buffers[0])
+        )
         buffer_shapes = {name: np.shape(buffer) for name, buffer in buffers.items()}
         self._buffer_names = buffers_to_keep(buffer_shapes, sample)
 
@@ -218,85 +199,71 @@ class JaxRecorder:
             size += copies * self._reader.size(name) * dtype_of(leaf).itemsize
         for name in self._buffer_names:
             size += np.size(buffers[name]) * dtype_of(buffers[name]).itemsize
-        self._writer.start("jax", shapes, size, elements, buffer_shapes)
+        self._writer.start(self._reader, size, framework="jax", buffers=buffer_shapes)
         self._started = True
 
     def _next_step(self) -> None:
         self._writer.number += 1
-        self._update = None
+        self._step = None
 
-    def _new_update(self, call: _StepCall, chosen: Leaves, is_whole: bool) -> _OpenUpdate:
-        update = _OpenUpdate(is_whole)
-        if is_whole and call.ema is not None:
-            update.ema_before = self._reader.copies(chosen.match(call.ema[0], "ema"))
-        if is_whole and call.buffers is not None:
-            update.buffers_before = self._buffers(call.params[0], call.buffers[0])
-        return update
+    def _open_step(self, call: _StepCall, chosen: Leaves, is_first_call: bool) -> Step:
+        step, self._saw_first_call = Step(self._writer.number, backward_passes=0), is_first_call
+        if is_first_call and call.ema is not None:
+            step.ema_before = self._reader.copies(chosen.match(call.ema[0], "ema"))
+        if is_first_call and call.buffers is not None:
+            step.buffers_before = self._buffers(call.params[0], call.buffers[0])
+        return step
 
     def _buffers(self, params: PyTree, buffers: PyTree) -> dict[str, Array]:
-        arrays = buffer_arrays(params, buffers)
-        return {name: np.array(arrays[name], dtype_of(arrays[name])) for name in self._buffer_names}
+        arrays = jax_state.buffer_arrays(params, buffers)
+        return {name: host_copy(arrays[name]) for name in self._buffer_names}
 
     def _gather(
-        self, call: _StepCall, update: _OpenUpdate, chosen: Leaves, windows: list[SumWindow]
+        self, call: _StepCall, step: Step, chosen: Leaves, windows: list[SumWindow]
     ) -> Arrays:
-        """Add the call to `update`, and return the gradients that now reach the rules."""
+        """Add the call to `step`, and return the gradients that now reach the rules."""
         grads = chosen.match(call.grads, "grads", none_ok=True)
-        update.losses.append(None if call.loss is None else float(np.asarray(call.loss)))
-        update.skipped |= bool(call.skipped)
-        update.precision = _precision(call.dtype, grads)
+        step.backward_passes += 1
+        step.losses += [] if call.loss is None else [float(np.asarray(call.loss))]
+        step.skipped |= bool(call.skipped)
+        step.precision = _precision(call.dtype, grads)
         if not call.updates:
             return {}
-        handed_on = dict(grads)
+        in_windows = {name for window in windows for name in window.leaves}
+        handed_on = {name: grad for name, grad in grads.items() if name not in in_windows}
         for window in windows:
-            for name in window.leaves:
-                handed_on.pop(name, None)
             handed_on |= self._sums.add(window, chosen, grads)
         return handed_on
 
-    def _step(self, call: _StepCall, update: _OpenUpdate, stepped: Leaves, grads: Arrays) -> Step:
-        reader = self._reader
-        step = Step(
-            self._writer.number,
-            grads=dict.fromkeys(stepped) | reader.copies(grads),
-            weights_before=reader.copies(dict(stepped)),
-            weights=reader.copies(stepped.match(call.params[1], "params after the step")),
-            loss_scale=None if call.loss_scale is None else float(np.asarray(call.loss_scale)),
-            skipped=update.skipped,
-            precision=update.precision,
-            backward_passes=len(update.losses),
-            random="the step" if call.is_random else None,
-        )
-        losses = [loss for loss in update.losses if loss is not None]
-        if update.is_whole and len(losses) == len(update.losses):
-            step.loss = sum(losses) / len(losses)
-            step.losses = losses if len(losses) > 1 else []
-        if update.ema_before and call.ema is not None:
-            step.ema_before = update.ema_before
-            step.ema = reader.copies(stepped.match(call.ema[1], "ema"))
-        if update.buffers_before and call.buffers is not None:
-            step.buffers_before = update.buffers_before
+    def _close_step(self, call: _StepCall, step: Step, stepped: Leaves, grads: Arrays) -> None:
+        step.grads = dict.fromkeys(stepped) | self._reader.copies(grads)
+        step.weights_before = self._reader.copies(stepped)
+        step.weights = self._reader.copies(stepped.match(call.params[1], "params after the step"))
+        step.loss_scale = None if call.loss_scale is None else float(np.asarray(call.loss_scale))
+        step.random = "the step" if call.is_random else None
+        if self._saw_first_call and len(step.losses) == step.backward_passes:
+            step.loss = sum(step.losses) / len(step.losses)
+        if step.loss is None or len(step.losses) == 1:
+            step.losses = []
+        if step.ema_before and call.ema is not None:
+            step.ema = self._reader.copies(stepped.match(call.ema[1], "ema"))
+        if step.buffers_before and call.buffers is not None:
             step.buffers = self._buffers(call.params[1], call.buffers[1])
         if self._writer.sample is not None:
-            step.grad_norms = norms(grads)
+            step.grad_norms = jax_state.norms(grads)
         if self._writer.wants_weight_norms:
-            step.weight_norms = norms(dict(stepped))
-        return step
+            step.weight_norms = jax_state.norms(dict(stepped))
 
     def _add_optimizer(self, step: Step, call: _StepCall, own_parts: list[Part]) -> None:
         if call.opt_state is None:
             return
-        fields = adam_fields(own_parts)
-        before, after = (
-            slots_of(call.optimizer, state, call.params[0], step.weights, fields)
-            for state in call.opt_state
-        )
-        step.state_before, step.state = self._reader.states(before), self._reader.states(after)
-        options = options_of(own_parts)
+        fields, options = jax_state.adam_fields(own_parts), jax_state.options_of(own_parts)
+        for states, state in zip((step.state_before, step.state), call.opt_state, strict=True):
+            slots = jax_state.slots_of(call.optimizer, state, call.params[0], step.weights, fields)
+            states.update({name: self._reader.state(name, own) for name, own in slots.items()})
         step.options = {name: options[name] for name in step.weights if name in options}
         for part in own_parts:
-            names = part.params.only(step.weights)
-            step.position |= dict.fromkeys(names, part.position(fields))
+            step.position |= dict.fromkeys(part.params.only(step.weights), part.position(fields))
 
 
 def _outline(call: _StepCall) -> tuple[list[Part], list[SumWindow]]:
@@ -305,7 +272,7 @@ def _outline(call: _StepCall) -> tuple[list[Part], list[SumWindow]]:
         return [], []
     stage = as_stage(call.optimizer, "optimizer")
     trained, state = trained_leaves(stage, call.params[0]), call.opt_state[0]
-    return list(parts(stage, state, trained)), list(windows_of(stage, state, trained))
+    return list(parts(stage, state, trained)), list(jax_state.windows_of(stage, state, trained))
 
 
 def _open_windows(optimizer_parts: list[Part], windows: list[SumWindow]) -> tuple[set[str], int]:

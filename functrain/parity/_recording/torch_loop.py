@@ -18,21 +18,10 @@ from functrain.interop.classes.live import group_names, group_options, named_par
 from functrain.interop.classes.optimizers import is_lbfgs, rerunnable_rule
 from functrain.interop.classes.schedulers import position_of
 from functrain.interop.classes.timm_schedulers import is_timm_s
-from functrain.parity._recording.torch_model import (
-    ForwardWatcher,
-    Tensor,
-    TensorReader,
-    averaged_tensors,
-    dtype_name,
-    tensor_norm,
-)
-from functrain.parity._recording.writer import DEFAULT_BUDGET, TraceWriter
-from functrain.parity._sampling import (
-    a_few_to_keep_whole,
-    clips_itself,
-    elements_to_keep,
-    needs_whole_leaves,
-)
+from functrain.parity import _sampling as sampling
+from functrain.parity._recording import torch_model
+from functrain.parity._recording.torch_model import ForwardWatcher, Tensor
+from functrain.parity._recording.writer import DEFAULT_BUDGET, SampleReader, TraceWriter
 from functrain.parity._trace import State, Step
 
 _SLOTS = 2  # a guess at a leaf's state, before the optimizer has made it
@@ -85,8 +74,8 @@ class TorchRecorder:
         elements = {}
         if writer.sample is not None:
             kept_whole = self._kept_whole(whole, writer.sample)
-            elements = elements_to_keep(self._shapes, writer.sample, kept_whole)
-        self._reader = TensorReader(self._shapes, elements)
+            elements = sampling.elements_to_keep(self._shapes, writer.sample, kept_whole)
+        self._reader = SampleReader(self._shapes, elements, torch_model.take_on_device)
         self._forward = ForwardWatcher(model, self._all, writer.sample)
         self._usual_order: list[_Followed] = []
         self._stepped: list[_Followed] = []
@@ -101,11 +90,11 @@ class TorchRecorder:
         self.bytes_per_step: int = self._forward.bytes_per_step
         for name, param in self._params.items():
             copies = (2 + _SLOTS) * (name in trained) + (name in averaged)
-            self.bytes_per_step += copies * self._reader.bytes_of(name, param)
+            self.bytes_per_step += copies * self._reader.size(name) * param.element_size()
             if name not in trained and not param.requires_grad:
                 frozen.append(name)
-        buffer_shapes = self._forward.buffer_shapes
-        writer.start("torch", self._shapes, self.bytes_per_step, elements, buffer_shapes, frozen)
+        fields = {"framework": "torch", "buffers": self._forward.buffer_shapes, "frozen": frozen}
+        writer.start(self._reader, self.bytes_per_step, **fields)
         self._forward.begin(writer.wants(writer.number))
 
     def skip(self) -> None:
@@ -120,10 +109,16 @@ class TorchRecorder:
         by_class: dict[type, dict[str, tuple[int, ...]]] = {}
         for one in self._followed:
             options = [{**group, "rule": one.rule} for group in one.optimizer.param_groups]
-            if one.rule is None or any(map(needs_whole_leaves, options)):  # an unknown class may
+            if one.rule is None or any(
+                map(sampling.needs_whole_leaves, options)
+            ):  # an unknown class may
                 shapes = by_class.setdefault(type(one.optimizer), {})
                 shapes |= {name: self._shapes[name] for name in self._members(one)}
-        return [name for shapes in by_class.values() for name in a_few_to_keep_whole(shapes, count)]
+        return [
+            name
+            for shapes in by_class.values()
+            for name in sampling.a_few_to_keep_whole(shapes, count)
+        ]
 
     def _hook(self, stack: contextlib.ExitStack, scaler_class: Any) -> None:
         for one in self._followed:
@@ -159,7 +154,7 @@ class TorchRecorder:
         # The step before may still be open, and then this pass belongs to the next one.
         number = self._writer.number
         is_wanted = self._writer.wants(number) or self._writer.wants(number + 1)
-        norm = tensor_norm(param.grad) if is_wanted else None
+        norm = torch_model.tensor_norm(param.grad) if is_wanted else None
         self._backward[name] = _BackwardPasses(passes, norm)
 
     def _on_step(self, one: _Followed, optimizer: Any, args: Any, kwargs: Any) -> Any:
@@ -206,7 +201,7 @@ class TorchRecorder:
                 step.state_before[name] = self._state(name, one, group)
                 step.options[name] = {"rule": one.rule, **group_options(group)}
                 if self._writer.wants_weight_norms:
-                    step.weight_norms[name] = float(tensor_norm(self._params[name]))
+                    step.weight_norms[name] = float(torch_model.tensor_norm(self._params[name]))
             step.skipped, step.loss_scale = step.skipped or skipped, self._loss_scale
             self._take_gradients(step, one, scale)
         one.calls += 1
@@ -254,7 +249,7 @@ class TorchRecorder:
             if grad is None:
                 continue
             step.grads[name] = self._reader.copy(name, grad if scale == 1 else grad / scale)
-            norm = float(tensor_norm(grad)) / scale
+            norm = float(torch_model.tensor_norm(grad)) / scale
             if self._writer.sample is not None:
                 step.grad_norms[name] = norm
             if backward.norm is not None:
@@ -264,10 +259,12 @@ class TorchRecorder:
         if unclipped > 0 and math.isfinite(clipped + unclipped):
             step.clip_factor = clipped / unclipped
 
-        clipping = [name for name in members if clips_itself(step.options[name])]
+        clipping = [name for name in members if sampling.clips_itself(step.options[name])]
         if clipping:  # by the norm of all its gradients, recorded or not
             grads = [p.grad for group in one.optimizer.param_groups for p in group["params"]]
-            total = math.hypot(*(float(tensor_norm(grad)) for grad in grads if grad is not None))
+            total = math.hypot(
+                *(float(torch_model.tensor_norm(grad)) for grad in grads if grad is not None)
+            )
             for name in clipping:
                 step.options[name] = {**step.options[name], "grad_norm": total / scale}
 
@@ -277,10 +274,10 @@ class TorchRecorder:
         if self._loss_scale:
             return "float16"
         dtypes = [param.dtype for param in self._params.values()]
-        return dtype_name(min(dtypes, key=lambda dtype: dtype.itemsize))
+        return torch_model.dtype_name(min(dtypes, key=lambda dtype: dtype.itemsize))
 
     def _averaged(self) -> dict[str, Tensor]:
-        averaged = averaged_tensors(self._ema, self._all)
+        averaged = torch_model.averaged_tensors(self._ema, self._all)
         return {name: tensor for name, tensor in averaged.items() if name in self._params}
 
     def _members(self, one: _Followed) -> dict[str, Mapping[str, Any]]:

@@ -5,52 +5,20 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from functrain._core.extras import require
-from functrain._core.tensors import is_tensor, to_numpy
-from functrain._core.types import Shape
 from functrain.interop.classes.live import named_parameters
-from functrain.parity._sampling import buffers_to_keep, is_worth_keeping
-from functrain.parity._trace import Array, State, Step
+from functrain.parity._recording.writer import host_copy
+from functrain.parity._sampling import buffers_to_keep
+from functrain.parity._trace import Array, Step
 
 Tensor = Any  # torch is not imported for its types
 Module = Any
 
 
-class TensorReader:
-    def __init__(self, shapes: Mapping[str, Shape], elements: Mapping[str, Array]) -> None:
-        self._shapes, self._elements = shapes, elements
-
-    def bytes_of(self, name: str, tensor: Tensor) -> int:
-        count = self._elements[name].size if name in self._elements else tensor.numel()
-        return int(count * tensor.element_size())
-
-    def copy(self, name: str, tensor: Tensor) -> Array:
-        if name not in self._elements:
-            return whole_copy(tensor)
-        indices = sys.modules["torch"].tensor(self._elements[name], device=tensor.device)
-        return to_numpy(tensor.detach().to_dense().take(indices))
-
-    def copies(self, tensors: Mapping[str, Tensor]) -> dict[str, Array]:
-        return {name: self.copy(name, tensor) for name, tensor in tensors.items()}
-
-    def state(self, name: str, state: Mapping[str, Tensor | float]) -> State:
-        copied = {}
-        for field, slot in state.items():
-            if isinstance(slot, int | float):
-                copied[field] = np.array(slot)
-            elif is_tensor(slot):
-                shape = tuple(slot.shape)
-                if shape == self._shapes[name]:
-                    copied[field] = self.copy(name, slot)
-                elif name not in self._elements or is_worth_keeping(shape, self._shapes[name]):
-                    copied[field] = whole_copy(slot)
-        return copied
-
-
-def whole_copy(tensor: Tensor) -> Array:
-    return np.array(to_numpy(tensor))
+def take_on_device(tensor: Tensor, indices: Array) -> Tensor:
+    return (
+        tensor.detach().to_dense().take(sys.modules["torch"].tensor(indices, device=tensor.device))
+    )
 
 
 def tensor_norm(tensor: Tensor) -> Tensor:
@@ -135,7 +103,7 @@ class ForwardWatcher:
             step.batch_norms, step.random = self._batch_norms, self._random
 
     def _buffers(self) -> dict[str, Array]:
-        return {name: whole_copy(self._root.get_buffer(name)) for name in self._kept}
+        return {name: host_copy(self._root.get_buffer(name)) for name in self._kept}
 
     def _before(self, module: Module, args: tuple[object, ...]) -> None:
         if self._torch.compiler.is_compiling() or not self._is_on or id(module) not in self._names:

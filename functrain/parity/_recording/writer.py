@@ -1,9 +1,10 @@
 """Streaming a trace to disk, within limits."""
 
+import math
 import warnings
 import zlib
-from collections.abc import Container, Mapping, Sequence, Sized
-from dataclasses import replace
+from collections.abc import Callable, Container, Mapping, Sized
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -11,20 +12,52 @@ import numpy as np
 
 from functrain import checkpoint
 from functrain._core import checks
+from functrain._core.arithmetic import dtype_of
+from functrain._core.tensors import is_tensor, to_numpy
 from functrain._core.types import Shape
 from functrain._io.files import StrPath, local_path
-from functrain.parity._trace import (
-    ELEMENTS,
-    HEADER,
-    STARTS,
-    STEP_FILE,
-    VERSION,
-    Array,
-    Step,
-    encode,
-)
+from functrain.parity import _trace
+from functrain.parity._trace import STARTS, Array, State, Step, encode
 
 DEFAULT_BUDGET = 10 * 2**30
+
+
+@dataclass
+class SampleReader:
+    """Copies JAX's arrays or torch's tensors: whole, or the `elements` that `gather` picks."""
+
+    shapes: Mapping[str, Shape]
+    elements: Mapping[str, Array]
+    gather: Callable[[Any, Array], Any]
+
+    def size(self, name: str) -> int:
+        return self.elements[name].size if name in self.elements else math.prod(self.shapes[name])
+
+    def copy(self, name: str, array: Any) -> Array:
+        return host_copy(
+            self.gather(array, self.elements[name]) if name in self.elements else array
+        )
+
+    def copies(self, arrays: Mapping[str, Any]) -> dict[str, Array]:
+        return {name: self.copy(name, array) for name, array in arrays.items()}
+
+    def state(self, name: str, state: Mapping[str, Any]) -> State:
+        """Of a sampled leaf's other slots, only numbers and means along an axis are kept."""
+        copied, leaf = {}, self.shapes[name]
+        for field, slot in state.items():
+            if isinstance(slot, int | float):
+                copied[field] = np.array(slot)
+            elif hasattr(slot, "shape") and slot.shape == leaf:
+                copied[field] = self.copy(name, slot)
+            elif hasattr(slot, "shape"):
+                is_mean = len(slot.shape) == len(leaf) > 1 and 1 in slot.shape
+                if name not in self.elements or not slot.shape or is_mean:
+                    copied[field] = host_copy(slot)
+        return copied
+
+
+def host_copy(array: Any) -> Array:
+    return np.array(to_numpy(array)) if is_tensor(array) else np.array(array, dtype_of(array))
 
 
 class TraceWriter:
@@ -51,22 +84,14 @@ class TraceWriter:
         self._header: dict[str, Any] = {}
         self._last_stored: int | None = None
         if self._path.exists() and not (self._path.is_dir() and not any(self._path.iterdir())):
-            if not (self._path / HEADER).exists():
+            if not (self._path / _trace.HEADER).exists():
                 raise FileExistsError(f"{path} exists and is not a trace")
             if not overwrite:
                 raise FileExistsError(
                     f"{path} already holds a trace. To replace it, pass overwrite=True."
                 )
 
-    def start(
-        self,
-        framework: str,
-        shapes: Mapping[str, Shape],
-        bytes_per_step: int,
-        elements: Mapping[str, Array],
-        buffer_shapes: Mapping[str, Shape],
-        frozen: Sequence[str] = (),
-    ) -> None:
+    def start(self, reader: SampleReader, bytes_per_step: int, **fields: object) -> None:
         """Write the header. `Trace` explains its fields."""
         if bytes_per_step > self._budget:
             raise ValueError(
@@ -80,22 +105,15 @@ class TraceWriter:
                 stacklevel=4,
             )
         for file in self._path.glob("step_*"):
-            if STEP_FILE.fullmatch(file.name):
+            if _trace.STEP_FILE.fullmatch(file.name):
                 file.unlink()
-        self._header = {
-            "version": VERSION,
-            "framework": framework,
-            "shapes": shapes,
-            "buffers": buffer_shapes,
-            "frozen": frozen,
-            "sample": self.sample,
-            "gaps": [],
-        }
-        checkpoint.write_json(self._path / HEADER, self._header)
-        (self._path / ELEMENTS).unlink(missing_ok=True)
+        self._header = {"version": _trace.VERSION, "shapes": reader.shapes, "sample": self.sample}
+        self._header |= {"frozen": [], "gaps": [], **fields}
+        checkpoint.write_json(self._path / _trace.HEADER, self._header)
+        (self._path / _trace.ELEMENTS).unlink(missing_ok=True)
         if self.sample:
-            checkpoint.save(self._path / ELEMENTS, dict(elements))
-            self._written = (self._path / ELEMENTS).stat().st_size
+            checkpoint.save(self._path / _trace.ELEMENTS, dict(reader.elements))
+            self._written = (self._path / _trace.ELEMENTS).stat().st_size
 
     def wants(self, number: int) -> bool:
         return not self._stopped and (self._steps is None or number in self._steps)
@@ -141,7 +159,7 @@ class TraceWriter:
         """List steps that are left out on purpose, for a reader to tell them from lost ones."""
         if self._last_stored not in (None, number - 1):
             self._header["gaps"].append([self._last_stored, number])
-            checkpoint.write_json(self._path / HEADER, self._header)
+            checkpoint.write_json(self._path / _trace.HEADER, self._header)
 
     def _stop(self, step: Step, reason: str) -> None:
         self._stopped = True

@@ -1,30 +1,112 @@
-"""Reading a JAX run's arrays: whole or as samples, and summed over a window's calls."""
+"""A JAX run's arrays and optimizer state in the terms of a trace."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
-from functrain._core.arithmetic import dtype_of, widen
+from functrain import optim
+from functrain._core.arithmetic import widen
 from functrain._core.layers import modules
 from functrain._core.leaves import Leaves, flatten, unbox
 from functrain._core.types import Arrays, PyTree, Selector, Shape
 from functrain._mapping.entries import NameMapping
 from functrain._mapping.equinox_statistics import find_statistics, is_model_with_state
 from functrain._mapping.translation import Translation
-from functrain.optim.stages.stage import Part, Stage
+from functrain.interop.classes.optimizers import row_of_rule
+from functrain.optim.stages.optimizer import as_stage, trained_leaves
+from functrain.optim.stages.stage import OptaxFields, Part, Stage, parts
 from functrain.optim.stages.states import AccumulateState
-from functrain.parity._optimizer_state import looks_at_whole_leaves
-from functrain.parity._sampling import (
-    a_few_to_keep_whole,
-    elements_of_leaves,
-    elements_to_keep,
-    is_worth_keeping,
-)
-from functrain.parity._trace import Array, State, placeholders
+from functrain.parity._sampling import a_few_to_keep_whole, elements_of_leaves, elements_to_keep
+from functrain.parity._trace import Array, Options, Step, placeholders, updates_so_far
+
+# The fields of optax's states, and the slots of torch's that hold the same thing.
+_OPTAX_FIELDS = {
+    "mu": ("exp_avg", "grad_avg"),
+    "nu": ("exp_avg_sq", "square_avg", "exp_inf"),
+    "trace": ("momentum_buffer",),
+    "sum_of_squares": ("sum",),
+    "e_g": ("square_avg",),
+    "e_x": ("acc_delta",),
+}
+
+
+def options_of(optimizer_parts: Iterable[Part]) -> dict[str, Options]:
+    """Each leaf's hyperparameters at the next update. Plain optax does not tell."""
+    by_leaf: dict[str, Options] = {}
+    for part in optimizer_parts:
+        if part.rule is not None:
+            can_rerun = row_of_rule(part.rule) and not part.stage.needs_loss
+            rule = part.rule.name if can_rerun else None
+            for name, options in part.options_by_leaf().items():
+                by_leaf[name] = {"rule": rule, **options}
+    return by_leaf
+
+
+def looks_at_whole_leaves(part: Part) -> bool:
+    return part.rule is not None and (part.rule.whole_tensor or part.rule.sparse_rows)
+
+
+def slots_of(
+    optimizer: optax.GradientTransformation,
+    state: Any,
+    params: PyTree,
+    names: Container[str],
+    optax_fields: OptaxFields,
+) -> dict[str, dict[str, Any]]:
+    """The arrays are the state's own. As in torch, a leaf that has had no update has none."""
+    if as_stage(optimizer).needs_loss:  # LBFGS's history is large, and torch's is not by leaf
+        return {}
+    slots = {}
+    for name, own in optim.read_state(optimizer, state, params, optax_fields=optax_fields).items():
+        if name in names and "step" in own:
+            slots[name] = own if own["step"] else {}
+    return slots
+
+
+def adam_fields(optimizer_parts: Iterable[Part]) -> OptaxFields:
+    """The fields to read from a plain optax state. Only Adam's are sure to mean what torch's do."""
+    for part in optimizer_parts:
+        if part.rule is not None:
+            continue
+        nodes = jax.tree.leaves(part.state, is_leaf=lambda node: hasattr(node, "mu"))
+        with_moments = [node for node in nodes if hasattr(node, "mu")]
+        if [type(node) for node in with_moments] != [optax.ScaleByAdamState]:
+            return {}
+    return {"mu": "exp_avg", "nu": "exp_avg_sq"}
+
+
+def optax_fields_for(step: Step) -> OptaxFields:
+    """For the usual fields of optax's states, the recorded slots that hold the same thing."""
+    recorded: set[str] = set()
+    for state in step.state_before.values():
+        recorded.update(state)
+    fields = {}
+    for field, slots in _OPTAX_FIELDS.items():
+        fields[field] = next((slot for slot in slots if slot in recorded), field)
+    return fields
+
+
+def seeded(optimizer: optax.GradientTransformation, params: PyTree, step: Step) -> Any:
+    """A fresh state with the slots and counts from before `step`, as far as their fields agree."""
+    stage, state, fields = as_stage(optimizer), optimizer.init(params), optax_fields_for(step)
+    fresh = optim.read_state(optimizer, state, params, optax_fields=fields)
+    by_name: dict[str, dict[str, Any]] = {}
+    for part in parts(stage, state, trained_leaves(stage, params)):
+        counts = {name: updates_so_far(step.state_before.get(name, {})) for name in part.params}
+        for name, count in counts.items():
+            # Adagrad has a state before its first step. Taking it over would hide a wrong start.
+            recorded: dict[str, Any] = dict(step.state_before[name]) if count else {}
+            # optax has one count for all leaves.
+            recorded["step"] = count if part.rule is not None else max(counts.values())
+            by_name[name] = {}
+            for field, value in recorded.items():
+                if field in fresh[name] and np.shape(value) == np.shape(fresh[name][field]):
+                    by_name[name][field] = value
+    return optim.write_state(optimizer, state, params, by_name, optax_fields=fields)
 
 
 def choose_elements(
@@ -63,36 +145,6 @@ def choose_elements(
     return elements
 
 
-class ArrayReader:
-    def __init__(self, shapes: Mapping[str, Shape], elements: Mapping[str, Array]) -> None:
-        self._shapes = shapes
-        # By axis, since a flat index may not fit in 32 bits.
-        self._places = {name: np.unravel_index(x, shapes[name]) for name, x in elements.items()}
-
-    def size(self, name: str) -> int:
-        return self._places[name][0].size if name in self._places else math.prod(self._shapes[name])
-
-    def copy(self, name: str, array: jax.Array) -> Array:
-        if name in self._places:
-            return np.array(_gather(array, self._places[name]))
-        return np.array(array, dtype_of(array))
-
-    def copies(self, arrays: Arrays) -> dict[str, Array]:
-        return {name: self.copy(name, array) for name, array in arrays.items()}
-
-    def states(self, states: Mapping[str, Mapping[str, Any]]) -> dict[str, State]:
-        copied: dict[str, State] = {name: {} for name in states}
-        for name, state in states.items():
-            for field, slot in state.items():
-                if np.shape(slot) == self._shapes[name] and field != "step":
-                    copied[name][field] = self.copy(name, slot)
-                elif name not in self._places or is_worth_keeping(
-                    np.shape(slot), self._shapes[name]
-                ):
-                    copied[name][field] = np.array(slot)
-        return copied
-
-
 def norms(arrays: Arrays) -> dict[str, float]:
     on_device = {name: _norm(array) for name, array in arrays.items()}
     return {name: float(value) for name, value in on_device.items()}
@@ -108,6 +160,12 @@ def buffer_arrays(params: PyTree, buffers: PyTree) -> Arrays:
     for name, (on_layer, layout) in find_statistics(pair, leaves, modules(pair)).renamed.items():
         arrays[on_layer.removeprefix("0.")] = layout.to_torch(leaves[name])
     return arrays
+
+
+def gather_on_device(array: jax.Array, indices: Array) -> jax.Array:
+    # By axis, since a flat index may not fit in 32 bits.
+    sample: jax.Array = _gather(array, np.unravel_index(indices, array.shape))
+    return sample
 
 
 @jax.jit
