@@ -1,17 +1,22 @@
 """Is a converted model's training step faster than PyTorch's own, eager and compiled?
 
-python -m benchmarks.models [llama] [bert] [resnet] [--no-compile]
+python -m benchmarks.models [llama] [bert] [resnet] [--no-compile] [--one-core]
+
+`--one-core` measures processor time on one core, which other work on the machine hardly changes.
 """
 
 import copy
 import itertools
+import os
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 import torch
+from tqdm import tqdm
 
 from benchmarks import harness
 from functrain import models, optim
@@ -147,7 +152,22 @@ MODELS = {"llama": llama, "bert": bert, "resnet": resnet}
 BY_HAND = {"llama": llama_by_hand, "resnet": resnet_by_hand}
 
 
+def processor_times(
+    steps: dict[str, Callable[[], object]], rounds: int
+) -> dict[str, harness.Timing]:
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in tqdm(range(1 + rounds), leave=False, disable=None):
+        for name, step in steps.items():
+            start = time.process_time()
+            jax.block_until_ready(step())
+            times[name].append(time.process_time() - start)
+    return {name: harness.Timing(tuple(seconds[1:])) for name, seconds in times.items()}
+
+
 def main() -> None:
+    if "--one-core" in sys.argv:
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+        torch.set_num_threads(1)
     # torchvision's usual build fails in this module beside a torch without CUDA.
     sys.modules["torchvision._meta_registrations"] = type(sys)("_meta_registrations")
     print(harness.hardware("torch", "transformers", "timm"))
@@ -163,7 +183,10 @@ def main() -> None:
         }
         if "--no-compile" not in sys.argv:
             steps["torch.compile"] = torch_step(module, batch, True)
-        timings = harness.measure(steps, rounds=12, warmup=2, title=name)
+        if "--one-core" in sys.argv:
+            timings = processor_times(steps, rounds=5)
+        else:
+            timings = harness.measure(steps, rounds=9, warmup=2, title=name)
         print(harness.report(name, timings, baseline="converted"), end="")
         print(
             ", ".join(f"{k}: {step.megabytes():.0f} MB" for k, step in in_jax.items()), end="\n\n"

@@ -17,6 +17,7 @@ torch = pytest.importorskip("torch")
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from functrain import models
+from functrain.models._ops import TABLE
 from parity_tests.models.comparing import Comparison, Function, tensors_of
 
 pytestmark = pytest.mark.slow
@@ -103,6 +104,8 @@ def try_operation(name):
     )
     calls = [((sample.input, *sample.args), sample.kwargs) for sample in samples]
     calls = [call for call in calls if all(map(is_supported, tensors_of(call)))]
+    if name == "logcumsumexp":  # some hold 10,000, where float32 resolves an exponent only to 1e-3
+        calls = [call for call in calls if call[0][0].max() < 1000]
     if not calls:
         return "no samples"
     module, inputs = as_module(info.op, calls)
@@ -168,3 +171,19 @@ def test_operations(shard, monkeypatch):
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_modules(shard):
     assert_none_is_wrong(chosen(modules(), 16, shard), try_module)
+
+
+def test_the_core_operations_are_covered():
+    from torch._decomp import decomposition_table
+
+    uncovered = set()
+    for full_name in torch._C._dispatch_get_all_op_names():
+        name, _, overload = full_name.removeprefix("aten::").partition(".")
+        if "::" in name or name in TABLE or "backward" in name:
+            continue
+        operation = getattr(getattr(torch.ops.aten, name), overload or "default")
+        decomposes = operation in decomposition_table or operation._can_decompose()
+        if torch.Tag.core in operation.tags and not decomposes:
+            uncovered.add(name)
+    # Two have no fixed shape. The recorder has `.item()`, and the table `embedding_bag`.
+    assert uncovered == {"nonzero", "resize_", "_local_scalar_dense", "_embedding_bag"}

@@ -23,6 +23,7 @@ class Block(nn.Module):
     def __init__(self, scale=1.0):
         super().__init__()
         self.inner, self.norm, self.drop = nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.2)
+        nn.utils.parametrize.register_parametrization(self.inner, "bias", nn.PReLU())
         self.scale = scale
 
     def forward(self, x, shift):

@@ -31,7 +31,13 @@ def vector_norm(x: Array, ord: float = 2, axis: Any = None, keepdims: bool = Fal
 
 
 def cdist(x1: Array, x2: Array, p: float, compute_mode: int | None = None) -> Array:
-    return vector_norm(x1[..., :, None, :] - x2[..., None, :, :], p, -1)
+    differences = x1[..., :, None, :] - x2[..., None, :, :]
+    if p != np.inf:
+        return vector_norm(differences, p, -1)
+    # Each of equal maxima gets the whole gradient.
+    sizes = absolute(differences)
+    top = jax.lax.stop_gradient(sizes.max(-1, keepdims=True, initial=0))
+    return top[..., 0] + jnp.where(sizes == top, sizes - top, 0).sum(-1)
 
 
 def sort(x: Array, axis: int, descending: bool = False) -> tuple[Array, Array]:

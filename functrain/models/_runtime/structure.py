@@ -32,6 +32,14 @@ def nested(weights: dict[str, Array], ties: dict[str, str] | None = None) -> Tre
     return tree
 
 
+def flattened(tree: Tree, prefix: str = "") -> dict[str, Array]:
+    weights = {}
+    for key, node in tree.items():
+        name = f"{prefix}{key}"
+        weights.update(flattened(node, f"{name}.") if isinstance(node, dict) else {name: node})
+    return weights
+
+
 def looked_up(tree: Any, name: str) -> Array:
     for part in split_name(name):
         tree = tree[part]
@@ -120,20 +128,16 @@ def straight_through(old: Array, new: Array) -> Array:
 def scan_layers(step: Callable[..., Any], layers: Tree, carry: Any, keys: Any = ()) -> Any:
     """Run `step(i, layer, carry, keys)` for each of the stacked `layers`, and keep its buffers."""
 
-    def body(carry: Any, indexed: tuple[Array, Tree]) -> Any:
-        i, layer = indexed
-        before = dict(jax.tree.leaves_with_path(layer))
+    stacks = flattened(layers)
+
+    def body(carry: Any, indexed: tuple[Array, dict[str, Array]]) -> Any:
+        i, layer = indexed[0], nested(indexed[1])
+        before = flattened(layer)
         carry, collected = step(i, layer, carry, (jax.random.fold_in(key, i) for key in keys))
-        after = jax.tree.leaves_with_path(layer)
-        written = [new if new is not before[path] else None for path, new in after]
+        written = {name: new for name, new in flattened(layer).items() if new is not before[name]}
         return carry, (collected, written)
 
-    paths, stacks = zip(*jax.tree.leaves_with_path(layers), strict=True)
-    carry, (collected, written) = jax.lax.scan(body, carry, (jnp.arange(len(stacks[0])), layers))
-    for (*parents, last), stack in zip(paths, written, strict=True):
-        if stack is not None:
-            node = layers
-            for parent in parents:
-                node = node[parent.key]
-            node[last.key] = stack
+    depth = len(next(iter(stacks.values())))
+    carry, (collected, written) = jax.lax.scan(body, carry, (jnp.arange(depth), stacks))
+    layers.update(nested(stacks | written))
     return carry, collected

@@ -12,7 +12,7 @@ import torch.utils.checkpoint
 from torch.overrides import TorchFunctionMode
 
 from functrain.models._graph import FUNCTION, Scope, Statement, literal
-from functrain.models._torch.recorder import Recorder, StoppedError
+from functrain.models._torch.recorder import Recorder
 from functrain.models._torch.state import Module
 from functrain.models._torch.tape import Slot, Tensor
 
@@ -118,17 +118,14 @@ class Calls(TorchFunctionMode):  # type: ignore[misc]
         if function is torch.Tensor.contiguous:  # its shortcut would assume that no size is 1
             return torch.ops.aten.contiguous(*args, **(kwargs or {}))
         if function is torch.Tensor.register_hook:
-            self._tape.refuse("A hook on a tensor's gradient cannot be followed", _AS_A_FUNCTION)
-            raise StoppedError
+            self._tape.stop("A hook on a tensor's gradient cannot be followed", _AS_A_FUNCTION)
         if function in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):
-            self._tape.refuse(
+            self._tape.stop(
                 "The forward pass takes a gradient itself",
                 "Convert the module without that part, and write it with jax.grad.",
             )
-            raise StoppedError
         if function in (torch.Tensor.numpy, torch.Tensor.__array__) and self._tape.knows(args[0]):
-            self._tape.refuse("A tensor is handed to numpy", "Use torch's operations on it.")
-            raise StoppedError
+            self._tape.stop("A tensor is handed to numpy", "Use torch's operations on it.")
         return function(*args, **(kwargs or {}))
 
     @contextlib.contextmanager
@@ -137,8 +134,7 @@ class Calls(TorchFunctionMode):  # type: ignore[misc]
         everywhere = torch.nn.modules.module
         hooks = [module._backward_hooks, module._backward_pre_hooks]
         if any([*hooks, everywhere._global_backward_hooks, everywhere._global_backward_pre_hooks]):
-            tape.refuse(f"A backward hook on a {type(module).__name__}", _AS_A_FUNCTION)
-            raise StoppedError
+            tape.stop(f"A backward hook on a {type(module).__name__}", _AS_A_FUNCTION)
         paths = [path for path in self._paths.get(id(module), ()) if caller.reach(path) is not None]
         if not paths:  # it lives elsewhere in the tree, so its operations join the caller's
             yield

@@ -3,7 +3,6 @@
 It runs below autograd, where a call such as `linear` or `layer_norm` still arrives whole.
 """
 
-import functools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
@@ -11,27 +10,21 @@ from typing import Any, NoReturn
 import torch
 from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map, tree_map_only
 
 from functrain.models import _ops
-from functrain.models._errors import ConversionError
 from functrain.models._graph import Statement, Value, dtype_code, literal
-from functrain.models._torch import frames
+from functrain.models._torch import numbers
 from functrain.models._torch.kernels import Kernels, Operation, by_name, name_of, tensors_in
-from functrain.models._torch.tape import SYMBOLIC, Slot, Tape, Tensor, View
+from functrain.models._torch.tape import Slot, StoppedError, Tape, Tensor, View
 
 aten = torch.ops.aten
 _PRODUCT = re.compile(r" @ |^(linear|conv|conv_transpose|attention|recurrent|jnp\.einsum)\(")
 _NATIVE_NORM = re.compile(r"_?native_\w+_norm\w*|_batch_norm_\w+_update")
 _CHECKS = ("_assert_", "_functional_assert", "sym_constrain_range", "_linalg_check", "_print")
 SEED_OF_A_TRACE = 0x5EED_7ACE
-BRANCH_ON_DATA = "Use torch.where, or keep the number as a tensor."
 SHAPE_FROM_DATA = "JAX needs fixed shapes: mask with torch.where instead of selecting."
-
-
-class StoppedError(ConversionError):
-    """The trace cannot go past a problem, which is already on the tape."""
 
 
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
@@ -43,7 +36,6 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self.tape, self._fake_of, self._supplied = tape, fake_of, supplied
         self.kernels = Kernels()
         self._decomposing: list[Operation] = []
-        self._uniform: set[str] = set()
 
     def read(self, tensor: Tensor) -> Value:
         return self.tape.read(self.tape.slot(self.known(tensor)))
@@ -52,22 +44,18 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if not isinstance(tensor, FakeTensor):
             return self._fake_of(tensor)
         if not self.tape.knows(tensor):
-            self.tape.refuse(
+            self.tape.stop(
                 "A cache outside the module has kept a tensor of an earlier trace, without data",
                 "Clear that cache, and call the module once before you convert it.",
             )
-            raise StoppedError
         return tensor
 
     def __torch_dispatch__(
         self, operation: Operation, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = dict(kwargs or {}), name_of(operation)
-        if (
-            self.kernels.running
-            or operation.namespace in ("prim", "profiler")
-            or name.startswith("sym_")
-        ):
+        is_question = operation.namespace in ("prim", "profiler") or name.startswith("sym_")
+        if self.kernels.running or is_question:
             return operation(*args, **kwargs)
         if name.startswith(_CHECKS):
             return None
@@ -75,11 +63,11 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             self.tape.name_variables()
         args, kwargs = tree_map_only(torch.Tensor, self.known, (args, kwargs))
         args, kwargs = tree_map_only(torch.device, lambda _: torch.device("cpu"), (args, kwargs))
-        if name in ("item", "_local_scalar_dense", "is_nonzero", "equal", "allclose"):
-            return self._as_python_number(operation, args, kwargs)
+        if name in numbers.TO_PYTHON:
+            return numbers.in_python(self.tape, operation, args, kwargs)
         if name == "lift_fresh":
             return args[0]
-        if name == "lt" and self._is_never_true(*args):
+        if name == "lt" and numbers.is_layer_drop_at_zero(self.tape, *args):
             with self:
                 return torch.zeros(args[0].shape, dtype=torch.bool)
         if name in self._supplied:
@@ -122,16 +110,10 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if code is None:
             return NotImplemented
         self._record(operation, code, result, source)
-        self._remember_constants(operation, args, kwargs, result)
-        if (
-            torch.Tag.nondeterministic_seeded in operation.tags
-            and torch.initial_seed() != SEED_OF_A_TRACE
-        ):
-            self.tape.refuse(
-                "The forward pass seeds its own draws", "Keep fixed noise in a buffer."
-            )
-        if name == "rand":
-            self._uniform.add(self.tape.slot(result).value.token)
+        numbers.remember_constants(self.tape, operation, (args, kwargs), result)
+        is_random = torch.Tag.nondeterministic_seeded in operation.tags
+        if is_random and torch.initial_seed() != SEED_OF_A_TRACE:
+            self.tape.refuse("The forward pass seeds its own draws", "Keep the noise in a buffer.")
         if name == "batch_norm" and arguments["training"] and operands["running_mean"]:
             self._move_statistics(arguments)
         return result
@@ -144,8 +126,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def _stop_at_a_shape(self, operation: Operation) -> NoReturn:
         name = name_of(self._decomposing[0] if self._decomposing else operation)
-        self.tape.refuse(f"The shape of `{name}`'s result depends on data", SHAPE_FROM_DATA)
-        raise StoppedError
+        self.tape.stop(f"The shape of `{name}`'s result depends on data", SHAPE_FROM_DATA)
 
     def _record(
         self, operation: Operation, code: str | tuple[str, ...], result: Any, source: Any
@@ -218,8 +199,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         called = self._decomposing[0] if self._decomposing else operation
         name = called._schema.name
         if kwargs.get("generator") is not None:
-            self.tape.refuse("A draw has a generator of its own", "Leave out `generator=`.")
-            raise StoppedError
+            self.tape.stop("A draw has a generator of its own", "Leave out `generator=`.")
         if torch.Tag.dynamic_output_shape in operation.tags:
             self._stop_at_a_shape(operation)
         self.tape.refuse(
@@ -265,8 +245,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def assign(self, target: Tensor, source: Tensor) -> None:
         """Put the values of `source` into `target`."""
         if target.shape != source.shape:
-            self.tape.refuse("A write that changes a tensor's shape", "Build a new tensor instead.")
-            raise StoppedError
+            self.tape.stop("A write that changes a tensor's shape", "Build a new tensor instead.")
         value = self.read(source)
         if source.dtype != target.dtype:
             value = self.tape.emit(f"{value}.astype({self.operand(target.dtype)})", target)
@@ -279,64 +258,6 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 "Change it after the optimizer's step instead, or make it a buffer.",
             )
         self.tape.write(slot, value)
-
-    def _is_never_true(self, x: Tensor, other: Any) -> bool:
-        """Whether `x < other` is `torch.rand([]) < 0`, which is how LayerDrop is turned off."""
-        token = self.tape.slot(x).value.token
-        if token not in self._uniform or not isinstance(other, int | float) or other > 0 or x.ndim:
-            return False
-        for statement in self.tape.scopes[-1].body:
-            if statement.targets == [token]:
-                statement.is_needless_draw = True
-        return True
-
-    def _remember_constants(
-        self, operation: Operation, args: Any, kwargs: Any, result: Any
-    ) -> None:
-        constants, call = self.tape.constants, (args, kwargs)
-        tokens = {id(tensor): self.tape.slot(tensor).value.token for tensor in tensors_in(call)}
-        is_random = torch.Tag.nondeterministic_seeded in operation.tags
-        if is_random or not all(token in constants for token in tokens.values()):
-            return
-
-        def real(argument: Any) -> Any:
-            if isinstance(argument, torch.Tensor):
-                return constants[tokens[id(argument)]]()
-            return argument.node.pytype(argument) if isinstance(argument, SYMBOLIC) else argument
-
-        @functools.cache
-        def compute() -> list[Tensor]:
-            real_args, real_kwargs = tree_map(real, call)
-            with _disable_current_modes():
-                return tensors_in(operation(*real_args, **real_kwargs))
-
-        for index, tensor in enumerate(tensors_in(result)):
-            token = self.tape.slot(tensor).value.token
-            constants.setdefault(token, lambda index=index: compute()[index])  # type: ignore[misc]
-
-    def _as_python_number(self, operation: Operation, args: Any, kwargs: Any) -> Any:
-        values = {id(tensor): self.read(tensor) for tensor in tensors_in(args)}
-        if all(value.token in self.tape.constants for value in values.values()):
-            compute = {key: self.tape.constants[value.token] for key, value in values.items()}
-            real = tree_map_only(torch.Tensor, lambda tensor: compute[id(tensor)](), args)
-            with _disable_current_modes():
-                return operation(*real, **kwargs)
-        x = args[0]
-        if name_of(operation) not in ("item", "_local_scalar_dense") or x.dtype == torch.bool:
-            if (answer := frames.answer_that_does_not_raise()) is not None:
-                return answer
-            self.tape.refuse("A branch depends on a tensor's values", BRANCH_ON_DATA)
-            raise StoppedError
-        sizes = x.fake_mode.shape_env
-        with sizes.ignore_fresh_unbacked_symbols():
-            is_float = x.is_floating_point()
-            number = (
-                sizes.create_unbacked_symfloat() if is_float else sizes.create_unbacked_symint()
-            )
-        value = self.tape.detached(values[id(x)])
-        scalar = Value("", (), value.dtype)
-        self.tape.items[number.node.expr] = self.tape.emit(f"{value}.reshape(())", scalar, "item")
-        return number
 
 
 def _is_whole_storage(x: Tensor) -> bool:

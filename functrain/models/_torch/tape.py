@@ -8,7 +8,7 @@ import contextlib
 import keyword
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import torch
 
@@ -19,6 +19,10 @@ from functrain.models._torch import frames
 Tensor: TypeAlias = Any
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _RESHAPES = "view reshape view_as reshape_as _unsafe_view flatten unflatten squeeze unsqueeze"
+
+
+class StoppedError(Exception):
+    """The trace cannot go past a problem, which is already on the tape."""
 
 
 @dataclass(eq=False)
@@ -65,6 +69,10 @@ class Tape:
     def refuse(self, problem: str, way_out: str) -> None:
         """Note a problem and go on, so that one error can list them all."""
         self.problems[f"{problem}\n    {frames.current_line()}\n    {way_out}"] = None
+
+    def stop(self, problem: str, way_out: str) -> NoReturn:
+        self.refuse(problem, way_out)
+        raise StoppedError
 
     def number(self, number: Any) -> Any:
         """A number as the table of operations sees it."""

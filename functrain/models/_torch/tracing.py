@@ -17,10 +17,11 @@ from functrain.models._graph import Code, Graph, Path, Statement, dtype_code, li
 from functrain.models._nests import leaves, map_leaves, path_text, plain_outputs
 from functrain.models._torch import frames, state, unseen
 from functrain.models._torch.calls import Calls
-from functrain.models._torch.recorder import BRANCH_ON_DATA, SEED_OF_A_TRACE, Recorder, StoppedError
+from functrain.models._torch.numbers import BRANCH_ON_DATA
+from functrain.models._torch.recorder import SEED_OF_A_TRACE, Recorder
 from functrain.models._torch.sizes import FreeSizes
 from functrain.models._torch.state import Module, Tensors
-from functrain.models._torch.tape import SYMBOLIC, Slot, Tape, Tensor
+from functrain.models._torch.tape import SYMBOLIC, Slot, StoppedError, Tape, Tensor
 
 Freedom = Callable[[int, int], int | None]
 """From an axis and its size, the size to trace it with as a symbol, or `None` to fix it."""
