@@ -43,6 +43,7 @@ $(BIN)/python:
 # One stamp for each extra, so that the demo installs only what it needs.
 $(VENV)/.installed-%: pyproject.toml make/constraints/default.txt | $(BIN)/python
 	$(BIN)/python -m pip install --constraint make/constraints/default.txt --editable '.[$*]'
+	$(BIN)/python make/mend_torchvision.py
 	touch $@
 
 include make/*.mk

@@ -13,13 +13,13 @@ from functrain._core.typed_numbers import read_whole, refuse_thousands
 from functrain._core.types import Schedule
 from functrain._io.files import local_path
 from functrain.interop.classes.expression import Expression
-from functrain.interop.classes.schedulers import STEP_SCHEDULES
+from functrain.plot.examples import SCHEDULES
 
 _CHUNK = 2**16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    names = sorted(name for name, row in STEP_SCHEDULES.items() if _takes_only_values(row.example))
+    names = sorted(name for name, call in SCHEDULES.items() if _takes_only_values(call))
     parser.add_argument("name", metavar="NAME", choices=names, help=", ".join(names))
     parser.add_argument(
         "arguments", metavar="ARGUMENT", nargs="*", help="as in Python, such as 1e-3 or gamma=0.5"
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    factory = STEP_SCHEDULES[args.name].factory
+    factory = SCHEDULES[args.name].function
     positional, keywords = [], {}
     for argument in args.arguments:
         key, _, text = argument.rpartition("=")

@@ -11,13 +11,13 @@ import numpy as np
 
 from functrain._core import checks
 from functrain._core.types import HostArray, Schedule
-from functrain.interop.classes.schedulers import STEP_SCHEDULES
-from functrain.interop.classes.sliders import Run, call_for
 from functrain.optim import Optimizer
 from functrain.optim.stages.optimizer import as_stage
 from functrain.plot._curves import points_of, rates_at, thinned
 from functrain.plot._difference import ROUNDING, in_words
 from functrain.plot._drawing import draw_legend, label_as_text, new_axes
+from functrain.plot._sliders import Run, call_for
+from functrain.plot.examples import SCHEDULES
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -79,12 +79,12 @@ def gallery(*, axes: Any = None) -> Any:
     'warmup_cosine'
     """
     if axes is None:
-        rows = math.ceil(len(STEP_SCHEDULES) / 4)
+        rows = math.ceil(len(SCHEDULES) / 4)
         axes = new_axes(rows, 4, figsize=(11, 1.8 * rows), sharex=True, sharey=True)
-        for unused in axes.flat[len(STEP_SCHEDULES) :]:
+        for unused in axes.flat[len(SCHEDULES) :]:
             unused.set_axis_off()
-    for ax, (name, row) in zip(np.ravel(axes), STEP_SCHEDULES.items(), strict=False):
-        schedule = call_for(row.example, _GALLERY_RUN).build()
+    for ax, (name, call) in zip(np.ravel(axes), SCHEDULES.items(), strict=False):
+        schedule = call_for(call, _GALLERY_RUN).build()
         schedules({name: schedule}, _GALLERY_RUN.length, ax=ax).label_outer()
         ax.set_ylim(-0.05, 1.35)
         ax.legend(loc="upper center", frameon=False, handlelength=0, fontsize="small")

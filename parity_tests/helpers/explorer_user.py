@@ -60,7 +60,7 @@ class User:
     def curves(self):
         """Each curve's steps and rates, by its name in the legend."""
         shown = [trace for trace in self.figure.data if trace.visible]
-        return {trace.name: (trace.customdata.astype(int), trace.y) for trace in shown}
+        return {one.name: (np.array(one.customdata), np.array(one.y, float)) for one in shown}
 
     def assert_draws_its_code(self):
         assert self.error == ""

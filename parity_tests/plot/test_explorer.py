@@ -14,7 +14,6 @@ from functrain.schedules import _timm, _transformers
 from parity_tests.helpers.explorer_user import User
 
 TORCH = "PyTorch's curve"
-WITHOUT_COUNTERPART = ("warmup_cosine", "linear_warmup", "switch")
 
 
 @pytest.fixture
@@ -68,11 +67,14 @@ def test_a_pin_keeps_its_curve_and_its_code_which_cannot_be_edited(user):
     user.click("Pin")
     user.click("Pin")
     user.set("schedule", "step_lr")
-    assert user.code[1:] == [f"# pin 1\n{code}"]
-    np.testing.assert_array_equal(user.curves["pin 1"][1], rates)
+    assert user.code[1:] == [f"# pin 1: warmup_cosine\n{code}"]
+    np.testing.assert_array_equal(user.curves["pin 1: warmup_cosine"][1], rates)
     assert not any("schedules." in box.value for box in user.all("Text") + user.all("Textarea"))
     user.set("gamma", "x")
-    assert (list(user.curves), user.code) == (["pin 1"], [f"# pin 1\n{code}"])
+    assert (list(user.curves), user.code) == (
+        ["pin 1: warmup_cosine"],
+        [f"# pin 1: warmup_cosine\n{code}"],
+    )
     user.click("Clear pins")
     assert user.curves == {}
 
@@ -141,9 +143,11 @@ def test_the_run_and_its_warm_up_stay_when_the_schedule_changes(user):
 
 def test_a_run_in_epochs(user):
     user.set("schedule", "multi_step_lr")
-    user.set("total_steps", "90")
     user.set("count in", "epochs")
+    assert user.error == "type steps_per_epoch, to count in epochs"
     user.set("steps_per_epoch", "5,005")
+    user.set("epochs", "90")
+    user.set("scheduler.step()", "every epoch")
     user.set("milestones", "30, 60,80")
     assert re.search(r"(?s)per_epoch.*\[30, 60, 80\].*steps_per_epoch=5005", user.code[0])
     user.zoom(29.999, 30.001)
@@ -153,6 +157,25 @@ def test_a_run_in_epochs(user):
     user.set("milestones", "")
     user.set("scheduler.step()", "every step")
     assert user.code == ["schedules.multi_step_lr(0.001, milestones=[225225, 337838], gamma=0.3)"]
+
+
+@pytest.mark.parametrize(("steps", "epochs"), [(3000, "30"), (600_050, "6000.5")])
+def test_another_unit_shows_the_same_run(steps, epochs):
+    user = User(total_steps=steps, steps_per_epoch=100)
+    user.set("warmup_steps", "3")
+    before = user.code, user.curves["warmup_cosine"][1].tolist()
+    user.set("count in", "steps")
+    assert user.control("total_steps").value == str(steps)
+    assert (user.code, user.curves["warmup_cosine"][1].tolist()) == before
+    user.set("count in", "epochs")
+    assert (user.control("epochs").value, user.code) == (epochs, before[0])
+
+
+def test_a_warm_up_longer_than_the_run_is_remarked_on(user):
+    user.set("warmup_steps", "10000")
+    assert "longer than the run" not in user.words
+    user.set("warmup_steps", "10001")
+    assert "longer than the run" in user.words
 
 
 def test_the_rate_of_a_given_schedule_is_the_optimizer_s():
@@ -219,7 +242,6 @@ def test_a_long_run_says_how_much_of_it_was_compared(monkeypatch):
 
 def test_the_reason_why_there_is_no_curve_of_pytorch_s(user, monkeypatch):
     user.set(TORCH, True)
-    assert "PyTorch has no scheduler like warmup_cosine. The nearest is" in user.words
     monkeypatch.setitem(sys.modules, "torch", None)
     user.set("schedule", "step_lr")
     assert user.words == "There is no PyTorch curve. It needs torch, which is not installed."
@@ -251,7 +273,7 @@ def ends_of_each_control(user):
             slider.value = end
             yield
         box.value = ""
-    for choice in user.all("Dropdown")[2:]:  # after the run's unit and the schedule
+    for choice in user.all("Dropdown")[3:]:  # after the run's own and the schedule
         for option in reversed(choice.options):
             choice.value = option
             yield
@@ -260,12 +282,13 @@ def ends_of_each_control(user):
         yield
     user.set("total_steps", "1")
     yield
-    user.set("total_steps", "20")
-    user.set("count in", "epochs")
+    user.set("total_steps", "2000")
+    user.set("steps_per_epoch", "100")
+    user.set("scheduler.step()", "every epoch")
     yield
 
 
-@pytest.mark.slow_unless("name", {"multi_step_lr", "warmup_cosine"})
+@pytest.mark.slow_unless("name", {"from_timm: cosine", "warmup_cosine"})
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_every_schedule_at_the_ends_of_each_control(name):
     pytest.importorskip("torch")
@@ -283,11 +306,7 @@ def test_every_schedule_at_the_ends_of_each_control(name):
     for _ in ends_of_each_control(user):
         assert user.error == ""
         codes.add(user.code[0])
-        if name in WITHOUT_COUNTERPART:
-            user.assert_draws_its_code()
-            assert "PyTorch has no scheduler like" in user.words
-        else:
-            assert re.search("float32's rounding|rates are equal", user.words), user.code
+        assert re.search("float32's rounding|rates are equal", user.words), user.code
     user.assert_draws_its_code()
     assert len(codes) >= 3 + len(user.sliders())
 

@@ -60,10 +60,24 @@ def test_a_run_in_epochs_with_two_groups(tmp_path):
     assert [part.tolist() for part in user.curves[MARK]] == [[20, 20], rates[20].tolist()]
     assert user.figure.layout.shapes[0].x0 == 4
     assert "The run stands at step 20" in user.words
+    user.set("PyTorch's curve", True)
+    assert "Compared with torch's SequentialLR at all 50 steps" in user.words
+    np.testing.assert_allclose(user.curves["PyTorch"][1], rates[:, 0], rtol=1e-12)
+    user.set("PyTorch's curve", False)
 
     user.set("schedule", "cosine_annealing_lr")
     assert "(0.0003, T_max=10," in user.code[0]
     assert len(user.curves) == 4
+
+
+def test_a_checkpoint_from_mid_epoch_asks_for_the_length_of_one(tmp_path):
+    rates = saved_run(tmp_path / "run.pt", warm_cosine, 23, 50, steps_per_epoch=5)
+    user = User(tmp_path / "run.pt")
+    assert "type in steps_per_epoch" in user.words
+    assert (list(user.curves), user.control("steps_per_epoch").value) == ([MARK], "")
+    user.set("steps_per_epoch", "5")
+    assert (user.error, user.control("epochs").value) == ("", "10")
+    np.testing.assert_allclose(user.curves["your run, group 0"][1], rates[:, 0], rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +114,7 @@ def test_a_schedule_that_the_file_does_not_hold(tmp_path, make_scheduler, reason
     saved_run(tmp_path / "run.pt", make_scheduler, 4, 4)
     user = User(tmp_path / "run.pt")
     assert reason in user.words
-    assert list(user.curves) == ["warmup_cosine", MARK]
+    assert (list(user.curves), user.code) == ([MARK], [])
     user = User(tmp_path / "run.pt", schedule=schedules.step_lr(1.0, 2), total_steps=6)
     assert list(user.curves) == ["your run", MARK]
 

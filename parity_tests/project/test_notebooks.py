@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.optimized]
 
 FOLDER = ROOT / "notebooks"
 NEEDS = {
-    "porting": ("matplotlib", "sklearn", "torch"),
+    "porting": ("matplotlib", "torch", "transformers"),
     "precision": ("matplotlib", "sklearn"),
     "schedules": ("matplotlib", "anywidget", "ipywidgets", "plotly"),
 }

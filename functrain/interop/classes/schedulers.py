@@ -1,4 +1,4 @@
-"""The one table of schedules: an example of each, and how to read torch's class if it has one.
+"""torch's schedulers: how to recognize each class, and how to read its state.
 
 A state is a scheduler's `state_dict()`, or, for a live one, its attributes with `"class"` added.
 """
@@ -10,18 +10,7 @@ from typing import Any, NamedTuple
 
 from functrain import schedules
 from functrain._core.tensors import plain
-from functrain.interop.classes.expression import Expression, Lambda, Table
-from functrain.interop.classes.sliders import (
-    LENGTH,
-    LR,
-    Choice,
-    Count,
-    Decay,
-    Milestones,
-    Rate,
-    Slider,
-    Steps,
-)
+from functrain.interop.classes.expression import Expression, Table
 
 State = Mapping[str, Any]
 
@@ -62,18 +51,12 @@ class Scheduled(NamedTuple):
 
 
 class ScheduleRow(NamedTuple):
-    example: Expression
-    """A call with `LR` and `LENGTH` for those of a run, and a slider for each other number."""
-    class_name: str | None = None
-    attributes: tuple[str, ...] = ()
+    factory: Callable[..., Any]
+    class_name: str
+    attributes: tuple[str, ...]
     """Those that tell its state from the others'."""
     read: Callable[[Scheduled], Expression] | None = None
     """Not needed if the class keeps each of its arguments under the argument's name."""
-    follows_metric: bool = False
-
-    @property
-    def factory(self) -> Callable[..., Any]:
-        return self.example.function
 
 
 def row_of(state: State) -> ScheduleRow | None:
@@ -227,219 +210,29 @@ def _tidy(value: float) -> float:
     return float(f"{value:.13g}")
 
 
-_WARMUP_STEPS = Steps("warmup_steps", 0.1, least=0)
-_STEP_SIZE = Steps("step_size", 0.3)
-_GAMMA = Slider("gamma", 0.5)
-_SLOW_GAMMA = Decay("gamma", 0.05)
-_ETA_MIN = Rate("eta_min", 0)
-_STRATEGY = Choice("anneal_strategy", ("cos", "linear"))
-_LINEAR_WARMUP = Expression(
-    schedules.linear_lr,
-    LR,
-    start_factor=Slider("start_factor", 0.01, least=0.01),
-    total_iters=Steps("warmup_steps", 0.2),
-)
-
-# The gallery draws them in this order, so a new row goes last.
-_TABLE = (
+SCHEDULERS = (
+    ScheduleRow(schedules.step_lr, "StepLR", ("step_size", "gamma")),
+    ScheduleRow(schedules.multi_step_lr, "MultiStepLR", ("milestones", "gamma"), _multi_step),
+    ScheduleRow(schedules.constant_lr, "ConstantLR", ("factor", "total_iters")),
+    ScheduleRow(schedules.linear_lr, "LinearLR", ("start_factor", "end_factor", "total_iters")),
+    ScheduleRow(schedules.exponential_lr, "ExponentialLR", ("gamma",)),
+    ScheduleRow(schedules.polynomial_lr, "PolynomialLR", ("total_iters", "power")),
+    ScheduleRow(schedules.cosine_annealing_lr, "CosineAnnealingLR", ("T_max", "eta_min")),
     ScheduleRow(
-        Expression(
-            schedules.warmup_cosine,
-            LR,
-            warmup_steps=_WARMUP_STEPS,
-            total_steps=LENGTH,
-            min_ratio=Slider("min_ratio", 0.1),
-        )
-    ),
-    ScheduleRow(Expression(schedules.linear_warmup, LR, warmup_steps=_WARMUP_STEPS)),
-    ScheduleRow(
-        Expression(
-            schedules.linear_warmup_decay, LR, warmup_steps=_WARMUP_STEPS, total_steps=LENGTH
-        )
+        schedules.cosine_annealing_warm_restarts, "CosineAnnealingWarmRestarts", ("T_0", "T_mult")
     ),
     ScheduleRow(
-        Expression(
-            schedules.switch,
-            Expression(schedules.linear_warmup_decay, LR, _WARMUP_STEPS, LENGTH),
-            mult=Slider("mult", 0.3),
-            switch_step=Steps("switch_step", 0.4),
-        )
+        schedules.one_cycle_lr, "OneCycleLR", ("_schedule_phases", "total_steps"), _one_cycle
     ),
-    ScheduleRow(Expression(schedules.from_transformers, "inverse_sqrt", LR, _WARMUP_STEPS)),
+    ScheduleRow(schedules.cyclic_lr, "CyclicLR", ("total_size", "step_ratio"), _cyclic),
+    ScheduleRow(schedules.swa_lr, "SWALR", ("anneal_epochs",), _swa),
+    ScheduleRow(schedules.lambda_lr, "LambdaLR", ("lr_lambdas",), _lambda),
+    ScheduleRow(schedules.multiplicative_lr, "MultiplicativeLR", ("lr_lambdas",), _multiplicative),
     ScheduleRow(
-        Expression(schedules.from_timm, "cosine", LR, t_initial=LENGTH, warmup_t=_WARMUP_STEPS)
+        schedules.sequential_lr, "SequentialLR", ("_schedulers", "_milestones"), _sequential
     ),
+    ScheduleRow(schedules.chained_scheduler, "ChainedScheduler", ("_schedulers",), _chained),
     ScheduleRow(
-        Expression(
-            schedules.per_epoch,
-            Expression(schedules.cosine_annealing_lr, LR, T_max=Count("T_max", 10, 1, 100)),
-            steps_per_epoch=Steps("steps_per_epoch", 0.1),
-        )
-    ),
-    ScheduleRow(
-        Expression(schedules.step_lr, LR, step_size=_STEP_SIZE, gamma=_GAMMA),
-        "StepLR",
-        ("step_size", "gamma"),
-    ),
-    ScheduleRow(
-        Expression(
-            schedules.multi_step_lr,
-            LR,
-            milestones=Milestones("milestones", (0.5, 0.75)),
-            gamma=Slider("gamma", 0.3),
-        ),
-        "MultiStepLR",
-        ("milestones", "gamma"),
-        _multi_step,
-    ),
-    ScheduleRow(
-        Expression(
-            schedules.constant_lr,
-            LR,
-            factor=Slider("factor", 0.3, least=0.01),
-            total_iters=Steps("total_iters", 0.3),
-        ),
-        "ConstantLR",
-        ("factor", "total_iters"),
-    ),
-    ScheduleRow(
-        Expression(
-            schedules.linear_lr,
-            LR,
-            start_factor=Slider("start_factor", 0.1, least=0.01),
-            end_factor=Slider("end_factor", 1.0),
-            total_iters=Steps("total_iters", 0.4),
-        ),
-        "LinearLR",
-        ("start_factor", "end_factor", "total_iters"),
-    ),
-    ScheduleRow(
-        Expression(schedules.exponential_lr, LR, gamma=_SLOW_GAMMA), "ExponentialLR", ("gamma",)
-    ),
-    ScheduleRow(
-        Expression(
-            schedules.polynomial_lr,
-            LR,
-            total_iters=Steps("total_iters", 1),
-            power=Slider("power", 2.0, 0.1, 5, 0.1),
-        ),
-        "PolynomialLR",
-        ("total_iters", "power"),
-    ),
-    ScheduleRow(
-        Expression(schedules.cosine_annealing_lr, LR, T_max=Steps("T_max", 1), eta_min=_ETA_MIN),
-        "CosineAnnealingLR",
-        ("T_max", "eta_min"),
-    ),
-    ScheduleRow(
-        Expression(
-            schedules.cosine_annealing_warm_restarts,
-            LR,
-            T_0=Steps("T_0", 0.15),
-            T_mult=Count("T_mult", 2, 1, 4),
-            eta_min=_ETA_MIN,
-        ),
-        "CosineAnnealingWarmRestarts",
-        ("T_0", "T_mult"),
-    ),
-    ScheduleRow(
-        Expression(
-            schedules.one_cycle_lr,
-            LR,
-            total_steps=LENGTH,
-            pct_start=Slider("pct_start", 0.3, 0.01, 0.99),
-            anneal_strategy=_STRATEGY,
-            div_factor=Slider("div_factor", 25, 1, 100, 1),
-            final_div_factor=Slider("final_div_factor", 10_000, 100, 10_000, 100),
-        ),
-        "OneCycleLR",
-        ("_schedule_phases", "total_steps"),
-        _one_cycle,
-    ),
-    ScheduleRow(
-        Expression(
-            schedules.cyclic_lr,
-            Rate("base_lr", 0.1),
-            LR,
-            step_size_up=Steps("step_size_up", 0.15),
-            mode=Choice("mode", ("triangular2", "triangular")),
-        ),
-        "CyclicLR",
-        ("total_size", "step_ratio"),
-        _cyclic,
-    ),
-    ScheduleRow(
-        Expression(
-            schedules.swa_lr,
-            LR,
-            swa_lr=Rate("swa_lr", 0.3),
-            anneal_epochs=Steps("anneal_epochs", 0.5),
-            anneal_strategy=_STRATEGY,
-        ),
-        "SWALR",
-        ("anneal_epochs",),
-        _swa,
-    ),
-    ScheduleRow(
-        Expression(
-            schedules.lambda_lr,
-            LR,
-            Lambda(
-                "1 / (1 + step / {half_life})",
-                lambda step, half_life: 1 / (1 + step / half_life),
-                half_life=Steps("half_life", 0.2),
-            ),
-        ),
-        "LambdaLR",
-        ("lr_lambdas",),
-        _lambda,
-    ),
-    ScheduleRow(
-        Expression(
-            schedules.multiplicative_lr,
-            LR,
-            Lambda(
-                "1 if step < {hold} else {gamma}",
-                lambda step, hold, gamma: 1 if step < hold else gamma,
-                hold=Steps("hold", 0.3),
-                gamma=_SLOW_GAMMA,
-            ),
-            total_steps=LENGTH,
-        ),
-        "MultiplicativeLR",
-        ("lr_lambdas",),
-        _multiplicative,
-    ),
-    ScheduleRow(
-        Expression(
-            schedules.sequential_lr,
-            [_LINEAR_WARMUP, Expression(schedules.exponential_lr, LR, gamma=_SLOW_GAMMA)],
-            milestones=[_LINEAR_WARMUP.keywords["total_iters"]],
-        ),
-        "SequentialLR",
-        ("_schedulers", "_milestones"),
-        _sequential,
-    ),
-    ScheduleRow(
-        Expression(
-            schedules.chained_scheduler,
-            [_LINEAR_WARMUP, Expression(schedules.step_lr, LR, step_size=_STEP_SIZE, gamma=_GAMMA)],
-        ),
-        "ChainedScheduler",
-        ("_schedulers",),
-        _chained,
-    ),
-    ScheduleRow(
-        Expression(schedules.reduce_lr_on_plateau, LR),
-        "ReduceLROnPlateau",
-        ("num_bad_epochs", "best"),
-        _plateau,
-        follows_metric=True,
+        schedules.reduce_lr_on_plateau, "ReduceLROnPlateau", ("num_bad_epochs", "best"), _plateau
     ),
 )
-
-SCHEDULERS = tuple(row for row in _TABLE if row.class_name is not None)
-"""The rows that have a class in torch."""
-
-STEP_SCHEDULES = {row.factory.__name__: row for row in _TABLE if not row.follows_metric}
-"""The rows whose rate is a function of the step, by the name of our function."""

@@ -2,7 +2,9 @@
 
 import inspect
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from functrain import schedules
 from functrain._core.types import Schedule
@@ -10,7 +12,7 @@ from functrain.interop.classes.expression import Expression
 from functrain.interop.classes.optimizers import rate_of_group
 from functrain.interop.runs.plan import Plan
 from functrain.interop.runs.sources import RunPath, read_run
-from functrain.interop.runs.torch_run import UnknownSchedule
+from functrain.interop.runs.torch_run import TorchRun, UnknownSchedule
 
 _LENGTHS = ("total_steps", "num_training_steps", "T_max", "t_initial", "total_iters")
 
@@ -55,8 +57,14 @@ def read_schedules(
     >>> first.schedule(first.step)  # doctest: +SKIP
     """
     answers = {"steps_per_epoch": steps_per_epoch, "scheduler_every": scheduler_every, "step": step}
-    plan = Plan(read_run(path, needs_names=False), answers)
-    saved = []
+    return [saved for saved, _ in schedules_and_calls(read_run(path, needs_names=False), answers)]
+
+
+def schedules_and_calls(
+    run: TorchRun, answers: Mapping[str, Any]
+) -> list[tuple[SavedSchedule, Expression | None]]:
+    plan = Plan(run, answers)
+    saved: list[tuple[SavedSchedule, Expression | None]] = []
     for number, optimizer in enumerate(plan.optimizers):
         for index, group in enumerate(optimizer.value["param_groups"]):
             position, lr, total = plan.clocks[number].position, rate_of_group(group), _total(plan)
@@ -64,10 +72,11 @@ def read_schedules(
                 call = _call(plan, number, index, lr)
             except UnknownSchedule as unknown:
                 note = f"The run's schedule is not known: {unknown}."
-                saved.append(SavedSchedule(None, None, position, lr, total, (note,)))
+                saved.append((SavedSchedule(None, None, position, lr, total, (note,)), None))
             else:
                 total = total or _length_of(call)
-                saved.append(SavedSchedule(call.build(), call.source(), position, lr, total, ()))
+                known = SavedSchedule(call.build(), call.source(), position, lr, total, ())
+                saved.append((known, call))
     return saved
 
 

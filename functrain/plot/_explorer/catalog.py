@@ -4,8 +4,7 @@ from collections.abc import Mapping
 
 from functrain import schedules
 from functrain.interop.classes.expression import Expression
-from functrain.interop.classes.schedulers import STEP_SCHEDULES
-from functrain.interop.classes.sliders import (
+from functrain.plot._sliders import (
     LENGTH,
     LR,
     Argument,
@@ -16,6 +15,7 @@ from functrain.interop.classes.sliders import (
     Slider,
     Steps,
 )
+from functrain.plot.examples import SCHEDULES
 
 _WARMUP = {"num_warmup_steps": Steps("num_warmup_steps", 0.1, least=0)}
 _WHOLE_RUN = {**_WARMUP, "num_training_steps": LENGTH}
@@ -70,7 +70,7 @@ _TIMM: dict[str, Mapping[str, Argument]] = {
 
 
 def _examples() -> dict[str, Expression]:
-    examples = {name: row.example for name, row in STEP_SCHEDULES.items()}
+    examples = dict(SCHEDULES)
     families = {schedules.from_transformers: _TRANSFORMERS, schedules.from_timm: _TIMM}
     for factory, members in families.items():
         del examples[factory.__name__]

@@ -14,19 +14,24 @@ from functrain.plot._explorer.controls import Timeline
 
 _LEAST_SPAN = 0.01  # of the rate: on a finer axis, rounding looks like a difference
 _MOST_DOTS = 100
+_GRID = {"gridcolor": "rgba(128, 128, 128, 0.2)", "zeroline": False}
 _LAYOUT = {
     "template": "none",
     "height": 400,
     "margin": {"l": 75, "r": 20, "t": 30, "b": 80},
     "hovermode": "x unified",
-    "hoverlabel": {"bgcolor": "rgba(255, 255, 255, 0.8)"},
+    # The page shows through, and these greys read on a light theme and on a dark one.
+    "paper_bgcolor": "rgba(0, 0, 0, 0)",
+    "plot_bgcolor": "rgba(0, 0, 0, 0)",
+    "font": {"color": "#808080"},
+    "hoverlabel": {"bgcolor": "rgba(255, 255, 255, 0.9)", "font": {"color": "black"}},
     "showlegend": True,
     "legend": {"orientation": "h", "y": -0.16, "yanchor": "top"},
     # The last button would upload the picture to plotly's site.
     "modebar": {"remove": ["select", "lasso", "autoscale", "sendChartToCloud"]},
-    "xaxis": {"zeroline": False, "exponentformat": "none", "separatethousands": True},
+    "xaxis": {**_GRID, "exponentformat": "none", "separatethousands": True},
     # A drag picks steps, and the rate's axis follows what is drawn.
-    "yaxis": {"title": {"text": "lr"}, "fixedrange": True, "tickformat": ".4~e"},
+    "yaxis": {**_GRID, "title": {"text": "lr"}, "fixedrange": True, "tickformat": ".4~e"},
 }
 
 
@@ -46,10 +51,11 @@ class Position(NamedTuple):
 
 
 class Chart:
-    def __init__(self, on_zoom: Callable[[], None], position: Position | None) -> None:
+    def __init__(self, on_zoom: Callable[[], None]) -> None:
         require("anywidget", "explorer")  # plotly needs it, and does not install it
         self.widget = require("plotly.graph_objects", "explorer").FigureWidget(layout=_LAYOUT)
-        self._on_zoom, self._position = on_zoom, position
+        self._on_zoom = on_zoom
+        self.position: Position | None = None
         self._timeline = Timeline(0)
         self._window = range(0)
         self._computed: list[tuple[Curve, Points]] = []
@@ -69,10 +75,10 @@ class Chart:
 
         traces = [self._trace(curve, points) for curve, points in zip(curves, drawn, strict=True)]
         rates = [points.values for points in drawn]
-        if self._position is not None:
-            traces.append(self._position_trace(self._position))
-            if self._position.step in window:
-                rates.append(np.array(self._position.rates))
+        if self.position is not None:
+            traces.append(self._position_trace(self.position))
+            if self.position.step in window:
+                rates.append(np.array(self.position.rates))
         is_whole = len(window) == timeline.steps
         rate_range = _rate_range(np.concatenate([[], *rates]), log, is_whole)
 
@@ -87,10 +93,11 @@ class Chart:
                 self.widget.layout.yaxis.update(type="log" if log else "linear", range=rate_range)
                 # plotly turns this off in the browser alone, where the user has zoomed.
                 self.widget.layout.xaxis.autorange = is_whole
-                if is_new_run:
-                    self._lay_out_steps()
+                self._lay_out_steps()
         finally:
             self._is_drawing = False
+        # A page that is reloaded starts from the widget's stored state, which only this renews.
+        self.widget._repr_mimebundle_()
         return _remarks(curves, drawn, log)
 
     def _points(self, curve: Curve, window: range) -> Points:
@@ -112,20 +119,21 @@ class Chart:
             # A double click goes back to these, whichever steps have been computed.
             autorangeoptions={"minallowed": 0, "maxallowed": end},
         )
-        if self._position is not None:
-            x = self._position.step / unit
+        if self.position is not None:
+            x = self.position.step / unit
             line = {"color": "grey", "dash": "dot", "width": 1}
             self.widget.layout.shapes = [
                 {"type": "line", "x0": x, "x1": x, "y0": 0, "y1": 1, "yref": "paper", "line": line}
             ]
 
     def _trace(self, curve: Curve, points: Points) -> dict[str, Any]:
+        # Lists, since plotly's widget asks for the truth value of what it is given.
         return {
             "visible": True,
             "name": _as_text(curve.label),
-            "x": points.steps / (self._timeline.steps_per_epoch or 1),
-            "y": points.values,
-            "customdata": points.steps.astype(np.float64),
+            "x": (points.steps / (self._timeline.steps_per_epoch or 1)).tolist(),
+            "y": [rate if math.isfinite(rate) else None for rate in points.values.tolist()],
+            "customdata": points.steps.tolist(),
             "hovertemplate": "%{y:.6~e} at step %{customdata:,d}",
             "mode": "lines+markers" if len(self._window) <= _MOST_DOTS else "lines",
             "line": {"color": curve.color, "dash": curve.dash, "simplify": False},

@@ -9,7 +9,7 @@ from functrain._core import checks
 from functrain._core.arithmetic import COUNT_LIMIT
 from functrain._core.extras import require
 from functrain._core.typed_numbers import read_number, read_whole, read_wholes
-from functrain.interop.classes.sliders import (
+from functrain.plot._sliders import (
     Argument,
     Choice,
     Count,
@@ -33,7 +33,7 @@ def control(kind: str, name: str, on_change: OnChange, width: int = 250, **optio
     """A labelled widget of ipywidgets' class `kind`."""
     if kind == "Text":
         options["continuous_update"] = False  # 6e5 must not be read as 6 on the way
-    style, layout = {"description_width": "135px"}, {"width": f"{width}px"}
+    style, layout = {"description_width": "135px"}, {"width": f"{width}px", "max_width": "98%"}
     made = getattr(widgets(), kind)(description=name, style=style, layout=layout, **options)
     made.observe(lambda _: on_change(), "value")
     return made
@@ -56,44 +56,36 @@ class Timeline(NamedTuple):
 
 
 class RunControls:
-    """The run's length and rate, which stay when the schedule changes."""
+    """The run's length and rate, which stay when the schedule or the unit changes."""
 
-    def __init__(
-        self, on_change: OnChange, lr: float, total_steps: int, steps_per_epoch: int | None
-    ) -> None:
-        self._on_change = on_change
-        in_epochs = steps_per_epoch is not None and total_steps % steps_per_epoch == 0
-        length = total_steps // (steps_per_epoch or 1) if in_epochs else total_steps
-        self._length = control("Text", "total_steps", on_change, value=str(length))
-        self._lr = control("Text", "lr", on_change, value=repr(lr))
-        self._unit = control(
-            "Dropdown",
-            "count in",
-            self._change_unit,
-            options=["steps", "epochs"],
-            value="epochs" if in_epochs else "steps",
-        )
-        self._epoch = control(
-            "Text", "steps_per_epoch", on_change, value=str(steps_per_epoch or 100)
-        )
+    def __init__(self, on_change: OnChange) -> None:
+        self._on_change, self._is_filling = on_change, False
+        self._length = control("Text", "total_steps", self._change)
+        self._lr = control("Text", "lr", self._change)
+        self._unit = control("Dropdown", "count in", self._change, options=["steps", "epochs"])
+        self._epoch = control("Text", "steps_per_epoch", self._change, placeholder="not known")
         self._tick = control(
-            "Dropdown", "scheduler.step()", on_change, options=["every epoch", "every step"]
+            "Dropdown", "scheduler.step()", self._change, options=["every step", "every epoch"]
         )
-        self._epoch_row = row(self._epoch, self._tick)
-        self.widget = widgets().VBox([row(self._length, self._lr, self._unit), self._epoch_row])
-        self._show_unit()
+        self.widget = row(self._length, self._lr, self._unit, self._epoch, self._tick)
+
+    def fill(self, lr: float, total_steps: int, steps_per_epoch: int | None) -> None:
+        self._is_filling = True
+        self._length.description, self._length.value = "total_steps", str(total_steps)
+        self._lr.value = repr(lr)
+        self._epoch.value = str(steps_per_epoch or "")
+        self._tick.value = "every epoch" if steps_per_epoch else "every step"
+        self._unit.value = "epochs" if steps_per_epoch else "steps"
+        self._is_filling = False
+
+    def steps_per_epoch(self) -> int | None:
+        return _positive(self._epoch) if self._epoch.value.strip() else None
 
     def timeline(self) -> Timeline:
-        length = _positive(self._length)
-        if self._unit.value == "steps":
-            timeline = Timeline(length)
-        else:
-            epoch = _positive(self._epoch)
-            tick = epoch if self._tick.value == "every epoch" else 1
-            timeline = Timeline(length * epoch, epoch, tick)
-        if timeline.steps > COUNT_LIMIT:
-            raise ValueError(f"a run has at most {COUNT_LIMIT:,} steps, got {timeline.steps:,}")
-        return timeline
+        self._convert_length()
+        tick = self._known_epoch() if self._tick.value == "every epoch" else 1
+        shown = self._known_epoch() if self._unit.value == "epochs" else None
+        return Timeline(self._steps(), shown, tick)
 
     def lr(self) -> float:
         return float(checks.number("lr", read_number("lr", self._lr.value), above=0))
@@ -101,14 +93,35 @@ class RunControls:
     def lock_lr(self, is_locked: bool) -> None:
         self._lr.disabled = is_locked
 
-    def _change_unit(self) -> None:
-        self._show_unit()
-        self._on_change()
+    def _change(self) -> None:
+        if not self._is_filling:
+            self._on_change()
 
-    def _show_unit(self) -> None:
+    def _known_epoch(self) -> int:
+        epoch = self.steps_per_epoch()
+        if epoch is None:
+            raise ValueError("type steps_per_epoch, to count in epochs")
+        return epoch
+
+    def _steps(self) -> int:
+        if self._length.description == "epochs":
+            epochs = checks.number("epochs", read_number("epochs", self._length.value), above=0)
+            steps = max(round(float(epochs) * self._known_epoch()), 1)
+        else:
+            steps = _positive(self._length)
+        if steps > COUNT_LIMIT:
+            raise ValueError(f"a run has at most {COUNT_LIMIT:,} steps, got {steps:,}")
+        return steps
+
+    def _convert_length(self) -> None:
+        """Show the same length in the chosen unit, once the boxes allow that."""
         in_epochs = self._unit.value == "epochs"
-        self._length.description = "epochs" if in_epochs else "total_steps"
-        show_if(self._epoch_row, in_epochs)
+        if in_epochs != (self._length.description == "epochs"):
+            length = self._steps() / (self._known_epoch() if in_epochs else 1)
+            was_filling, self._is_filling = self._is_filling, True
+            self._length.description = "epochs" if in_epochs else "total_steps"
+            self._length.value = f"{length:.12g}"
+            self._is_filling = was_filling
 
 
 def _positive(box: Widget) -> int:
@@ -135,7 +148,7 @@ class ArgumentControl:
             self._slider.observe(self._slide, "value")
         self.widget = widgets().HBox([self.box, self._slider] if self._slider else [self.box])
 
-    def value_for(self, run: Run) -> object:
+    def value_for(self, run: Run) -> Any:
         argument = self._argument
         if isinstance(argument, Choice):
             return self.box.value

@@ -12,7 +12,7 @@ import numpy as np
 from functrain import schedules
 from functrain._core.types import HostArray, Schedule
 from functrain.interop.classes.expression import Expression
-from functrain.interop.classes.schedulers import STEP_SCHEDULES
+from functrain.interop.classes.schedulers import SCHEDULERS
 from functrain.plot._curves import EVERY_STEP, rates_at
 from functrain.plot._difference import in_words
 
@@ -27,10 +27,7 @@ _TIMM_CLASSES = {
     "step": "StepLRScheduler",
     "tanh": "TanhLRScheduler",
 }
-_NEAREST = {
-    "warmup_cosine": "from_transformers: cosine_with_min_lr, whose warm-up starts at 0",
-    "linear_warmup": "from_transformers: constant_with_warmup, whose warm-up starts at 0",
-}
+_TORCH_CLASSES = {row.factory: row.class_name for row in SCHEDULERS}
 
 
 class NoCounterpart(Exception):
@@ -44,15 +41,15 @@ class Comparison(NamedTuple):
     can_go_on: bool
 
 
-def compare(call: Expression, schedule: Schedule, lr: float, steps: int, limit: int) -> Comparison:
+def compare(call: Expression, schedule: Schedule, steps: int, limit: int) -> Comparison:
     """Run PyTorch's scheduler for `steps` updates, but step it at most `limit` times."""
     steps_per_tick = 1
     while call.function is schedules.per_epoch:
         given = _arguments(call)
         call, steps_per_tick = given["schedule"], steps_per_tick * given["steps_per_epoch"]
-    reached = min(steps, limit * steps_per_tick, EVERY_STEP)
-    name, ticks = _rates(call, lr, math.ceil(reached / steps_per_tick))
-    theirs = ticks[np.arange(reached) // steps_per_tick]
+    reached = min(steps, max(int(limit * steps_per_tick), 1), EVERY_STEP)
+    name, ticks = _rates(call, math.ceil(reached / steps_per_tick))
+    theirs = ticks[(np.arange(reached) / steps_per_tick + 1e-9).astype(int)]
     verdict = in_words(rates_at(schedule, np.arange(reached)), theirs)
     if reached == steps:
         return Comparison(theirs, f"Compared with {name} at all {steps:,} steps. {verdict}", False)
@@ -60,23 +57,20 @@ def compare(call: Expression, schedule: Schedule, lr: float, steps: int, limit: 
     return Comparison(theirs, words, reached < EVERY_STEP)
 
 
-def _rates(call: Expression, lr: float, count: int) -> tuple[str, HostArray]:
+def _rates(call: Expression, count: int) -> tuple[str, HostArray]:
     """The scheduler's name, and its first rates."""
-    function = call.function.__name__
     is_timm_s = call.function is schedules.from_timm
     is_transformers = call.function in (schedules.from_transformers, schedules.linear_warmup_decay)
     if is_timm_s:
         name = f"timm's {_TIMM_CLASSES[call.arguments[0]]}"
     elif is_transformers:
         name = "transformers' get_scheduler"
-    elif STEP_SCHEDULES[function].class_name is not None:
-        name = f"torch's {STEP_SCHEDULES[function].class_name}"
     else:
-        nearest = f" The nearest is {_NEAREST[function]}." if function in _NEAREST else ""
-        raise NoCounterpart(f"PyTorch has no scheduler like {function}.{nearest}")
+        call = _of_torch_classes(call)
+        name = f"torch's {_TORCH_CLASSES[call.function]}"
 
     torch = _imported("torch")
-    optimizer, rates = torch.optim.SGD([torch.zeros(1)], lr=lr), np.empty(count)
+    optimizer, rates = torch.optim.SGD([torch.zeros(1)], lr=_base_rate(call)), np.empty(count)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that its optimizer has not stepped
@@ -92,6 +86,33 @@ def _rates(call: Expression, lr: float, count: int) -> tuple[str, HostArray]:
     return name, rates
 
 
+def _of_torch_classes(call: Expression) -> Expression:
+    """A schedule for which torch has no class, put together from those that it has."""
+    if call.function in _TORCH_CLASSES:
+        return call
+    given = _arguments(call)
+    lr = _base_rate(call)
+    if call.function is schedules.switch:
+        factor = Expression(schedules.constant_lr, lr, given["mult"], given["switch_step"])
+        return Expression(schedules.chained_scheduler, [given["schedule"], factor])
+    warmup = given["warmup_steps"]
+    rise = Expression(schedules.linear_lr, lr, 1 / max(warmup, 1), 1.0, max(warmup - 1, 1))
+    if call.function is schedules.linear_warmup:
+        return rise
+    length, floor = max(given["total_steps"] - warmup, 1), lr * given["min_ratio"]
+    fall = Expression(schedules.cosine_annealing_lr, lr, length, floor)
+    return Expression(schedules.sequential_lr, [rise, fall], [warmup]) if warmup else fall
+
+
+def _base_rate(call: Expression) -> float:
+    """The rate of the optimizer under this scheduler."""
+    given = _arguments(call)
+    for name in ("lr", "max_lr"):
+        if name in given:
+            return float(given[name])
+    return _base_rate(given.get("schedule") or given["schedules"][0])
+
+
 def _scheduler_on(optimizer: "Optimizer", call: Expression) -> "LRScheduler":
     given = _arguments(call)
     if call.function is schedules.linear_warmup_decay:
@@ -103,7 +124,7 @@ def _scheduler_on(optimizer: "Optimizer", call: Expression) -> "LRScheduler":
         return get_scheduler(given["name"], optimizer, *lengths, given.get("kwargs"))
 
     classes = vars(_imported("torch.optim.swa_utils")) | vars(_imported("torch.optim.lr_scheduler"))
-    cls = classes[STEP_SCHEDULES[call.function.__name__].class_name or ""]
+    cls = classes[_TORCH_CLASSES[call.function]]
     theirs = {}
     for name, argument in given.items():
         if name == "schedules":

@@ -2,9 +2,9 @@
 
 import html
 import itertools
+import math
 import warnings
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from functrain._core import checks
 from functrain._core.typed_numbers import read_whole
 from functrain._core.types import Schedule
 from functrain.interop.classes.expression import Expression
-from functrain.interop.classes.sliders import Run, arguments_in, call_for
+from functrain.interop.runs.sources import read_run
 from functrain.plot._curves import rates_at
 from functrain.plot._explorer import counterpart
 from functrain.plot._explorer.catalog import EXAMPLES
@@ -29,6 +29,7 @@ from functrain.plot._explorer.controls import (
     widgets,
 )
 from functrain.plot._explorer.start import Checkpoint, Start, Written, from_checkpoint, peak_of
+from functrain.plot._sliders import Run, arguments_in, call_for
 
 _OWN = "your run"
 _EPOCHS = 100
@@ -58,44 +59,44 @@ def explorer(
             schedule, length and rate, and marks the step at which it stands.
         lr: The rate to start with.
         total_steps: The number of updates to start with.
-        steps_per_epoch: How many updates make an epoch. With it, the panel counts in epochs, if
-            the run is a whole number of them.
+        steps_per_epoch: How many updates make an epoch. With it, the panel counts in epochs.
         schedule: Your run's schedule, if there is no checkpoint or the file does not hold it.
 
     >>> explorer(lr=3e-4, total_steps=600_000)  # doctest: +SKIP
     >>> explorer("out/checkpoint-500")  # doctest: +SKIP
     """
-    start = Start()
-    if checkpoint is not None:
-        start = from_checkpoint(checkpoint, steps_per_epoch, needs_length=total_steps is None)
-        if not start.own and schedule is None:
-            start.notes.append("If you have it as a function of the step, pass it as schedule=.")
     if steps_per_epoch is not None:
-        start.steps_per_epoch = checks.integer("steps_per_epoch", steps_per_epoch, at_least=1)
-        if checkpoint is None:
-            start.total_steps = _EPOCHS * start.steps_per_epoch
+        steps_per_epoch = checks.integer("steps_per_epoch", steps_per_epoch, at_least=1)
     if total_steps is not None:
-        start.total_steps = checks.integer("total_steps", total_steps, at_least=1)
+        total_steps = checks.integer("total_steps", total_steps, at_least=1)
     if schedule is not None:
         checks.function("schedule", schedule)
-        start.own = [Written(_OWN, schedule, "# the schedule that you passed")]
-        start.lr = peak_of(schedule, start.total_steps) or start.lr
-    if lr is not None:
-        start.lr = float(checks.number("lr", lr, above=0))
-    return _Explorer(start).panel
+    run = None if checkpoint is None else read_run(checkpoint, needs_names=False)
 
+    def start_for(epoch: int | None) -> Start:
+        if run is not None:
+            start = from_checkpoint(run, epoch, needs_length=total_steps is None)
+        else:
+            start = Start(total_steps=_EPOCHS * epoch, steps_per_epoch=epoch) if epoch else Start()
+        start.total_steps = total_steps or start.total_steps
+        if schedule is not None:
+            start.own = [Written(_OWN, schedule, "# the schedule that you passed")]
+            start.lr = peak_of(schedule, start.total_steps) or start.lr
+        elif run is not None and not start.own:
+            start.notes.append("If you have it as a function of the step, pass it as schedule=.")
+        if lr is not None:
+            start.lr = float(checks.number("lr", lr, above=0))
+        return start
 
-class _Chosen(NamedTuple):
-    written: Written
-    call: Expression
-    lr: float
+    return _Explorer(start_for(steps_per_epoch), None if run is None else start_for).panel
 
 
 class _Explorer:
-    def __init__(self, start: Start) -> None:
-        self._start = start
+    def __init__(self, start: Start, read_again: Callable[[int | None], Start] | None) -> None:
+        """`read_again` reads a checkpoint for another length of an epoch."""
+        self._start, self._read_again, self._epoch = start, read_again, start.steps_per_epoch
         self._timeline = Timeline(start.total_steps)
-        self._chosen: _Chosen | None = None
+        self._chosen: Written | None = None
         self._comparison: counterpart.Comparison | None = None
         self._torch_steps = _TORCH_STEPS
         self._pins: list[Written] = []
@@ -105,8 +106,9 @@ class _Explorer:
         self._errors: list[str] = []
         self._notes: list[str] = []
 
-        names = [_OWN, *EXAMPLES] if start.own else list(EXAMPLES)
-        self._run = RunControls(self._update, start.lr, start.total_steps, start.steps_per_epoch)
+        names = [_OWN, *EXAMPLES] if start.own or read_again else list(EXAMPLES)
+        self._run = RunControls(self._update)
+        self._run.fill(start.lr, start.total_steps, start.steps_per_epoch)
         self._name = control("Dropdown", "schedule", self._choose, width=445, options=names)
         self._argument_row = row()
         self._log = control("Checkbox", "log scale", self._draw, width=100, indent=False)
@@ -120,7 +122,7 @@ class _Explorer:
             description="Compare more steps", layout={"width": "max-content"}
         )
         self._more_button.on_click(self._compare_more)
-        self._chart = Chart(self._draw, start.position)
+        self._chart = Chart(self._draw)
         self._problems, self._remarks, self._code = (widgets().HTML() for _ in range(3))
         self.panel = widgets().VBox(
             [
@@ -166,6 +168,7 @@ class _Explorer:
         try:
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", UserWarning)
+                self._follow_epoch()
                 self._timeline = self._run.timeline()
                 if self._name.value != _OWN:
                     self._chosen = self._read_chosen()
@@ -176,27 +179,36 @@ class _Explorer:
             self._chosen, self._errors = None, [_message(error)]
         self._draw()
 
-    def _read_chosen(self) -> _Chosen:
+    def _follow_epoch(self) -> None:
+        epoch = self._run.steps_per_epoch()
+        if self._read_again is not None and epoch != self._epoch:
+            start = self._start = self._read_again(epoch)
+            self._epoch = start.steps_per_epoch
+            self._run.fill(start.lr, start.total_steps, start.steps_per_epoch)
+
+    def _read_chosen(self) -> Written:
         name, steps_per_tick = self._name.value, self._timeline.steps_per_tick
-        run = Run(self._timeline.steps // steps_per_tick, self._run.lr())
+        run = Run(math.ceil(self._timeline.steps / steps_per_tick), self._run.lr())
         if name == "multiplicative_lr" and run.length > _LONGEST_TABLE:
             raise ValueError(
                 f"{name} calls its function for each step, so the explorer draws it for at most "
                 f"{_LONGEST_TABLE:,} steps"
             )
         values = {key: one.value_for(run) for key, one in self._arguments.items()}
+        if any(values.get(key, 0) > run.length for key in _WARMUPS):
+            self._notes.append("The warm-up is longer than the run, so it does not end.")
         call = call_for(EXAMPLES[name], run, **values)
         if steps_per_tick > 1:
             call = Expression(schedules.per_epoch, call, steps_per_epoch=steps_per_tick)
-        return _Chosen(Written(name, call.build(), call.source()), call, run.lr)
+        return Written(name, call.build(), call.source(), call)
 
     def _compare(self) -> str:
-        if self._chosen is None:
+        written = self._chosen or next(iter(self._start.own), None)
+        if written is None or written.call is None:
             return "There is no PyTorch curve, since your run's own scheduler is not at hand."
-        written, call, lr = self._chosen
         try:
             self._comparison = counterpart.compare(
-                call, written.schedule, lr, self._timeline.steps, self._torch_steps
+                written.call, written.schedule, self._timeline.steps, self._torch_steps
             )
         except counterpart.NoCounterpart as reason:
             return f"There is no PyTorch curve. {reason}"
@@ -204,6 +216,7 @@ class _Explorer:
 
     def _draw(self) -> None:
         errors, remarks = list(self._errors), []
+        self._chart.position = self._start.position
         try:
             remarks = self._chart.draw(self._curves(), self._timeline, self._log.value)
         except Exception as error:
@@ -224,7 +237,7 @@ class _Explorer:
         show_if(self._more_button, self._comparison is not None and self._comparison.can_go_on)
 
     def _shown(self) -> list[Written]:
-        chosen = [] if self._chosen is None else [self._chosen.written]
+        chosen = [] if self._chosen is None else [self._chosen]
         return [*chosen, *self._start.own, *self._pins]
 
     def _curves(self) -> list[Curve]:
@@ -233,10 +246,9 @@ class _Explorer:
         for written, color in zip(others, itertools.cycle(_OTHER_COLORS)):
             curves.append(Curve(written.label, written.schedule, color))
         if self._chosen is not None:
-            written = self._chosen.written
-            curves.append(Curve(written.label, written.schedule, _CHOSEN_COLOR))
+            curves.append(Curve(self._chosen.label, self._chosen.schedule, _CHOSEN_COLOR))
         if self._comparison is not None:
-            curves.append(Curve("PyTorch", self._comparison.rates, "black", dash="dot"))
+            curves.append(Curve("PyTorch", self._comparison.rates, "#d62728", dash="dot"))
         return curves
 
     def _rates_at_step(self) -> list[str]:
@@ -254,9 +266,10 @@ class _Explorer:
     def _pin(self, _: object) -> None:
         if self._chosen is None:
             return
-        written = self._chosen.written
+        written = self._chosen
         if all(pin.source != written.source for pin in self._pins):
-            self._pins.append(written._replace(label=f"pin {len(self._pins) + 1}"))
+            label = f"pin {len(self._pins) + 1}: {written.label}"
+            self._pins.append(written._replace(label=label))
         self._draw()
 
     def _clear_pins(self, _: object) -> None:

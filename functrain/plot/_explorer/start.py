@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from functrain import interop
 from functrain._core.types import Schedule
 from functrain._io.files import StrPath
+from functrain.interop.classes.expression import Expression
+from functrain.interop.runs.saved_schedules import SavedSchedule, schedules_and_calls
+from functrain.interop.runs.torch_run import TorchRun
 from functrain.plot._curves import points_of
 from functrain.plot._explorer.chart import Position
 
@@ -22,6 +24,7 @@ class Written(NamedTuple):
     label: str
     schedule: Schedule
     source: str
+    call: Expression | None = None
 
 
 @dataclass
@@ -35,10 +38,11 @@ class Start:
     notes: list[str] = field(default_factory=list)
 
 
-def from_checkpoint(path: Checkpoint, steps_per_epoch: int | None, needs_length: bool) -> Start:
-    groups = interop.read_schedules(path, steps_per_epoch=steps_per_epoch)
+def from_checkpoint(run: TorchRun, steps_per_epoch: int | None, needs_length: bool) -> Start:
+    pairs = schedules_and_calls(run, {"steps_per_epoch": steps_per_epoch})
+    groups = [group for group, _ in pairs]
     first = groups[0]
-    start = Start(own=_distinct_schedules(groups))
+    start = Start(own=_distinct_schedules(pairs))
     if first.step is None:
         start.notes.append("The checkpoint does not tell how many steps the run has made.")
     else:
@@ -65,7 +69,8 @@ def from_checkpoint(path: Checkpoint, steps_per_epoch: int | None, needs_length:
     start.lr = first.lr or start.lr
     if first.schedule is not None:
         start.lr = peak_of(first.schedule, start.total_steps) or start.lr
-    start.notes += dict.fromkeys(note for group in groups for note in group.notes)
+    for note in dict.fromkeys(note for group in groups for note in group.notes):
+        start.notes.append(note.replace("pass steps_per_epoch= with", "type in steps_per_epoch"))
     return start
 
 
@@ -76,13 +81,13 @@ def peak_of(schedule: Schedule, steps: int) -> float:
     return float(f"{max(points_of(schedule, 0, steps).values.max(), base):.6g}")
 
 
-def _distinct_schedules(groups: Sequence[interop.SavedSchedule]) -> list[Written]:
+def _distinct_schedules(pairs: Sequence[tuple[SavedSchedule, Expression | None]]) -> list[Written]:
     by_source: dict[str, Written] = {}
-    for index, group in enumerate(groups):
+    for index, (group, call) in enumerate(pairs):
         if group.schedule is not None and group.source is not None:
-            written = Written(f"your run, group {index}", group.schedule, group.source)
+            written = Written(f"your run, group {index}", group.schedule, group.source, call)
             by_source.setdefault(group.source, written)
     distinct = list(by_source.values())
-    if len(distinct) == 1 and all(group.schedule for group in groups):
+    if len(distinct) == 1 and all(call for _, call in pairs):
         return [distinct[0]._replace(label="your run")]
     return distinct
