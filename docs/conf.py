@@ -63,8 +63,16 @@ def tidy_docstring(app, what, name, value, options, lines):
     lines[:] = [re.sub(r"(?<=[\w)]`)(?=s\b)", r"\\ ", line) for line in lines]
 
 
+def list_names(app, what, name, value, options, lines):
+    """A long page starts with its names."""
+    if what == "module" and len(value.__all__) > 5:
+        links = [f":py:obj:`~{name}.{member}`" for member in sorted(value.__all__, key=str.lower)]
+        lines += ["", " · ".join(links), ""]
+
+
 def setup(app):
     app.connect("source-read", add_navigation)
     app.connect("source-read", link_reports_as_files)
     app.connect("autodoc-process-signature", hide_private_constructor)
     app.connect("autodoc-process-docstring", tidy_docstring)
+    app.connect("autodoc-process-docstring", list_names)

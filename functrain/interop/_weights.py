@@ -1,6 +1,5 @@
 """Weights, in both directions."""
 
-import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -70,10 +69,9 @@ def match_strictly(
     _refuse_leftovers(matching, translation)
     if matching.overruled:
         name, key = next(iter(matching.overruled.items()))
-        warnings.warn(
-            f"mapping[{key!r}] is None, but {name!r} has a leaf here, and so it was loaded. "
-            "interop.import_partial leaves such tensors out.",
-            stacklevel=4,
+        raise ValueError(
+            f"mapping[{key!r}] is None, but {name!r} has a leaf here, which would get no values. "
+            "Remove the entry, or use interop.import_partial."
         )
     return matching
 

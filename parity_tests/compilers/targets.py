@@ -1,4 +1,9 @@
-"""Compiling for accelerators that are not there. Needs a Python started by `with-compiler`."""
+"""Compiling for accelerators that are not there. Needs a Python started by `with-compiler`.
+
+To compile a function of your own, call `compile_for` in a script, and run `make compiler-cuda` and
+`parity_tests/compilers/with-compiler cuda my_script.py`. `helpers.kernel_census.census` counts the
+result's kernels, collectives and bytes.
+"""
 
 import functools
 import os

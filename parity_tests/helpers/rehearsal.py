@@ -2,6 +2,14 @@
 
 The library takes that platform's branches, torch takes the branches that it takes on CUDA, and
 float32 functions are as wrong as that platform's may be. This is no substitute for a real run.
+Each cast to half precision that is cast straight back is dropped, as the GPU's compiler does.
+
+Three figures are assumptions, from the instructions that the TPU's compiler emits. A division
+refines the inexact reciprocal with one Newton step. A power is as inexact as `exp`. A function with
+the highest accuracy is a polynomial, which is put 3 units off.
+
+On a CPU, the fused kernels of jax 0.11.2 lose digits in bfloat16, so the bfloat16 transformer under
+autocast fails there, unless `XLA_FLAGS=--xla_cpu_experimental_ynn_fusion_type=` turns them off.
 """
 
 import importlib

@@ -170,11 +170,10 @@ def test_adapters_and_another_head_need_a_partial_import():
 
 def test_none_leaves_a_fitting_head_out_only_in_a_partial_import():
     saved = dict.fromkeys(["body.weight", "body.lora", "head.weight"], A)
-    with pytest.warns(UserWarning, match="'head.weight' has a leaf here.*import_partial"):
-        loaded = interop.import_weights(saved, MODEL, {"head": None})
+    with pytest.raises(ValueError, match=r"'head.weight' has a leaf here.*import_partial"):
+        interop.import_weights(saved, MODEL, {"head": None})
     rest_ignored = interop.import_weights(saved | {"junk": A}, MODEL, {"*": None})
-    for params in (loaded, rest_ignored):
-        np.testing.assert_array_equal(params["head"]["kernel"], A.T)
+    np.testing.assert_array_equal(rest_ignored["head"]["kernel"], A.T)
     params, left_out = interop.import_partial(saved, MODEL, {"head": None})
     assert not params["head"]["kernel"].any()
     assert left_out == ({"head.kernel": "float32[4,2]"}, {}, {})

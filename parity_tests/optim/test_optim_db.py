@@ -83,6 +83,6 @@ def test_the_manual_has_the_counts():
     torch_s = {name for name, row in ROWS.items() if row.original.startswith("torch.")}
     assert set(INFOS) == {*torch_s, "sparse_adam"}
     if torch.__version__.startswith("2.13."):
-        text = " ".join((ROOT / "docs" / "optimizers.md").read_text(encoding="utf-8").split())
+        text = " ".join((ROOT / "docs" / "parity.md").read_text(encoding="utf-8").split())
         assert f"all {len(CONFIGURATIONS)} CPU configurations" in text
         assert f"{len(MEANINGFUL)} of its {len(ERRORS)} error inputs" in text

@@ -70,3 +70,10 @@ def test_the_demo_ends_where_the_unbroken_run_does(tmp_path, monkeypatch, capsys
     assert float(losses[1]) == pytest.approx(float(losses[0]), rel=1e-4)
     assert float(accuracies[1]) == float(accuracies[0]) >= 97
     assert (tmp_path / "out" / "demo.png").stat().st_size > 10_000
+
+
+@pytest.mark.slow
+def test_the_gan_example_ends_where_pytorch_does(capsys):
+    pytest.importorskip("torch")
+    runpy.run_path(str(ROOT / "examples" / "gan.py"), run_name="__main__")
+    assert "Both networks end" in capsys.readouterr().out
