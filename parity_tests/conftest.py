@@ -11,11 +11,14 @@ from parity_tests.helpers.harness import Device
 
 with contextlib.suppress(ModuleNotFoundError):
     import hypothesis
+    from hypothesis.internal.conjecture import providers
 
     hypothesis.settings.register_profile(
         "seeded", derandomize=True, deadline=None, database=None, max_examples=25
     )
     hypothesis.settings.load_profile("seeded")
+    # It would also draw the numbers in the source that this worker happens to have imported.
+    providers._get_local_constants = lambda: providers._local_constants
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -22,7 +22,7 @@ _SAMPLED_BATCHES = 24
 _CHECKED_ROWS = 2
 
 
-class Position(NamedTuple):
+class DataPosition(NamedTuple):
     step: int
     pending_calls: int
     seed: int
@@ -52,7 +52,7 @@ class Feed:
     def begin_at(self, step: int) -> PyTree:
         """Chooses the padding from the batches to come, and returns one of them in torch."""
         step = min(step, self._program.total_steps - 1)
-        position = Position(step, 0, _seed_of_key(jax.random.key(self.seed)))
+        position = DataPosition(step, 0, _seed_of_key(jax.random.key(self.seed)))
         example = next(self._unpadded(position))
         if may_be_text(example):
             sample = [example, *self._sample(position)]
@@ -60,18 +60,18 @@ class Feed:
             self._padding = Padding(sample, config, self._is_harmless)
         return example
 
-    def position_of(self, state: TrainerState) -> Position:
-        return Position(int(state.step), int(state.pending_calls), _seed_of_key(state.key))
+    def position_of(self, state: TrainerState) -> DataPosition:
+        return DataPosition(int(state.step), int(state.pending_calls), _seed_of_key(state.key))
 
-    def remaining(self, position: Position) -> int:
+    def remaining(self, position: DataPosition) -> int:
         done = self._batches_before(position.step) + position.pending_calls
         return max(self._batches_before(self._program.total_steps) - done, 0)
 
-    def in_torch(self, position: Position) -> Iterator[tuple[PyTree, PyTree]]:
+    def in_torch(self, position: DataPosition) -> Iterator[tuple[PyTree, PyTree]]:
         """Each batch as the program has it, and with any further padding."""
         return ((batch, self._padded(batch)) for batch in self._unpadded(position))
 
-    def on_devices(self, position: Position) -> Iterator[PyTree]:
+    def on_devices(self, position: DataPosition) -> Iterator[PyTree]:
         return devices.prefetch(map(self._padded, self._unpadded(position)), place=self.placed)
 
     def single(self, batch: Any) -> PyTree:
@@ -98,7 +98,7 @@ class Feed:
         epochs, updates = divmod(step, math.ceil(length / self._window))
         return epochs * length + updates * self._window
 
-    def _unpadded(self, position: Position) -> Iterator[PyTree]:
+    def _unpadded(self, position: DataPosition) -> Iterator[PyTree]:
         """A window is loaded whole, since a program may count its labels."""
         batches = self._from_batch(self._batches_before(position.step), position.seed)
         skipped = position.pending_calls
@@ -136,7 +136,7 @@ class Feed:
                     f"{self._window}. Give the dataset a __len__, so that the trainer knows that."
                 )
 
-    def _sample(self, position: Position) -> list[Any]:
+    def _sample(self, position: DataPosition) -> list[Any]:
         """From all over the rest of this epoch, or of the next one if this is nearly over."""
         length = self._program.batches_per_epoch
         if length is None:

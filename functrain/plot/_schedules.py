@@ -16,14 +16,14 @@ from functrain.optim.stages.optimizer import as_stage
 from functrain.plot._curves import points_of, rates_at, thinned
 from functrain.plot._difference import ROUNDING, in_words
 from functrain.plot._drawing import draw_legend, label_as_text, new_axes
-from functrain.plot._sliders import Run, call_for
+from functrain.plot._sliders import RunScale, call_for
 from functrain.plot.examples import SCHEDULES
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from torch.optim.lr_scheduler import LRScheduler
 
-_GALLERY_RUN = Run(length=1000, lr=1.0)
+_GALLERY_RUN = RunScale(length=1000, lr=1.0)
 _LEAST_SPAN = 0.01  # of the rate: on a finer axis, rounding looks like a difference
 _TORCH_STEPS = 100_000  # torch takes them one by one
 

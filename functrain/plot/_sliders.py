@@ -12,7 +12,7 @@ import numpy as np
 from functrain.interop.classes.expression import Expression
 
 
-class Run(NamedTuple):
+class RunScale(NamedTuple):
     length: int
     """How often the scheduler steps."""
     lr: float
@@ -24,7 +24,7 @@ class Argument:
 
     name: str
 
-    def default(self, run: Run) -> object:
+    def default(self, run: RunScale) -> object:
         raise NotImplementedError
 
 
@@ -32,7 +32,7 @@ class Argument:
 class Choice(Argument):
     options: tuple[str | bool, ...]
 
-    def default(self, run: Run) -> str | bool:
+    def default(self, run: RunScale) -> str | bool:
         return self.options[0]
 
 
@@ -40,7 +40,7 @@ class Choice(Argument):
 class Milestones(Argument):
     shares: tuple[float, ...]
 
-    def default(self, run: Run) -> list[int]:
+    def default(self, run: RunScale) -> list[int]:
         return [_share_of(run, share) for share in self.shares]
 
 
@@ -53,10 +53,10 @@ class Slider(Argument):
     most: float = 1
     step: float = 0.01
 
-    def default(self, run: Run) -> float:
+    def default(self, run: RunScale) -> float:
         return self.value
 
-    def stops(self, run: Run) -> list[float]:
+    def stops(self, run: RunScale) -> list[float]:
         """The values at which the slider can stand, in rising order."""
         count = round((self.most - self.least) / self.step)
         return [round(self.least + index * self.step, 10) for index in range(count + 1)]
@@ -75,10 +75,10 @@ class Steps(Slider):
 
     least: float = 1
 
-    def default(self, run: Run) -> int:
+    def default(self, run: RunScale) -> int:
         return _share_of(run, self.value)
 
-    def stops(self, run: Run) -> list[float]:
+    def stops(self, run: RunScale) -> list[float]:
         even = np.linspace(1, run.length, 101)
         short = np.geomspace(1, max(run.length / 100, 1), 20)  # as a warm-up often is
         rounded = {round(_digits(steps, 2)) for steps in [*short, *even]}
@@ -90,10 +90,10 @@ class Steps(Slider):
 class Rate(Slider):
     """A rate. `value`, `least` and `most` are shares of the run's rate."""
 
-    def default(self, run: Run) -> float:
+    def default(self, run: RunScale) -> float:
         return _digits(self.value * run.lr, 12)
 
-    def stops(self, run: Run) -> list[float]:
+    def stops(self, run: RunScale) -> list[float]:
         return [_digits(share * run.lr, 12) for share in super().stops(run)]
 
 
@@ -103,10 +103,10 @@ class Decay(Slider):
 
     least: float = 0.01
 
-    def default(self, run: Run) -> float:
+    def default(self, run: RunScale) -> float:
         return _factor_per_step(self.value, run)
 
-    def stops(self, run: Run) -> list[float]:
+    def stops(self, run: RunScale) -> list[float]:
         return sorted({_factor_per_step(share, run) for share in super().stops(run)})
 
 
@@ -129,7 +129,7 @@ def arguments_in(value: object) -> dict[str, Argument]:
     return found
 
 
-def call_for(example: Expression, run: Run, **chosen: object) -> Expression:
+def call_for(example: Expression, run: RunScale, **chosen: object) -> Expression:
     """`example` with a value for each argument: the chosen one, or else one that fits `run`."""
     values = {name: argument.default(run) for name, argument in arguments_in(example).items()}
     values |= {LR.name: run.lr, LENGTH.name: run.length, **chosen}
@@ -146,11 +146,11 @@ def call_for(example: Expression, run: Run, **chosen: object) -> Expression:
     return example.map(fill)
 
 
-def _share_of(run: Run, share: float) -> int:
+def _share_of(run: RunScale, share: float) -> int:
     return max(round(share * run.length), 1)
 
 
-def _factor_per_step(share_left: float, run: Run) -> float:
+def _factor_per_step(share_left: float, run: RunScale) -> float:
     loss_per_step = -math.expm1(math.log(share_left) / run.length)
     return round(1 - _digits(loss_per_step, 2), 14)
 

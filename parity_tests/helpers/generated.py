@@ -1,8 +1,4 @@
-"""How hard generated tests search.
-
-They are seeded. Hypothesis also draws on the numbers in the source that a process has imported, so
-a change anywhere may bring other examples.
-"""
+"""How hard generated tests search. Each run draws the same examples."""
 
 import os
 

@@ -14,7 +14,7 @@ from functrain.plot._sliders import (
     Choice,
     Count,
     Milestones,
-    Run,
+    RunScale,
     Slider,
     Steps,
 )
@@ -148,7 +148,7 @@ class ArgumentControl:
             self._slider.observe(self._slide, "value")
         self.widget = widgets().HBox([self.box, self._slider] if self._slider else [self.box])
 
-    def value_for(self, run: Run) -> Any:
+    def value_for(self, run: RunScale) -> Any:
         argument = self._argument
         if isinstance(argument, Choice):
             return self.box.value

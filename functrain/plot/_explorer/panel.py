@@ -29,7 +29,7 @@ from functrain.plot._explorer.controls import (
     widgets,
 )
 from functrain.plot._explorer.start import Checkpoint, Start, Written, from_checkpoint, peak_of
-from functrain.plot._sliders import Run, arguments_in, call_for
+from functrain.plot._sliders import RunScale, arguments_in, call_for
 
 _OWN = "your run"
 _EPOCHS = 100
@@ -188,7 +188,7 @@ class _Explorer:
 
     def _read_chosen(self) -> Written:
         name, steps_per_tick = self._name.value, self._timeline.steps_per_tick
-        run = Run(math.ceil(self._timeline.steps / steps_per_tick), self._run.lr())
+        run = RunScale(math.ceil(self._timeline.steps / steps_per_tick), self._run.lr())
         if name == "multiplicative_lr" and run.length > _LONGEST_TABLE:
             raise ValueError(
                 f"{name} calls its function for each step, so the explorer draws it for at most "
