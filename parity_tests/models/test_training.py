@@ -246,6 +246,7 @@ def test_every_kind_of_draw():
         noise = torch.randn_like(x) + torch.rand(x.shape[0], 1) + torch.empty(4).uniform_(-2, 3)
         noise = noise + torch.normal(x.detach(), 2.0) + torch.randint(2, 9, (4,))
         x = m.layer(x)[torch.randperm(x.shape[0])] * torch.bernoulli(x.sigmoid().detach())
+        x, _ = torch.native_dropout(x, 0.3, True)
         return F.dropout1d(x + noise, 0.4), F.gumbel_softmax(x), F.alpha_dropout(x, 0.2, True)
 
     converted(with_layer(forward), rows(), rows(5))

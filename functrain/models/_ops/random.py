@@ -12,6 +12,14 @@ def _dropout(x: Value, p: float, train: bool | None) -> str:
     return call(randomness.dropout, x, p, train) if p else f"{x}"
 
 
+@rule("native_dropout")
+def _native_dropout(x: Value, p: float, train: bool | None) -> str | tuple[str, str]:
+    if train is False:
+        return f"{x}", f"jnp.ones({x.shape}, bool)"
+    mask, scale = f"keep_mask(next(keys), {p}, {x.shape})", 1 / (1 - p) if p < 1 else 0
+    return f"(lambda keep: (jnp.where(keep, {x} * {scale}, 0), keep))({mask})"
+
+
 @rule("bernoulli")
 def _bernoulli(x: Value, p: Any = None) -> str:
     chance = x if p is None else literal(p)

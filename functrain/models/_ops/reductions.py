@@ -190,8 +190,8 @@ def _slogdet(A: Value) -> str | None:
 
 
 @rule("linalg_solve")
-def _solve(A: Value, B: Value) -> str:
-    if B.ndim == 1 or B.shape == A.shape[:-1]:
+def _solve(A: Value, B: Value, out: Value) -> str:
+    if B.ndim == 1 or out.ndim == A.ndim - 1:
         return f"jnp.linalg.solve({A}, {B}[..., None])[..., 0]"
     return f"jnp.linalg.solve({A}, {B})"
 

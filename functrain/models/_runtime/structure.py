@@ -33,7 +33,7 @@ def nested(weights: dict[str, Array], ties: dict[str, str] | None = None) -> Tre
 
 
 def flattened(tree: Tree, prefix: str = "") -> dict[str, Array]:
-    weights = {}
+    weights: dict[str, Array] = {}
     for key, node in tree.items():
         name = f"{prefix}{key}"
         weights.update(flattened(node, f"{name}.") if isinstance(node, dict) else {name: node})

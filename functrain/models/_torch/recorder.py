@@ -183,7 +183,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             try:
                 with self:
                     result = operation.decompose(*args, **kwargs)
-                    if result is NotImplemented and operation in decomposition_table:
+                    if result is NotImplemented and _has_a_faithful_decomposition(operation):
                         result = decomposition_table[operation](*args, **kwargs)
             finally:
                 self._decomposing.pop()
@@ -258,6 +258,12 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 "Change it after the optimizer's step instead, or make it a buffer.",
             )
         self.tape.write(slot, value)
+
+
+def _has_a_faithful_decomposition(operation: Operation) -> bool:
+    """That of a sampler draws otherwise than its kernel, so torch could not follow JAX."""
+    is_random = torch.Tag.nondeterministic_seeded in operation.tags
+    return operation in decomposition_table and not is_random
 
 
 def _is_whole_storage(x: Tensor) -> bool:
