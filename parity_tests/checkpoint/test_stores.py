@@ -224,6 +224,21 @@ def test_a_writer_that_is_killed_in_mid_upload_leaves_the_old_checkpoint(server)
     assert_same(checkpoint.load(url), W)
 
 
+UNCLOSED = """
+import sys
+from functrain import checkpoint
+
+checkpoint.Manager(sys.argv[1]).save(1, "the last state")
+"""
+
+
+@pytest.mark.slow
+def test_a_program_that_ends_without_closing_its_manager_finishes_the_upload(server):
+    url = server.new_bucket()
+    subprocess.run([sys.executable, "-c", UNCLOSED, url], timeout=120, check=True)
+    assert checkpoint.Manager(url).load() == "the last state"
+
+
 @pytest.mark.slow
 def test_a_load_fetches_only_the_ranges_that_it_needs(server, monkeypatch):
     url, sizes = f"{server.new_bucket()}/a", []

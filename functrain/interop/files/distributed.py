@@ -22,7 +22,7 @@ import numpy as np
 from functrain._core.leaves import refuse
 from functrain._core.progress import Progress
 from functrain._core.transfer import map_file
-from functrain._io.files import AnyPath, mapped
+from functrain._io.files import AnyPath, mapped, read_range
 from functrain._io.streaming import Deferred, blocks
 from functrain.interop.files import limits, reading
 from functrain.interop.files.contents import Contents, Options
@@ -93,7 +93,7 @@ def read(folder: AnyPath, options: Options) -> Contents:
             # A plain value may hold tensors of its own, which stay in the file.
             data = mapped(folder / file, writable=not options.passing_through)
             for piece in pieces:
-                part = _read_piece(data, piece, plan, options, budget)
+                part = _read_piece(data[piece.start : piece.stop], piece, plan, options, budget)
                 if piece.chunk is None:
                     values[piece.name] = part.value
                 placeholders |= part.placeholders
@@ -111,7 +111,7 @@ def _read_piece(
     data: memoryview, piece: _Piece, plan: _ShardPlan, options: Options, budget: Budget
 ) -> Contents:
     try:
-        part = reading.read_torch(data[piece.start : piece.stop], options, budget)
+        part = reading.read_torch(data, options, budget)
     except BadFile as error:
         raise BadFile(f"its part of {piece.name!r} cannot be read: {error}") from None
     if piece.chunk is None:
@@ -140,7 +140,7 @@ def _tensors(
         for piece in by_name[name]:
             assert piece.chunk is not None
             with reading.refusals_naming(folder / piece.file):
-                data = mapped(folder / piece.file, writable=False)
+                data = read_range(folder / piece.file, piece.start, piece.stop)
                 tensor[piece.chunk.region] = _read_piece(
                     data, piece, plan, again, Budget(cap)
                 ).value

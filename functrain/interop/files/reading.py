@@ -28,10 +28,12 @@ def read_file(path: AnyPath, options: Options) -> Contents:
     if head[8:9] != b"{" or head.startswith(zip_format.MAGIC):
         with refusals_naming(path):
             return read_torch(mapped(path, writable=writable), options, budget)
-    arrays, metadata = safetensors_file.read(path, writable=writable)
-    if own_format.is_ours(metadata):
-        return own_format.read(path, metadata)
-    return Contents(arrays, "safetensors", path.stat().st_size, metadata=metadata)
+    with path.open("rb") as file:
+        header = safetensors_file.read_header(file, path)
+        if own_format.is_ours(header.metadata):
+            return own_format.read(path, header.metadata)
+        arrays = safetensors_file.mapped_arrays(file, path, header, writable=writable)
+    return Contents(arrays, "safetensors", path.stat().st_size, metadata=header.metadata)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from functrain import interop
+from functrain._io import stores
 from functrain._io.files import any_path, atomic_write, files_in
 from functrain._io.stores import StorePath
 from functrain.cli import main
@@ -116,3 +117,27 @@ def test_weights_are_read_from_a_file_and_from_a_folder_of_shards(bucket, tmp_pa
     torch = pytest.importorskip("torch")
     (tmp_path / "two.bin").write_bytes(any_path(f"{bucket}/model/two.bin").read_bytes())
     assert torch.load(tmp_path / "two.bin", mmap=True)["b"].tolist() == [[1, 1], [1, 1]]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_is_not_fetched_once_for_each_tensor(
+    server, tmp_path, monkeypatch
+):
+    torch = pytest.importorskip("torch")
+    state = {f"w{number}": torch.full((50_000,), float(number)) for number in range(12)}
+    pytest.importorskip("torch.distributed.checkpoint").save(
+        state, checkpoint_id=tmp_path / "run", no_dist=True
+    )
+    (tmp_path / "run" / "empty").touch()
+    url, sizes, read = server.new_bucket(), [], stores._Download.readinto
+    for file in (tmp_path / "run").iterdir():
+        with atomic_write(f"{url}/{file.name}", replace=False) as upload:
+            upload.write(file.read_bytes())
+    monkeypatch.setattr(stores, "_READ_AHEAD_BYTES", 1000)
+    monkeypatch.setattr(
+        stores._Download, "readinto", lambda *args: sizes.append(read(*args)) or sizes[-1]
+    )
+    np.testing.assert_equal(interop.load(url), {name: w.numpy() for name, w in state.items()})
+    assert sum(sizes) < 2.2 * sum(w.nbytes for w in state.values())
+    assert any_path(f"{url}/empty").read_bytes() == b""
