@@ -5,6 +5,7 @@ Run `python -m benchmarks.take_over` on Linux. It needs 5 GB of memory and 4 GB 
 """
 
 import argparse
+import os
 import statistics
 import tempfile
 from functools import partial
@@ -13,6 +14,7 @@ from typing import Any
 from unittest import mock
 
 import jax
+import numpy as np
 
 from benchmarks import harness, torch_runs
 from benchmarks.checkpoints import cache
@@ -72,6 +74,18 @@ def export_run(path: Path, shapes: Shapes, devices: int = 1, stacked: bool = Fal
     return footprint
 
 
+def bare_write(path: Path, shapes: Shapes) -> Footprint:
+    """The state's bytes as they lie, with fsync."""
+    _, state = interop.import_run(path, loss_fn, flax_like(shapes, mesh_of(1)), **PLAIN)
+    with measured() as footprint, open(path.with_name("bare"), "wb") as file:
+        for leaf in jax.tree.leaves((state.params, state.opt_state)):
+            file.write(np.asarray(leaf).data)
+        file.flush()
+        os.fsync(file.fileno())
+    path.with_name("bare").unlink()
+    return footprint
+
+
 def import_and_drop(path: Path, shapes: Shapes, devices: int) -> Footprint:
     """Each large array is deleted once it is on its devices, so that the host's share remains.
 
@@ -124,6 +138,7 @@ def gpt2_sized(path: Path, parts: list[str], rounds: int) -> None:
         "import_run, mesh of 8": partial(import_run, devices=8),
     }
     exports = {
+        "bare write": bare_write,
         "export_run": export_run,
         "export_run, mesh of 8": partial(export_run, devices=8),
         "export_run, mesh of 8, stacked layers": partial(export_run, devices=8, stacked=True),

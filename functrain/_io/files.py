@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import io
 import os
 import re
 import secrets
@@ -11,7 +12,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from functrain._core.progress import Progress
 from functrain._core.transfer import map_file
@@ -25,6 +26,7 @@ AnyPath = Path | StorePath
 
 # A scheme has two letters or more, unlike a Windows drive. `Path` collapses "//" to "/".
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):[/\\]")
+_FLUSH_BYTES = 8 << 20
 _TEMPORARY = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp")
 _SIGNATURES = {
     b"version https://git-lfs": "a Git LFS pointer, not the file itself (run `git lfs pull`)",
@@ -83,6 +85,15 @@ def mapped(path: AnyPath, *, writable: bool) -> memoryview:
     """The file's bytes. Writing to them leaves the file alone."""
     with path.open("rb") as file:
         return map_opened(file, path, writable=writable)
+
+
+def read_range(path: AnyPath, start: int, stop: int) -> memoryview:
+    """A part of the file, read-only. Of an object, no more than that is fetched."""
+    if isinstance(path, Path):
+        return mapped(path, writable=False)[start:stop]
+    with path.open("rb") as file:
+        file.seek(start)
+        return memoryview(file.read(stop - start))
 
 
 def map_opened(file: BinaryIO, path: AnyPath, *, writable: bool) -> memoryview:
@@ -185,7 +196,7 @@ def _write_and_rename(
     try:
         with _folder_lock(target.parent, exclusive=False):
             # Unlike the tempfile module, `open` honours the umask.
-            with open(temporary, "xb") as file:
+            with _EagerWriter(open(temporary, "xb", buffering=0)) as file:
                 _copy_mode(target, temporary)
                 yield file
                 file.flush()
@@ -205,6 +216,20 @@ def _write_and_rename(
             ) from error
         raise
     sync_folder(target.parent)
+
+
+class _EagerWriter(io.BufferedWriter):
+    """Sets the disk to work on what is written so far, so that fsync has little left to do."""
+
+    _started = 0
+
+    def write(self, data: Any) -> int:
+        written, end = super().write(data), self.tell()
+        if end - self._started >= _FLUSH_BYTES and hasattr(os, "posix_fadvise"):
+            size = end - self._started
+            os.posix_fadvise(self.fileno(), self._started, size, os.POSIX_FADV_DONTNEED)
+            self._started = end
+        return written
 
 
 def temporary_beside(path: Path) -> Path:

@@ -262,7 +262,9 @@ def _layer_on_host(leaf: jax.Array | HostArray, layer: Shape) -> HostArray:
         spans = [range(*span.indices(n)) for span, n in zip(shard.index, leaf.shape, strict=True)]
         held = list(zip(layer, spans, strict=False))
         if shard.replica_id == 0 and all(index in span for index, span in held):
+            # On a CPU numpy sees the shard in place, and no slice has to be compiled.
+            data = np.asarray(shard.data) if shard.device.platform == "cpu" else shard.data
             with jax.set_mesh(None):  # a shard lies on one device
-                piece = shard.data[tuple(span.index(index) for index, span in held)]
+                piece = data[tuple(span.index(index) for index, span in held)]
             values[shard.index[len(layer) :]] = piece
     return values

@@ -1,7 +1,6 @@
 """The file: what the metadata holds, and the checked way to and from the bytes."""
 
 import json
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -28,8 +27,6 @@ VERSION = 2
 
 AHEAD_BYTES = 16 << 20
 """How much may be on its way, both from the file and to the devices, beside one array."""
-
-_FLUSH_BYTES = 8 << 20
 
 
 class NewerVersionError(ValueError):
@@ -89,13 +86,11 @@ def write(
                     file.write(block)
             return
         file.seek(len(header()))  # Checksums have a fixed width, so the header can come last.
-        flushed = 0
         for name in entries:
             crc = 0
             for block in streaming.blocks(arrays[name]):
                 pending = submit(pool, crc32, block, crc)
                 file.write(block)
-                flushed = _start_flush(file, flushed)
                 crc = pending.result()
             sums[name] = _hex(crc)
         file.seek(0)
@@ -135,15 +130,6 @@ def _decode_origin(text: str) -> RunOrigin:
     fields = json.loads(text)
     settings = tuple(Retention(each["keep_last"], each["keep_best"]) for each in fields["settings"])
     return RunOrigin(fields["prefix"], fields["branch"], fields["lineage"], settings)
-
-
-def _start_flush(file: BinaryIO, flushed: int) -> int:
-    """Set the disk to work on what is written so far, so that fsync has little left to do."""
-    end = file.tell()
-    if end - flushed < _FLUSH_BYTES or not hasattr(os, "posix_fadvise"):
-        return flushed
-    os.posix_fadvise(file.fileno(), flushed, end - flushed, os.POSIX_FADV_DONTNEED)
-    return end
 
 
 class Staging:
