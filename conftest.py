@@ -31,6 +31,7 @@ if importlib.util.find_spec("expecttest") is None:
 
 ROOT = Path(__file__).parent
 # These import torch, transformers or Lightning as they load, and have no examples to run.
+collect_ignore = ["functrain/models/rounding.py"]
 collect_ignore_glob = ["functrain/models/_torch/*", "functrain/_take_over/*"]
 # Small programs compile in under a third of the time. XLA's passes are the same, but not the last
 # bit of a result.

@@ -26,7 +26,7 @@ from functrain._take_over.borrowing import borrowed
 from functrain._take_over.loading import map_batch, tensors_in
 from functrain._take_over.programs.program import Program, Stop
 from functrain.interop.classes.live import unwrapped
-from functrain.models import Model, draws
+from functrain.models import Model, draws, rounding
 from functrain.optim.stages.optimizer import as_stage, trained_leaves
 from functrain.optim.stages.stage import parts
 from functrain.parity import Report
@@ -128,7 +128,8 @@ class _Comparison:
         self._drawing.enter_context(self._replay)
         count = self._program.processes
         by_rank = [functools.partial(_rows_of_rank, rank, count) for rank in range(count)]
-        loss = torch.stack([original(map_batch(rows, batch)) for rows in by_rank]).mean()
+        with rounding.WideSoftmax():
+            loss = torch.stack([original(map_batch(rows, batch)) for rows in by_rank]).mean()
         loss = loss * self._program.loss_factor
         if problems := self._replay.problems():
             self._part("random draws", None, None, None, problems[0])

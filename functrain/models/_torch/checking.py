@@ -13,13 +13,13 @@ import torch
 from functrain._core.selectors import listed
 from functrain._core.tensors import to_numpy
 from functrain._core.types import HostArray
-from functrain.models import _differences, draws
+from functrain.models import _differences, draws, rounding
 from functrain.models._differences import GRADIENT, HUGE, Results
 from functrain.models._errors import ConversionError, MismatchError
 from functrain.models._graph import Graph
 from functrain.models._model import Model
 from functrain.models._nests import leaves, map_leaves, path_text, plain_outputs
-from functrain.models._torch import rounding, state
+from functrain.models._torch import state
 from functrain.models._torch.state import Module
 from functrain.models._torch.tape import Tensor
 from functrain.models.disturbing import disturbed
