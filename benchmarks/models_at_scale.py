@@ -1,9 +1,13 @@
-"""Does a deep model compile as fast as a shallow one, and does a large one fit in memory?"""
+"""Does a deep model compile as fast as a shallow one, and does a large one fit in memory?
+
+Times are processor time.
+"""
 
 import functools
 import resource
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,6 +15,7 @@ import jax.numpy as jnp
 import torch
 
 from benchmarks import harness
+from benchmarks.models import processor_times
 from functrain import models, optim
 
 SMALL = {
@@ -46,7 +51,8 @@ def lowered_step(model: models.Model, length: int, devices: int) -> Any:
     optimizer = optim.adamw(1e-4)
 
     def placed(leaf: Any) -> jax.ShapeDtypeStruct:
-        spec = jax.P(*[None] * (leaf.ndim - 1), "data") if leaf.ndim else jax.P()
+        is_split = leaf.ndim > 0 and leaf.shape[-1] % devices == 0
+        spec = jax.P(*[None] * (leaf.ndim - 1), "data") if is_split else jax.P()
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=jax.NamedSharding(mesh, spec))
 
     def step(params: Any, moments: Any, buffers: Any, ids: jax.Array) -> Any:
@@ -75,18 +81,20 @@ def main() -> None:
     print(harness.hardware("torch", "transformers"))
 
     by_depth = {f"{depth} layers": llama(depth, SMALL) for depth in (4, 32)}
-    start = time.perf_counter()
+    start = time.process_time()
     large = llama(32, EIGHT_BILLION)
-    converted = time.perf_counter()
+    converted = time.process_time()
     lowered_step(large, 2048, 8)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     print(
         f"{large}: converted in {converted - start:.0f} s, {len(large.source.splitlines())} lines"
     )
-    print(f"lowered for 8 devices in {time.perf_counter() - converted:.1f} s; peak {peak:.1f} GB\n")
+    print(f"lowered for 8 devices in {time.process_time() - converted:.1f} s; peak {peak:.1f} GB\n")
 
-    compilers = {name: functools.partial(compile_anew, model) for name, model in by_depth.items()}
-    print(harness.report("compile", harness.measure(compilers, rounds=3), baseline="4 layers"))
+    compilers: dict[str, Callable[[], object]] = {
+        name: functools.partial(compile_anew, model) for name, model in by_depth.items()
+    }
+    print(harness.report("compile", processor_times(compilers, rounds=2), baseline="4 layers"))
 
 
 if __name__ == "__main__":
