@@ -17,7 +17,7 @@ import jax
 import functrain
 from examples.fine_tune import pytorch_recipe
 
-STEPS, TIMED_FROM = 30, 10
+STEPS, TIMED_FROM = 16, 4
 
 
 def with_trainer(trainer: Any) -> dict[str, Any]:

@@ -171,6 +171,7 @@ def main() -> None:
     # torchvision's usual build fails in this module beside a torch without CUDA.
     sys.modules["torchvision._meta_registrations"] = type(sys)("_meta_registrations")
     print(harness.hardware("torch", "transformers", "timm"))
+    print(f"torch has {torch.get_num_threads()} threads")
     for name in [name for name in MODELS if name in sys.argv] or MODELS:
         torch.manual_seed(0)
         module, batch = MODELS[name]()
