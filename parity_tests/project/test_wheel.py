@@ -83,5 +83,5 @@ def test_wheel_holds_every_module_and_py_typed(site):
 
 def test_run_time_dependencies_are_five_with_lower_bounds(site):
     needed = requirements(installed(site))
-    assert {r.name for r in needed} == {"jax", "numpy", "optax", "safetensors", "zlib-ng"}
+    assert {r.name for r in needed} == {"jax", "numpy", "optax", "tqdm", "zlib-ng"}
     assert {bound.operator for r in needed for bound in r.specifier} == {">="}
