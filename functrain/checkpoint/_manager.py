@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import secrets
+import sys
 import threading
 import warnings
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -25,6 +26,10 @@ from functrain.checkpoint._latest import first_whole
 from functrain.checkpoint._load import read_tree
 from functrain.checkpoint._save import Snapshot, take_snapshot
 from functrain.checkpoint._triggers import PreemptionNotice, SaveTimer
+
+# These start no thread once the program ends, so a save that orbax or a store's driver has begun
+# in the background would be lost.
+_DROPS_LATE_THREADS = (3, 12) <= sys.version_info[:3] < (3, 12, 3)
 
 
 @dataclass
@@ -96,7 +101,7 @@ class Manager:
         self._timer = None
         if every_minutes is not None:
             self._timer = SaveTimer(checks.number("every_minutes", every_minutes, above=0))
-        self._background = background
+        self._background, self._will_be_closed = background, False
         self._pending: Future[None] | None = None
         self._branch: _Branch | None = None  # Until the first call of `save`.
         self._loaded_steps: list[int] = []  # Since the last one.
@@ -133,7 +138,9 @@ class Manager:
         with _on_all_hosts(snapshot, self._folder.directory):
             if _tends_folder(snapshot):
                 snapshot, replaced = self._make_room(branch, step, snapshot, metric, force)
-        if self._background and not is_last:
+        needs_threads = snapshot.spans_hosts or not isinstance(self._folder.directory, Path)
+        may_be_lost = _DROPS_LATE_THREADS and needs_threads and not self._will_be_closed
+        if self._background and not is_last and not may_be_lost:
             self._start_write(branch, step, self._folder.detach(step, snapshot), replaced)
         else:
             self._write(branch, step, snapshot, replaced)
@@ -199,6 +206,7 @@ class Manager:
                 self._notice.close()
 
     def __enter__(self) -> Self:
+        self._will_be_closed = True
         return self
 
     def __exit__(self, *exception: object) -> None:
