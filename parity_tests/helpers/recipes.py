@@ -385,10 +385,10 @@ def _timm(recipe, folder, resume, on_step):
         grad_accum_steps=recipe.accumulate, amp=recipe.dtype is not None, amp_dtype=recipe.dtype,
         model_ema_decay=0.8, model_ema_warmup=True,
     )  # fmt: skip
-    if args.opt == "lars":  # or its weights would move by little more than their last digit
-        args.lr, args.warmup_lr = 10.0, 1.0
+    # With the default, its weights would move by little more than their last digit.
+    own = {"trust_coeff": 0.5} if args.opt == "lars" else {}
     model, length = Model(), recipe.steps_per_epoch
-    optimizer = timm.optim.create_optimizer_v2(model, **timm.optim.optimizer_kwargs(args))
+    optimizer = timm.optim.create_optimizer_v2(model, **timm.optim.optimizer_kwargs(args), **own)
     scaler = timm.utils.NativeScaler("cpu") if recipe.dtype == "float16" else None
     first = 0
     if resume:
