@@ -61,6 +61,8 @@ def test_a_reloaded_page_has_the_same_curves_and_fits_its_window(notebook_url, t
         browser = playwright.chromium.launch(executable_path=CHROMIUM)
         page = browser.new_page(viewport={"width": 900, "height": 1100})
         page.set_default_timeout(120_000)
+        frames = []
+        page.on("websocket", lambda one: one.on("framereceived", lambda data: frames.append(data)))
         page.goto(notebook_url)
         page.get_by_text("| Idle").wait_for()
         page.locator(".jp-CodeCell .cm-content").click()
@@ -89,5 +91,6 @@ def test_a_reloaded_page_has_the_same_curves_and_fits_its_window(notebook_url, t
         page.keyboard.press("Enter")
         page.get_by_text("at all 100 steps").wait_for()
         page.wait_for_timeout(1000)  # for the browser's answer, in which plotly may raise
-        assert page.locator(".jp-LogConsoleStatusItem:visible").count() == 0
+        assert frames
+        assert not [frame for frame in frames if '"traceback"' in repr(frame)]
         browser.close()
