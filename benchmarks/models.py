@@ -168,8 +168,6 @@ def main() -> None:
     if "--one-core" in sys.argv:
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
         torch.set_num_threads(1)
-    # torchvision's usual build fails in this module beside a torch without CUDA.
-    sys.modules["torchvision._meta_registrations"] = type(sys)("_meta_registrations")
     print(harness.hardware("torch", "transformers", "timm"))
     print(f"torch has {torch.get_num_threads()} threads")
     for name in [name for name in MODELS if name in sys.argv] or MODELS:

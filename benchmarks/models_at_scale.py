@@ -5,7 +5,6 @@ Times are processor time.
 
 import functools
 import resource
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -76,8 +75,6 @@ def compile_anew(model: models.Model) -> None:
 def main() -> None:
     jax.config.update("jax_num_cpu_devices", 8)
     jax.config.update("jax_enable_compilation_cache", False)
-    # torchvision's usual build fails in this module beside a torch without CUDA.
-    sys.modules["torchvision._meta_registrations"] = type(sys)("_meta_registrations")
     print(harness.hardware("torch", "transformers"))
 
     by_depth = {f"{depth} layers": llama(depth, SMALL) for depth in (4, 32)}
