@@ -25,6 +25,7 @@ from functrain.interop._optimizer_parts import (
 from functrain.interop._order import HOW_TO_GET_IT, find_order
 from functrain.interop._saved_parameters import is_ignored
 from functrain.interop._tensors import owned
+from functrain.interop.classes.live import is_torch_module
 from functrain.interop.classes.optimizers import (
     FLAG_DEFAULTS,
     TorchOptimizer,
@@ -88,7 +89,7 @@ def export_optimizer_state(
     if like is not None:
         check_optimizer_dict("like", like)
         order = find_order([like], order, translation.first_name)[0]
-    elif order is None or hasattr(order, "named_parameters"):
+    elif order is None or is_torch_module(order):
         raise ValueError(f"without like=, order must be a list of names. {HOW_TO_GET_IT}")
     chosen = chosen_parts(state, optimizer, params, group)
     required = [name for part in chosen for name in part.params]

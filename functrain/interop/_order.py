@@ -17,7 +17,7 @@ from functrain._core.types import Shape
 from functrain._io.streaming import Deferred
 from functrain._mapping.slots import shapes_with_all_axes
 from functrain.interop._optimizer_parts import StateDict, flat_order
-from functrain.interop.classes.live import named_parameters
+from functrain.interop.classes.live import is_torch_module, named_parameters
 from functrain.interop.classes.optimizers import is_lbfgs
 
 HOW_TO_GET_IT = (
@@ -59,7 +59,7 @@ def find_order(
     `first_name` gives one spelling for all names of a tensor, and `None` for an unknown one.
     """
     in_file = saved_names(optimizers)
-    is_module = hasattr(order, "named_parameters")
+    is_module = is_torch_module(order)
     if order is not None and not is_module:
         names = flat_order(order)
         check_against(names, in_file, first_name, "saved")

@@ -6,6 +6,11 @@ from typing import Any
 from functrain._core.tensors import is_tensor, plain
 
 
+def is_torch_module(value: object) -> bool:
+    """It imports no torch, which the user of a file may lack."""
+    return hasattr(value, "named_parameters")
+
+
 def unwrapped(optimizer: Any) -> Any:
     """torch's own optimizer, out of a wrapper such as accelerate's or Lightning's."""
     while hasattr(getattr(optimizer, "optimizer", None), "param_groups"):
@@ -18,7 +23,7 @@ def unwrapped(optimizer: Any) -> Any:
 def named_parameters(model: Any) -> dict[str, Any]:
     if isinstance(model, Mapping) and all(map(is_tensor, model.values())):
         return dict(model)
-    if not hasattr(model, "named_parameters"):
+    if not is_torch_module(model):
         raise TypeError(f"model must be a torch module or a dict of tensors, got {model!r}")
     while hasattr(model, "_orig_mod") or type(model).__name__.endswith(
         ("DataParallel", "AveragedModel")

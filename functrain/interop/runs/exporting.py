@@ -15,6 +15,7 @@ from functrain.interop._optimizer_parts import Order
 from functrain.interop._order import saved_names
 from functrain.interop._plateau import is_plateau
 from functrain.interop._saved_parameters import is_ignored, ticks_of, updates_of
+from functrain.interop.classes.live import is_torch_module
 from functrain.interop.runs import counters as script_counters
 from functrain.interop.runs import members
 from functrain.interop.runs.destination import export_to
@@ -76,7 +77,7 @@ def export_run(
             "gradients. Finish the window, or call trainer.flush."
         )
     origin = trainer.origin if isinstance(trainer, ImportedTrainer) else _origin_of(trainer)
-    module = order if hasattr(order, "named_parameters") else origin.module
+    module = order if is_torch_module(order) else origin.module
     run = read_run(original, module)
     answers = origin.answers | {"optimizer": trainer.optimizer}
     if run.title != origin.title:

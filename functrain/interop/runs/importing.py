@@ -16,6 +16,7 @@ from functrain._mapping.entries import NameMapping
 from functrain.interop._loss_scale import import_loss_scale
 from functrain.interop._optimizer_parts import Order
 from functrain.interop.classes.expression import Expression
+from functrain.interop.classes.live import is_torch_module
 from functrain.interop.runs import members
 from functrain.interop.runs.averages import SavedAverage
 from functrain.interop.runs.options import TRAINER_DEFAULTS, counts_steps, trainer_options
@@ -130,7 +131,7 @@ def import_run(
         "ignore": ignore,
         "together": together,
     }
-    module = order if hasattr(order, "named_parameters") else None
+    module = order if is_torch_module(order) else None
     plan = Plan(read_run(path, module), answers)
     trainer, state = carry_out(plan, loss_fn, like, mapping, ties, module)
     return ImportedRun(trainer, state, plan.report())

@@ -30,6 +30,7 @@ from functrain.interop._plateau import is_plateau, plateau_call
 from functrain.interop._saved_parameters import ticks_of, updates_of
 from functrain.interop.classes import groups
 from functrain.interop.classes.expression import Expression, Given
+from functrain.interop.classes.live import is_torch_module
 from functrain.interop.classes.optimizers import OPTIMIZERS, rate_of_group
 from functrain.interop.classes.timm_schedulers import is_timm_s
 from functrain.interop.clock import Clock, Counts, read_clock, tick_length_of
@@ -451,7 +452,7 @@ class Plan:
             return first_name(self.run.name_of(name))
 
         proved = None if all(saved_names(saved)) else self.run.facts.get("order")
-        is_list = given is not None and not hasattr(given, "named_parameters")
+        is_list = given is not None and not is_torch_module(given)
         if proved is not None and not is_list:
             names, source = proved
         else:

@@ -12,6 +12,7 @@ from functrain._mapping.translation import without_wrappers
 from functrain.interop._optimizer_parts import Order
 from functrain.interop._order import saved_names, saved_shapes, state_dict_candidates
 from functrain.interop.classes.expression import Expression, Given
+from functrain.interop.classes.live import is_torch_module
 from functrain.interop.runs.members import ask_whether_frozen
 from functrain.interop.runs.options import (
     TRAINER_DEFAULTS,
@@ -78,7 +79,7 @@ def trainer_source(
     for name in _AS_PYTHON:
         if isinstance(answers.get(name), str):
             answers[name] = Given(answers[name], None)
-    plan = Plan(read_run(path, order if hasattr(order, "named_parameters") else None), answers)
+    plan = Plan(read_run(path, order if is_torch_module(order) else None), answers)
     has_roles, calls = plan.check_entries(), plan.group_calls()
     tensors = {
         without_wrappers(one.name): one.shape for one in state_dict_candidates(plan.run.weights())
