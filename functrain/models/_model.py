@@ -160,7 +160,7 @@ def _as_arrays(tensors: Mapping[str, Any], groups: Mapping[str, str | list[str]]
 
 def _copied(name: str, values: Any) -> jax.Array:
     """A copy, so that training one side leaves the other alone."""
-    array = jnp.array(values)
+    array: jax.Array = jax.device_put(np.array(values))  # `jnp.array` compiles for each shape
     if values.dtype == np.int64 and not np.array_equal(array, values):
         raise ValueError(f"{name} does not fit in {array.dtype}: set jax_enable_x64")
     return array

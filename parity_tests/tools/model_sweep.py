@@ -38,7 +38,7 @@ from transformers.models.auto import modeling_auto
 from functrain import models
 from functrain.models._errors import MismatchError
 
-CPU_SECONDS = 60
+CPU_SECONDS = 150
 MOST_PARAMETERS = 30_000_000
 TASKS = {
     "ImageClassification": modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
@@ -60,6 +60,33 @@ TINY = {
     r"\w*vocab_size\w*": 99,
     r"\w+_token_(id|index)|(bos|eos|pad|unk|mask)_index": 1,
     r"image_size": 64,
+    r"window_size": 2,
+    r"mamba_n_heads|mamba_num_heads|n_mamba_heads|(mamba_)?chunk_size": 4,
+    r"mamba_d_head|mamba_head_?dim|(mamba_d_|ssm_)?state(_size)?": 16,
+    r"attn_layer_period|expert_layer_period": 2,
+    r"attn_layer_offset|n_groups|mamba_n_groups": 1,
+}
+NEVER_UNSET = r"head_dim|num_key_value_heads|vocab_size|num_experts_per_tok|n_\w+_experts"
+DERIVED = ("stage_names", "out_features", "out_indices", "attention_hidden_size", "qk_head_dim")
+# What the rules above cannot find.
+SPECIAL = {
+    "mamba2": {"num_heads": 4},
+    "falcon_h1": {"mamba_d_ssm": 64},
+    "bamba": {"attn_layer_indices": [1]},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
+    "mimo_v2_flash": {"num_key_value_heads": 1},
+    "gpt_neo": {
+        "attention_types": [[["global", "local"], 1]],
+        "attention_layers": ["global", "local"],
+    },
+    "xmod": {"default_language": "en_XX"},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
+    "efficientnet": {"width_coefficient": 0.1, "depth_coefficient": 0.2, "hidden_dim": 128},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"], "lru_width": 32},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "nemotron_h": {"layers_block_type": ["mamba", "attention", "moe"], "num_hidden_layers": 3},
+    "hrm_text": {"use_cache": False},
+    "esm": {"pad_token_id": 1},
 }
 SMALL_NAMES = "test_ atto femto pico nano xxs xxt 050 18 _xs tiny _t b0 n0 small _s 26 50 base"
 
@@ -76,24 +103,36 @@ def every_name():
 
 
 def shrunk(options):
-    tiny = {}
+    tiny, depth = {}, options.get("num_hidden_layers")
     for name, value in options.items():
-        if isinstance(value, dict) and "model_type" in value:
+        limits = [size for pattern, size in TINY.items() if re.fullmatch(pattern, name)]
+        if name == "per_layer_config":
+            value = {layer: own for layer, own in (value or {}).items() if int(layer) < 2}
+        elif isinstance(value, dict) and "model_type" in value:
             value = shrunk(value)
         elif type(value) is int:
-            limits = [size for pattern, size in TINY.items() if re.fullmatch(pattern, name)]
             value = min([value, *limits])
+        elif value is None and re.fullmatch(NEVER_UNSET, name):
+            value = min(limits, default=1)
         elif name.endswith(("layer_types", "block_type")) and isinstance(value, list):
             value = (list(dict.fromkeys(value)) * 2)[:2]
         elif name == "depths" and isinstance(value, list | tuple):
-            value = [min(depth, 2) if type(depth) is int else depth for depth in value]
-        tiny[name] = value
-    return tiny
+            value = [min(count, 2) if type(count) is int else count for count in value]
+        elif isinstance(value, list) and len(value) == depth:
+            value = [min([each, *limits]) for each in value[:2]]
+        if name not in DERIVED:
+            tiny[name] = value
+    if tiny.get("qk_rope_head_dim") and "head_dim" in tiny:
+        tiny["head_dim"] = tiny["qk_rope_head_dim"]
+    if tiny.get("is_encoder_decoder"):
+        tiny["decoder_start_token_id"] = 1
+    return tiny | SPECIAL.get(tiny.get("model_type"), {})
 
 
 def of_transformers(task, kind):
     usual = transformers.AutoConfig.for_model(kind)
     config = type(usual).from_dict(shrunk(usual.to_dict()))
+    config.architectures = config.architectures or []
     auto = getattr(transformers, f"AutoModelFor{task}")
     with torch.device("meta"):
         if auto.from_config(config).num_parameters() > MOST_PARAMETERS:

@@ -4,7 +4,7 @@ from typing import Any, TypeAlias
 
 from functrain.models._graph import Code, Value
 from functrain.models._ops.table import KEYS, call, helpers, rule
-from functrain.models._runtime import attention, images, losses, norms, recurrent
+from functrain.models._runtime import attention, convolutions, images, losses, norms, recurrent
 
 Window: TypeAlias = tuple[int, ...]
 _REDUCTIONS = ("none", "mean", "sum")
@@ -36,7 +36,7 @@ def _conv(
     options = {"stride": _one(stride), "padding": _one(padding), "dilation": _one(dilation)}
     if transposed:
         options["output_padding"] = _one(output_padding)
-    helper = images.conv_transpose if transposed else images.conv
+    helper = convolutions.conv_transpose if transposed else convolutions.conv
     return call(helper, x, weight, bias, groups=groups, **options)
 
 

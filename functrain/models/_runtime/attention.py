@@ -13,7 +13,11 @@ from functrain.models._runtime.randomness import dropout
 
 def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
     """`weight` has torch's layout, (outputs, inputs)."""
-    y = x @ weight.T
+    if jax.default_backend() == "cpu" and x.ndim > 2 and weight.ndim == 2 and x.size:
+        # For a matrix, XLA takes the weight's gradient without a slow transposition.
+        y = (x.reshape(-1, x.shape[-1]) @ weight.T).reshape(*x.shape[:-1], -1)
+    else:
+        y = x @ weight.T
     return y if bias is None else y + bias
 
 

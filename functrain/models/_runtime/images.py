@@ -1,6 +1,7 @@
-"""Convolutions, pools and resizing. Arrays are (batch, channels, *space), as in torch."""
+"""Pools and resizing. Arrays are (batch, channels, *space), as in torch."""
 
 # mypy: disable-error-code="no-any-return"
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from functrain.models._runtime.norms import affine, widened
+from functrain.models._runtime.norms import widened
 
 PerAxis: TypeAlias = int | tuple[int, ...]
 
@@ -20,9 +21,9 @@ def per_axis(value: PerAxis, axes: int) -> tuple[int, ...]:
 def windows(
     x: Array,
     first_axis: int,
-    size: tuple[int, ...],
-    stride: tuple[int, ...],
-    dilation: tuple[int, ...],
+    size: Sequence[int],
+    stride: Sequence[int],
+    dilation: Sequence[int],
 ) -> list[Array]:
     """For each place in a sliding window, the elements of `x` that it meets."""
     parts = [x]
@@ -32,67 +33,6 @@ def windows(
             jax.lax.slice_in_dim(part, n, n + length, step, axis) for part in parts for n in starts
         ]
     return parts
-
-
-def conv(
-    x: Array,
-    weight: Array,
-    bias: Array | None = None,
-    stride: PerAxis = 1,
-    padding: PerAxis | str = 0,
-    dilation: PerAxis = 1,
-    groups: int = 1,
-) -> Array:
-    """With the channels last inside, XLA needs no copies between one layer and the next."""
-    axes, x = x.ndim - 2, jnp.moveaxis(x, 1, -1).astype(weight.dtype)
-    window, steps, gaps = weight.shape[2:], per_axis(stride, axes), per_axis(dilation, axes)
-    if isinstance(padding, str):
-        span = np.multiply(gaps, np.subtract(window, 1)) + 1
-        widths = jax.lax.padtype_to_pads(x.shape[1:-1], span, steps, padding)
-    else:
-        widths = [(width, width) for width in per_axis(padding, axes)]
-    places = np.prod(x.shape[:-1]) / np.prod(steps)
-    if (
-        jax.default_backend() == "cpu"
-        and groups == 1
-        and places <= 2 * len(weight)
-        and np.prod(window) <= 9
-    ):
-        # The images are so small that their patches cost less than transposing the weight.
-        patches = windows(jnp.pad(x, [(0, 0), *widths, (0, 0)]), 1, window, steps, gaps)
-        rows = jnp.stack(patches, -1).reshape(*patches[0].shape[:-1], weight[0].size)
-        y = rows @ weight.reshape(len(weight), -1).T
-    else:
-        space = "DHW"[-axes:]
-        layouts = (f"N{space}C", f"OI{space}", f"N{space}C")
-        y = jax.lax.conv_general_dilated(x, weight, steps, widths, None, gaps, layouts, groups)
-    return jnp.moveaxis(y if bias is None else y + bias, -1, 1)
-
-
-def conv_transpose(
-    x: Array,
-    weight: Array,
-    bias: Array | None = None,
-    stride: PerAxis = 1,
-    padding: PerAxis = 0,
-    output_padding: PerAxis = 0,
-    dilation: PerAxis = 1,
-    groups: int = 1,
-) -> Array:
-    axes, (inputs, outputs, *window) = x.ndim - 2, weight.shape
-    kernel = weight.reshape(groups, inputs // groups, outputs, *window).swapaxes(1, 2)
-    kernel = jnp.flip(kernel.reshape(groups * outputs, -1, *window), tuple(range(2, x.ndim)))
-    before = np.multiply(dilation, np.subtract(window, 1)) - padding
-    y = jax.lax.conv_general_dilated(
-        x.astype(weight.dtype),
-        kernel,
-        (1,) * axes,
-        list(zip(before, before + output_padding, strict=True)),
-        lhs_dilation=per_axis(stride, axes),
-        rhs_dilation=per_axis(dilation, axes),
-        feature_group_count=groups,
-    )
-    return affine(y, None, bias, axes)
 
 
 def pool_padding(
