@@ -13,7 +13,8 @@ from functrain.models._runtime.randomness import dropout
 
 def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
     """`weight` has torch's layout, (outputs, inputs)."""
-    if jax.default_backend() == "cpu" and x.ndim > 2 and weight.ndim == 2 and x.size:
+    may_flatten = x.ndim > 2 and x.size and not any(jax.typeof(x).sharding.spec[1:])
+    if jax.default_backend() == "cpu" and may_flatten and weight.ndim == 2:
         # For a matrix, XLA takes the weight's gradient without a slow transposition.
         y = (x.reshape(-1, x.shape[-1]) @ weight.T).reshape(*x.shape[:-1], -1)
     else:

@@ -49,7 +49,6 @@ def conv(
     return jnp.moveaxis(y if bias is None else y + bias, -1, 1)
 
 
-
 def dense_products(x: Array, weight: Array, steps: Sizes, gaps: Sizes) -> Array:
     outputs, _, *window = weight.shape
     if np.prod(x.shape[:-1]) <= 4 * outputs * np.prod(steps) and np.prod(window) <= 9:
@@ -65,7 +64,8 @@ def dense_products(x: Array, weight: Array, steps: Sizes, gaps: Sizes) -> Array:
     # Each column of the window has its own outputs, and those are added with a shift.
     kernel = jnp.moveaxis(weight, (1, -1), (-1, 0)).reshape(-1, rows.shape[-1])
     columns = jnp.split(linear(rows, kernel), window[-1], -1)
-    return sum(windows(column, *sliding)[n] for n, column in enumerate(columns))
+    shifted = [windows(column, *sliding)[n] for n, column in enumerate(columns)]
+    return sum(shifted[1:], shifted[0])
 
 
 def grouped_products(x: Array, weight: Array, steps: Sizes, gaps: Sizes) -> Array:
@@ -76,8 +76,7 @@ def grouped_products(x: Array, weight: Array, steps: Sizes, gaps: Sizes) -> Arra
         patches, kernel = pair
         for n, (size, step, gap) in enumerate(zip(kernel.shape[2:], steps, gaps, strict=True)):
             patches = jnp.stack(windows(patches, 2 + 2 * n, [size], [step], [gap]), 1 + n)
-        y = kernel.reshape(len(kernel), -1) @ patches.reshape(kernel[0].size, -1)
-        return y.reshape(-1, *patches.shape[1 - x.ndim :])
+        return jnp.tensordot(kernel, patches, kernel.ndim - 1)
 
     xs = jnp.moveaxis(x, -1, 0).reshape(-1, weight.shape[1], *x.shape[:-1])
     y = jax.lax.map(one_group, (xs, weight.reshape(len(xs), -1, *weight.shape[1:])))
@@ -97,7 +96,8 @@ def conv_transpose(
     """The gradient of `conv`, for an image of the result's size."""
     space, span = np.array(x.shape[2:]), np.multiply(dilation, np.subtract(weight.shape[2:], 1)) + 1
     sizes = (space - 1) * stride + span + output_padding - np.multiply(2, padding)
-    image = jnp.zeros((len(x), weight.shape[1] * groups, *sizes), weight.dtype)
+    rows = jnp.zeros_like(x, weight.dtype).sum(range(1, x.ndim), keepdims=True)  # sharded as x is
+    image = jnp.broadcast_to(rows, (len(x), weight.shape[1] * groups, *sizes))
     like, back = jax.vjp(lambda y: conv(y, weight, None, stride, padding, dilation, groups), image)
     x = jnp.pad(x, [(0, new - old) for new, old in zip(like.shape, x.shape, strict=True)])
     return affine(back(x.astype(like.dtype))[0], None, bias, x.ndim - 2)

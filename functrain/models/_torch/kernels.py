@@ -64,6 +64,9 @@ class Kernels:
                 return _recurrent_result(arguments)
             if name == "ctc_loss":  # torch's own rule reads the lengths
                 return args[0].new_empty(() if arguments["reduction"] else args[0].shape[1:-1])
+            if name == "_grouped_mm" and (args[0].ndim, args[1].ndim) == (2, 3):
+                # torch's own rule takes only bfloat16, unlike its kernel.
+                return args[0].new_empty((args[0].shape[0], args[1].shape[2]))
             if name == "dropout" and not (arguments["train"] and arguments["p"]):
                 return args[0]
             key = (operation, _key(list(arguments.values())))

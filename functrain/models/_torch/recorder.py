@@ -20,7 +20,9 @@ from functrain.models._torch.kernels import Kernels, Operation, by_name, name_of
 from functrain.models._torch.tape import Slot, StoppedError, Tape, Tensor, View
 
 aten = torch.ops.aten
-_PRODUCT = re.compile(r" @ |^(linear|conv|conv_transpose|attention|recurrent|jnp\.einsum)\(")
+_PRODUCT = re.compile(
+    r" @ |^(linear|conv|conv_transpose|attention|recurrent|grouped_matmul|jnp\.einsum)\("
+)
 _NATIVE_NORM = re.compile(r"_?native_\w+_norm\w*|_batch_norm_\w+_update")
 _CHECKS = ("_assert_", "_functional_assert", "sym_constrain_range", "_linalg_check", "_print")
 SEED_OF_A_TRACE = 0x5EED_7ACE
