@@ -290,7 +290,7 @@ def test_other_dtypes_stay(dtype):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])
-def test_attention_and_convolutions_in_the_form_for_each_backend(backend, monkeypatch):
+def test_attention_in_the_form_for_each_backend(backend, monkeypatch):
     def forward(m, x, mask):
         attend = functools.partial(F.scaled_dot_product_attention, enable_gqa=True)
         query, shared = m.conv(x), x[:, :2]
@@ -308,7 +308,8 @@ def test_attention_and_convolutions_in_the_form_for_each_backend(backend, monkey
 def test_checks_that_only_raise_are_left_out():
     def forward(m, x):
         assert x.isfinite().all()
-        if (x > 100).any():
+        assert 0 <= x.argmax().item() < x.numel()
+        if (x > 100).any() or x.sum().item() > 1000:
             raise ValueError("too large")
         normal = torch.distributions.Normal(m.layer(x), x.exp())
         return normal.log_prob(normal.rsample() + 1)

@@ -78,6 +78,17 @@ def test_recurrent_layers_take_any_length():
 
 
 @pytest.mark.slow
+def test_a_gated_delta_rule_is_solved_and_not_unrolled():
+    from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
+
+    def forward(m, x, decay):
+        return torch_chunk_gated_delta_rule(x, 0.3 * x.sin(), x, -decay, decay)[0]
+
+    model = converted(Function(forward), (torch.randn(2, 9, 2, 4), torch.rand(2, 9, 2)))
+    assert model.source.count("\n") < 300
+
+
+@pytest.mark.slow
 def test_the_source_of_a_llama_does_not_grow_with_depth():
     short, deep = (models.from_torch(*zoo.llama(depth=n), check=False).source for n in (2, 5))
     assert deep == short.replace("range(2)", "range(5)")

@@ -47,6 +47,9 @@ class _Assumptions(ShapeEnv):  # type: ignore[misc]
     ) -> Any:
         if fallback_value is None and isinstance(node.hint, bool) and self._is_needless(node):
             return sympy.true if node.hint else sympy.false
+        is_about_data = node.hint is None and node.pytype is bool and self.kernel() is None
+        if is_about_data and (answer := frames.answer_that_does_not_raise()) is not None:
+            return sympy.true if answer else sympy.false
         return super().evaluate_sym_node(node, size_oblivious, fallback_value)
 
     def _is_needless(self, node: Any) -> bool:

@@ -2,8 +2,10 @@
 
 import contextlib
 import logging
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -88,6 +90,7 @@ def _as_an_export() -> Iterator[None]:
     try:
         with (
             _compiling_state_context(),
+            mock.patch.object(torch.compiler, "is_exporting", _is_exporting),
             shape_config.patch(backed_size_oblivious=True),
             torch.random.fork_rng(devices=[]),
         ):
@@ -95,6 +98,12 @@ def _as_an_export() -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
+
+
+def _is_exporting() -> bool:
+    """For an export, transformers' gated delta rule would unroll a solver that JAX has."""
+    frame = sys._getframe(2)
+    return frame.f_code.co_name != "torch_chunk_gated_delta_rule"
 
 
 class _Tracer:
