@@ -26,6 +26,9 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"
+# Tiny programs compile in under half the time. XLA's passes are the same.
+os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"
 # torchvision's usual build fails in this module beside a torch without CUDA.
 sys.modules["torchvision._meta_registrations"] = types.ModuleType("_meta_registrations")
 
@@ -37,6 +40,7 @@ from transformers.models.auto import modeling_auto
 
 from functrain import models
 from functrain.models._errors import MismatchError
+from functrain.models._torch import tracing
 
 CPU_SECONDS = 150
 MOST_PARAMETERS = 30_000_000
@@ -239,7 +243,8 @@ def main():
     logging.disable(logging.WARNING)
     # Imports are made once for all. This starts no JAX backend, which would not survive a fork.
     models.from_torch(torch.nn.ReLU(), torch.ones(2), check=False)
-    of_transformers("CausalLM", "llama")
+    module, inputs = of_transformers("CausalLM", "llama")
+    tracing.trace(module, inputs, True, {}, [])
     gc.freeze()
 
     arguments.results.touch()
