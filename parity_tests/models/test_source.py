@@ -86,6 +86,18 @@ def test_a_helper_needs_nothing_beyond_the_source(name):
     assert set(copying._global_names(code)) <= known
 
 
+def test_variables_have_the_names_of_the_forward_and_not_of_its_helpers():
+    def rotated(tensor):
+        return tensor.flip(-1) * tensor
+
+    def forward(m, x):
+        query, value = x.sin(), x.cos()
+        return rotated(value) + rotated(query)
+
+    source = models.from_torch(Function(forward), rows(), check=False).source
+    assert "query = jnp.sin(x)\n    value = jnp.cos(x)\n" in source
+
+
 def test_a_traceback_shows_the_line_of_the_source():
     model = models.from_torch(Tower(2), rows(), check=False)
     with pytest.raises(ValueError, match="more than 1 value") as caught:

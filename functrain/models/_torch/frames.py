@@ -38,6 +38,17 @@ def model_frame() -> FrameType | None:
     return None
 
 
+def variables_of(frame: FrameType) -> list[tuple[str, object]]:
+    """Its own come last, after those of the `forward` and the other functions that led to it."""
+    variables: list[tuple[str, object]] = []
+    for caller, _ in traceback.walk_stack(frame):
+        if caller.f_code.co_name in ("_call_impl", "_run_forward"):
+            break
+        if caller is frame or is_users(caller.f_code.co_filename):
+            variables[:0] = caller.f_locals.items()
+    return variables
+
+
 def _line(innermost_first: Iterable[tuple[FrameType, int]]) -> str:
     places = []
     for frame, number in innermost_first:

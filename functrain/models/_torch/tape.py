@@ -150,13 +150,11 @@ class Tape:
 
     def name_variables(self, variables: Mapping[str, Any] | None = None) -> None:
         """Take the names that the user's code has for its tensors."""
-        if variables is None:
-            frame = frames.model_frame()
-            if frame is None:
-                return
-            variables = frame.f_locals
+        pairs = list((variables or {}).items())
+        if variables is None and (frame := frames.model_frame()):
+            pairs = frames.variables_of(frame)
             self.namespaces[id(frame.f_globals)] = frame.f_globals
-        for name, variable in variables.items():
+        for name, variable in pairs:
             name = "x" if name == "input" else str(name).strip("_")
             if not name.isidentifier() or keyword.iskeyword(name) or not self.knows(variable):
                 continue

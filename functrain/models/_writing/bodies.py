@@ -75,7 +75,7 @@ class _Writer:
             lines[:0] = parsed("\n".join(f"{t} = {path_text('inputs', path)}" for t, path in taken))
             arguments = []
         callees = [self._callees[s.scope] for s in scope.body if s.scope is not None]
-        named = {*scope.names, *self._from_arguments.values()}
+        named = scope.names | {token: token for token in self._from_arguments.values()}
         lines = variables.store_at_once(lines)
         lines = variables.inline(lines, named, {callee.name for callee in callees if callee.stores})
         wishes = {token: self._graph.hints.get(token, "x") for token in self._arguments}

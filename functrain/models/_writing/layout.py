@@ -80,6 +80,12 @@ def _broken(before: str, node: ast.expr, after: str, indent: str) -> list[str]:
         case ast.Dict(keys, values):
             opening, closing = "{", "}"
             items = [(f"{ast.unparse(k)}: ", v) for k, v in zip(keys, values, strict=True) if k]
+        case ast.BinOp(left, operator, right):
+            # Each side is cut from the whole, so that it keeps the brackets that it needs.
+            first = ast.unparse(ast.BinOp(left, operator, ast.Name("_"))).rsplit(" ", 2)[0]
+            second = ast.unparse(ast.BinOp(ast.Name("_"), operator, right))[2:]
+            sides = [indent + _INDENT + side for side in (first, second)]
+            return [f"{indent}{before}(", *sides, f"{indent}){after}"]
         case _:
             return [flat]
     inner = indent + _INDENT

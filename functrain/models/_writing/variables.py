@@ -10,12 +10,13 @@ from functrain.models._writing.trees import names_in, parsed, rewritten, unused_
 
 _LONGEST_INLINED = 88  # characters of the joined expression, with tokens for names
 _RESERVED = {"p", "keys", "train", "i", "layer", "jax", "jnp", "np", "_", *keyword.kwlist}
+_SAY_NOTHING = {"add", "sub", "mul", "div", "cat", "view", "reshape", "transpose", "permute", "to"}
 
 
 def inline(
-    lines: list[ast.stmt], named: Collection[str], effects: Collection[str]
+    lines: list[ast.stmt], named: Mapping[str, str], effects: Collection[str]
 ) -> list[ast.stmt]:
-    """Write each unnamed result that is used once where it is used.
+    """Write each result that is used once where it is used, unless its name says something.
 
     `effects` are the functions that store buffers. Lines that store or draw keep their order.
     """
@@ -29,7 +30,9 @@ def inline(
                 source = waiting.pop(token)
                 is_whole = isinstance(line.value, ast.Name) and kept[-1] is source
                 is_short = _length(line) + _length(source) <= _LONGEST_INLINED
-                may_move = token not in named and not _has_effect(source, effects)
+                may_move = not _has_effect(source, effects) and not (
+                    token in named and _deserves_a_name(source, line, named)
+                )
                 if not (is_whole or (is_short and may_move)):
                     continue
                 _substitute(line, token, source.value)
@@ -43,6 +46,17 @@ def inline(
             if uses[token] == definitions[token] == 1 and TOKEN.fullmatch(token):
                 waiting[token] = line
     return [rewritten(line, simpler) for line in kept]
+
+
+def _deserves_a_name(source: ast.Assign, reader: ast.stmt, named: Mapping[str, str]) -> bool:
+    """Not `x = x[None]` before `x = x + 1`, nor `positions = jnp.arange(n)`."""
+    stored = {named.get(token) for token in names_in([source, reader], ast.Store)}
+    match source.value:
+        case ast.Call(ast.Attribute(ast.Name("jnp"), "arange" | "ones" | "zeros")):
+            return False
+        case ast.Call(ast.Attribute(_, "reshape" | "swapaxes" | "astype")) | ast.Subscript():
+            return len(stored) > 1 or isinstance(reader, ast.Return)
+    return True
 
 
 def _length(line: ast.Assign | ast.Return | ast.Expr) -> int:
@@ -77,6 +91,8 @@ def simpler(node: ast.AST) -> ast.AST | None:
             [second],
         ):
             return inner if ast.dump(first) == ast.dump(second) else None
+        case ast.BinOp(left, ast.BitAnd(), ast.Compare() as test):
+            return test if ast.unparse(left) == "jnp.ones((), bool)" else None
         case ast.Subscript(ast.Subscript(array, first), second):
             return _new_axes_at_once(array, ast.unparse(first), ast.unparse(second))
     return None
@@ -170,6 +186,8 @@ def give_names(
         as_read = dict(names.of)
         for token in [token for token in dict.fromkeys(targets) if token not in names.of]:
             wish = names.wish(token)
+            if wish in _SAY_NOTHING:
+                wish = _name_of_the_next(token, lines[index + 1 :][:1], names)
             holder = names.holder(wish, after)
             if holder in second_names and isinstance(line, ast.Assign) and holder not in targets:
                 second = names.choose(holder, second_names.pop(holder), index - 1)
@@ -181,6 +199,13 @@ def give_names(
                 node.id = as_read.get(node.id) or names.of.get(node.id, "_")
         named.append(line)
     return [line for line in named if not _is_idle(line)], parameters
+
+
+def _name_of_the_next(token: str, following: list[ast.stmt], names: _Names) -> str:
+    """A step towards a variable takes that variable's name."""
+    targets = names_in(following, ast.Store) if token in names_in(following) else []
+    wishes = [names.wish(target) for target in targets]
+    return wishes[0] if len(wishes) == 1 and wishes[0] not in _SAY_NOTHING else "y"
 
 
 def _is_idle(line: ast.stmt) -> bool:
