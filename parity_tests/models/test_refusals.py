@@ -227,6 +227,18 @@ def test_a_length_that_a_loop_fixed_is_refused():
         model.apply({}, {}, jnp.ones((3, 6)))
 
 
+def test_a_length_whose_formula_keeps_growing_is_fixed_and_the_batch_is_not():
+    def forward(m, x):
+        for window in (3, 5, 7, 11, 13, 17, 19, 23):
+            x = torch.nn.functional.pad(x, (0, (window - x.shape[1] % window) % window))
+        return x
+
+    model = models.from_torch(Function(forward), torch.ones(2, 4))
+    assert model.apply({}, {}, jnp.ones((5, 4)))[0].shape == (5, 46)
+    with pytest.raises(ValueError, match=r"inputs\[0\]"):
+        model.apply({}, {}, jnp.ones((2, 5)))
+
+
 def test_a_size_of_one_is_refused_where_it_would_change_the_rank():
     model = converted(Function(lambda m, x: x[:, :1].squeeze()), rows())
     with pytest.raises(ValueError, match=r"shape\[0\] != 1"):

@@ -79,6 +79,7 @@ class FreeSizes:
         self._env = _Assumptions(duck_shape=False, specialize_zero_one=False)
         self._env.guards, self._env.kernel = _Guards(graph), kernel
         self.mode = FakeTensorMode(shape_env=self._env, allow_fallback_kernels=False)
+        self.mode.cache_enabled = False  # with symbols, making an entry costs more than it saves
 
     def symbol(self, example: int, path: Path, axis: int) -> Any:
         source = ConstantSource(f"size{len(self._graph.symbols)}")

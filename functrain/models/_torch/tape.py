@@ -19,6 +19,7 @@ from functrain.models._torch import frames
 Tensor: TypeAlias = Any
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _RESHAPES = "view reshape view_as reshape_as _unsafe_view flatten unflatten squeeze unsqueeze"
+_LONGEST_FORMULA = 60  # operations; beyond that, torch takes seconds for each view of a tensor
 
 
 class StoppedError(Exception):
@@ -92,6 +93,8 @@ class Tape:
 
     def _size(self, formula: Formula) -> Size:
         if formula not in self._size_tokens:
+            if formula.count_ops() > _LONGEST_FORMULA:  # the next trace fixes more of the sizes
+                raise OverflowError(f"the size {formula} is too intricate")
             size = self._size_tokens[formula] = Size(f"_s{len(self._size_tokens)}")
             self.graph.sizes[size.token] = formula
         return self._size_tokens[formula]
