@@ -107,3 +107,29 @@ def test_experts_with_any_share_of_the_rows(backend):
     module = Function(forward, weights=nn.Parameter(torch.randn(4, 4, 8)))
     shares = [(3, 3, 3, 3), (0, 12, 0, 0), (4, 4, 4, 0), (1, 1, 1, 9), (0, 0, 0, 12), (0, 1, 0, 1)]
     converted(module, *(rows(*sizes) for sizes in shares))
+
+
+def solvers(m, x):
+    square = x @ x.mT + torch.eye(3)
+    lower = torch.linalg.cholesky(square)
+    return (
+        torch.linalg.solve_triangular(lower, x[0], upper=False),
+        torch.linalg.solve(square, x),
+        torch.linalg.inv(square),
+        torch.linalg.slogdet(square)[1],
+        torch.linalg.svdvals(x),
+    )
+
+
+@pytest.mark.parametrize("backend", ["cpu", "gpu"], indirect=True)
+def test_solvers(backend):
+    converted(Function(solvers), (torch.randn(2, 4, 3, 5),))
+
+
+def test_no_solver_gets_a_batch_on_a_cpu_where_two_such_can_deadlock():
+    x = torch.randn(2, 4, 3, 5)
+    model = models.from_torch(Function(solvers), x, check=False)
+    gradient = jax.grad(lambda x: sum(y.sum() for y in model.apply({}, {}, x)[0]))
+    equations = all_equations(jax.make_jaxpr(gradient)(x.numpy()))
+    names = ("triangular_solve", "cholesky", "lu", "svd")
+    assert {e.invars[0].aval.ndim for e in equations if e.primitive.name in names} == {2}

@@ -224,10 +224,10 @@ def run(name):
     process = context.Process(target=work, args=(name, sender))
     process.start()
     sender.close()
-    try:
-        outcome, detail, seconds = receiver.recv()
-    except EOFError:
-        outcome, detail, seconds = "out of time", "", CPU_SECONDS
+    outcome, detail, seconds = "out of time", "", CPU_SECONDS
+    with contextlib.suppress(EOFError):
+        if receiver.poll(5 * CPU_SECONDS):  # a process that hangs uses no processor time
+            outcome, detail, seconds = receiver.recv()
     process.kill()
     process.join()
     return {"name": name, "outcome": outcome, "seconds": round(seconds), "detail": detail[-1500:]}

@@ -4,7 +4,7 @@ from typing import Any, TypeAlias
 
 from functrain.models._graph import Code, Value, dtype_code, literal
 from functrain.models._ops.table import call, helpers, rule, templates
-from functrain.models._runtime import statistics
+from functrain.models._runtime import matrices, statistics
 
 Axes: TypeAlias = int | tuple[int, ...] | None
 
@@ -17,15 +17,13 @@ templates(
         "mv": "{x} @ {vec}",
         "dot": "{x} @ {tensor}",
         "outer": "jnp.outer({x}, {vec2})",
-        "linalg_inv": "jnp.linalg.inv({A})",
-        "linalg_svdvals": "jnp.linalg.svd({A}, compute_uv=False)",
-        "linalg_matrix_exp": "jnp.vectorize(jax.scipy.linalg.expm, signature='(n,n)->(n,n)')({x})",
+        "linalg_inv": "per_matrix(jnp.linalg.inv, {A})",
+        "linalg_svdvals": "per_matrix(jnp.linalg.svdvals, {A})",
+        "linalg_matrix_exp": "per_matrix(jax.scipy.linalg.expm, {x})",
     },
     promotes=True,
 )
-helpers(
-    {"linalg_solve_triangular": statistics.solve_triangular, "_cdist_forward": statistics.cdist}
-)
+helpers({"linalg_solve_triangular": matrices.solve_triangular, "_cdist_forward": statistics.cdist})
 helpers({"histc": statistics.histc})
 
 
@@ -181,24 +179,24 @@ def _bilinear(input1: Value, input2: Value, weight: Value, bias: Value | None) -
 
 @rule("linalg_det")
 def _det(A: Value) -> str | None:
-    return None if 0 in A.shape else f"jnp.linalg.det({A})"
+    return None if 0 in A.shape else f"per_matrix(jnp.linalg.det, {A})"
 
 
 @rule("linalg_slogdet")
 def _slogdet(A: Value) -> str | None:
-    return None if 0 in A.shape else f"jnp.linalg.slogdet({A})"
+    return None if 0 in A.shape else f"per_matrix(jnp.linalg.slogdet, {A})"
 
 
 @rule("linalg_solve")
 def _solve(A: Value, B: Value, out: Value) -> str:
     if B.ndim == 1 or out.ndim == A.ndim - 1:
-        return f"jnp.linalg.solve({A}, {B}[..., None])[..., 0]"
-    return f"jnp.linalg.solve({A}, {B})"
+        return f"per_matrix(jnp.linalg.solve, {A}, {B}[..., None])[..., 0]"
+    return f"per_matrix(jnp.linalg.solve, {A}, {B})"
 
 
 @rule("linalg_cholesky")
 def _cholesky(x: Value, upper: bool) -> str:
-    return f"jnp.linalg.cholesky({x})" + ".mT" * upper
+    return f"per_matrix(jnp.linalg.cholesky, {x})" + ".mT" * upper
 
 
 @rule("_pdist_forward")
@@ -222,7 +220,7 @@ def _median(x: Value, dim: int | None = None, keepdim: bool = False) -> str | No
 def _grouped_mm(x: Value, mat2: Value, offs: Value | None) -> str | None:
     if (x.ndim, mat2.ndim) != (2, 3):
         return None
-    return call(statistics.grouped_matmul, x, mat2, offs)
+    return call(matrices.grouped_matmul, x, mat2, offs)
 
 
 @rule("transformers::grouped_mm_fallback")

@@ -1,4 +1,4 @@
-"""Norms, order and linear algebra, by torch's rules."""
+"""Norms and order, by torch's rules."""
 
 # mypy: disable-error-code="no-any-return"
 from typing import Any
@@ -81,31 +81,3 @@ def histc(x: Array, bins: int, min: float, max: float) -> Array:
     chosen = jnp.minimum(((x - low) * bins / (high - low)).astype(int), bins - 1)
     inside = (x >= low) & (x <= high)
     return jnp.zeros(bins, x.dtype).at[chosen].add(inside.astype(x.dtype))
-
-
-@jax.checkpoint
-def grouped_matmul(x: Array, weights: Array, ends: Array) -> Array:
-    """The rows of `x` up to `ends[0]` times `weights[0]`, those up to `ends[1]` times the next."""
-    sizes = jnp.diff(ends, prepend=0).astype(jnp.int32)
-    if jax.default_backend() == "tpu":  # elsewhere, this multiplies each row by every weight
-        return jax.lax.ragged_dot(x, weights, sizes)
-    # Each group fills whole tiles of the mean group's size, so there are under twice as many.
-    count, height = 2 * len(weights) - 1, max(-(-len(x) // len(weights)), 1)
-    padded_sizes = -(-sizes // height) * height
-    padded_ends, rows = jnp.cumsum(padded_sizes), jnp.arange(len(x))
-    shifts = (padded_ends - padded_sizes - (ends - sizes))[(rows[:, None] >= ends).sum(1)]
-    places = jnp.where(rows < ends[-1], rows + shifts, count * height)
-    tiles = jnp.zeros((count * height, x.shape[1]), x.dtype).at[places].set(x, mode="drop")
-    owners = (jnp.arange(count)[:, None] * height >= padded_ends[:-1]).sum(1)
-    y = tiles.reshape(count, height, -1) @ weights[owners]
-    return y.reshape(count * height, -1).at[places].get(mode="fill", fill_value=0)
-
-
-def solve_triangular(
-    x: Array, B: Array, upper: bool, left: bool = True, unitriangular: bool = False
-) -> Array:
-    batch = jnp.broadcast_shapes(x.shape[:-2], B.shape[:-2])
-    x, B = jnp.broadcast_to(x, batch + x.shape[-2:]), jnp.broadcast_to(B, batch + B.shape[-2:])
-    return jax.lax.linalg.triangular_solve(
-        x, B, left_side=left, lower=not upper, unit_diagonal=unitriangular
-    )
