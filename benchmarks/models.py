@@ -16,12 +16,14 @@ from typing import Any
 import jax
 import numpy as np
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 from tqdm import tqdm
 
 from benchmarks import harness
 from functrain import models, optim
 
 LR = 1e-4
+SIDE = 768  # of matrices that a processor multiplies at its full speed
 TEXT = {"hidden_size": 384, "num_hidden_layers": 4, "num_attention_heads": 6, "vocab_size": 4096}
 
 
@@ -77,6 +79,19 @@ def torch_step(module: Any, batch: tuple[Any, ...], compiled: bool) -> Callable[
         forward(*batch).backward()
         optimizer.step()
         optimizer.zero_grad()
+
+    return step
+
+
+def products_alone(module: Any, batch: tuple[Any, ...]) -> Callable[[], None]:
+    """The multiplications of a step's layers, as square products: no step can take less."""
+    with FlopCounterMode(display=False) as counter:
+        copy.deepcopy(module)(*batch).backward()
+    square, result = torch.randn(SIDE, SIDE), torch.empty(SIDE, SIDE)
+
+    def step() -> None:
+        for _ in range(counter.get_total_flops() // (2 * SIDE**3)):
+            torch.mm(square, square, out=result)
 
     return step
 
@@ -179,6 +194,7 @@ def main() -> None:
         steps: dict[str, Callable[[], object]] = {
             **in_jax,
             "eager": torch_step(module, batch, False),
+            "products alone": products_alone(module, batch),
         }
         if "--no-compile" not in sys.argv:
             steps["torch.compile"] = torch_step(module, batch, True)
