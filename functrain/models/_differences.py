@@ -28,6 +28,8 @@ def between(expected: Results, actual: Results, jittered: Callable[[], Results])
     if max(errors.values(), default=0) <= _TOLERANCE:
         return []
     noise = _errors(expected, jittered())
+    if any(min(errors[name], _MARGIN * noise[name]) > _LOOSEST for name in errors):
+        differences.append("on these inputs, torch's own result is mostly rounding: pass more rows")
     for name, error in errors.items():
         if error > min(_TOLERANCE + _MARGIN * noise[name], _LOOSEST):
             differences.append(f"{name} is off by {error:.2g}; rounding explains {noise[name]:.2g}")

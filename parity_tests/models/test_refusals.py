@@ -40,6 +40,7 @@ def hooked(m, x):
 
 REFUSED = [
     (lambda m, x: x if x.sum() > 0 else -x, "A branch depends"),
+    (lambda m, x: x if torch.rand([]) < (layerdrop := 0.1) else x * layerdrop, "LayerDrop to 0"),
     (lambda m, x: x * float(x.sum()), "needed as a Python number"),
     (lambda m, x: x[x > 0], "shape of `index`'s result depends on data"),
     (lambda m, x: x.nonzero(), "depends on data"),
@@ -282,3 +283,13 @@ def test_weights_that_eval_would_change_stay_as_they_were():
 
 def test_nan_on_both_sides_is_no_proof():
     assert "proves nothing" in refusal(lambda m, x: (-m.layer(x).exp()).sqrt())
+
+
+def test_a_result_that_is_mostly_rounding_is_no_proof():
+    def chaotic(m, x):
+        x = m.layer(x)
+        for _ in range(30):
+            x = (3 * x).sin() * 2.9 + x / 7
+        return x
+
+    assert "mostly rounding: pass more rows" in refusal(chaotic)

@@ -122,7 +122,7 @@ def shrunk(options):
             value = (list(dict.fromkeys(value)) * 2)[:2]
         elif name == "depths" and isinstance(value, list | tuple):
             value = [min(count, 2) if type(count) is int else count for count in value]
-        elif isinstance(value, list) and len(value) == depth:
+        elif isinstance(value, list | tuple) and (len(value) == depth or name == "image_size"):
             value = [min([each, *limits]) for each in value[:2]]
         if name not in DERIVED:
             tiny[name] = value

@@ -25,6 +25,7 @@ from functrain.models._torch.tape import Tensor
 from functrain.models.disturbing import disturbed
 
 _SMALL_MODEL = 10**6  # parameters; compiling then takes longer than running
+_TRIES = 3  # in a ResNet, about one in sixteen has a ReLU that rounding switches
 _AGAIN = " of a second call"  # state that the trace did not see shows there
 
 
@@ -63,16 +64,17 @@ class _Case:
 
     def assert_agrees(self) -> None:
         # A fault shows with any weights. An element that happens to sit on a kink does not.
-        differences = self._differences(seed=0) and self._differences(seed=1)
-        if differences:
-            mode = "training" if self._train else "evaluation"
-            shapes = [tuple(tensor.shape) for tensor in self._tensors.values()]
-            listing = listed(differences, 8, "\n- ")
-            raise MismatchError(
-                f"the converted model differs from the module, in {mode} with inputs of the "
-                f"shapes {shapes}:\n- {listing}\nThe module may keep state or read values in a "
-                "way that a trace cannot see. To read the source, convert with check=False."
-            )
+        for seed in range(_TRIES):
+            if not (differences := self._differences(seed)):
+                return
+        mode = "training" if self._train else "evaluation"
+        shapes = [tuple(tensor.shape) for tensor in self._tensors.values()]
+        listing = listed(differences, 8, "\n- ")
+        raise MismatchError(
+            f"the converted model differs from the module, in {mode} with inputs of the "
+            f"shapes {shapes}:\n- {listing}\nThe module may keep state or read values in a "
+            "way that a trace cannot see. To read the source, convert with check=False."
+        )
 
     def _differences(self, seed: int) -> list[str]:
         weights = {}
@@ -236,7 +238,7 @@ def _at_other_sizes(inputs: Any, graph: Graph) -> Any:
             [size + 1, 2 * size] if is_image else [size - 1, size + 1, size // 2, 2 * size]
         ):
             tried = sizes | dict.fromkeys(symbols, other)
-            is_new = sizes[symbols[0]] == size and other > 1
+            is_new = sizes[symbols[0]] == size and other > 2  # a norm of two rows is all rounding
             if is_new and all(condition.subs(tried) for condition in graph.conditions):
                 sizes = tried
     for symbol, (path, axis) in graph.symbols.items():

@@ -51,6 +51,8 @@ def in_python(tape: Tape, operation: Operation, args: Any, kwargs: Any) -> Any:
         real = tree_map_only(torch.Tensor, lambda t: tape.constants[values[id(t)].token](), args)
         with _disable_current_modes():
             return operation(*real, **kwargs)
+    if is_truth and "layerdrop" in frames.current_line().lower():
+        tape.stop("A branch depends on a draw", "Set the rate of this LayerDrop to 0.")
     if is_truth:
         tape.stop("A branch depends on a tensor's values", BRANCH_ON_DATA)
     sizes = x.fake_mode.shape_env
