@@ -25,6 +25,6 @@ def disturbed(name: str, values: HostArray, seed: int = 0) -> HostArray:
     generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
     noise = generator.random(values.shape, np.float32) * 2 - 1
     usual = 0.3 / np.sqrt(np.prod(values.shape[1:]))
-    if np.abs(values).max() < usual / 100:
+    if np.abs(values).max() < usual / 100 and not name.endswith("running_var"):
         return np.asarray(values + np.float32(usual) * noise, values.dtype)
     return np.asarray(values * (1 + 2 * _RELATIVE * noise), values.dtype)

@@ -23,7 +23,7 @@ from parity_tests.models.comparing import Comparison, Function, tensors_of
 pytestmark = pytest.mark.slow
 
 WHOLE = bool(os.getenv("FUNCTRAIN_WHOLE_DATABASES"))
-SAMPLES = 4
+SAMPLES = 16 if WHOLE else 4
 SHARDS = 8
 
 # Their results are not defined by their inputs.
@@ -35,6 +35,7 @@ UNDEFINED = {
     "new_empty",
     "new_empty_strided",
     "chalf",
+    "as_strided.partial_views",  # it reads the memory around its input
 }
 # Which of equal elements these take is not defined. And where `scatter_reduce` leaves out the old
 # element, torch still counts it in a tie, and drops its share of the gradient.
@@ -49,8 +50,9 @@ def operations():
 
     entries = {}
     for info in op_db:
-        if info.name not in UNDEFINED and not info.name.startswith(("jiterator", "sparse.")):
-            entries[f"{info.name}.{info.variant_test_name}".rstrip(".")] = info
+        name = f"{info.name}.{info.variant_test_name}".rstrip(".")
+        if name not in UNDEFINED and not name.startswith(("jiterator", "sparse.")):
+            entries[name] = info
     return entries
 
 

@@ -132,6 +132,21 @@ def test_gradients_at_kinks():
     converted(Function(kinks), (torch.tensor([[0.0, 1, 1, -1], [0, 0, 0, 0]]),))
 
 
+def test_gradients_that_jax_s_own_functions_would_give_otherwise():
+    def forward(m, zeros, x):
+        statistics = torch.native_group_norm(x, None, None, 3, 4, 1, 2, 1e-5)[1:]
+        return torch.i0(zeros), *statistics
+
+    converted(Function(forward), (torch.zeros(2), *rows()))
+
+
+def test_a_small_variance_stays_positive_in_the_check():
+    module = nn.BatchNorm1d(4)
+    module.running_var.fill_(1e-4)
+    model = models.from_torch(module, rows())
+    np.testing.assert_allclose(model.buffers["running_var"], 1e-4)
+
+
 def test_the_padding_row_gets_no_gradient():
     converted(nn.Embedding(5, 3, padding_idx=2), (torch.tensor([[0, 2, 2, 4]]),))
 

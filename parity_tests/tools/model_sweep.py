@@ -165,7 +165,17 @@ def of_timm(family):
     for options in ({"img_size": 64}, {}):
         with contextlib.suppress(Exception):
             return shallow(name, 64, options)
-    return shallow(name, usual, {})
+    with contextlib.suppress(Exception):
+        return shallow(name, usual, {})
+    for size in (64, usual):  # its blocks are not alike after all
+        module, inputs = (
+            timm.create_model(name, num_classes=5),
+            {"x": torch.randn(3, 3, size, size)},
+        )
+        with contextlib.suppress(Exception):
+            module(**inputs)
+            break
+    return module, inputs
 
 
 def shallow(name, size, options):

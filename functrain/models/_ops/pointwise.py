@@ -23,7 +23,7 @@ templates(
         "special_ndtri": "jax.scipy.special.ndtri({x})",
         "special_i0e": "jax.lax.bessel_i0e({x})",
         "special_i1e": "jax.lax.bessel_i1e({x})",
-        "i0": "jax.scipy.special.i0({x})",
+        "i0": "jnp.exp(absolute({x})) * jax.lax.bessel_i0e({x})",
         "special_i1": "jax.scipy.special.i1({x})",
         "true_divide": "{x} / {other}",
         "floor_divide": "{x} // {other}",

@@ -86,7 +86,7 @@ def _along_one_axis(names: str, function: str, of_a_scalar: str = "{x}") -> None
 _along_one_axis("cumsum", "jnp.cumsum")
 _along_one_axis("cumprod", "jnp.cumprod")
 _along_one_axis("logcumsumexp", "jax.lax.cumlogsumexp")
-_along_one_axis("softmax _softmax", "jax.nn.softmax", "jnp.exp({x} - {x})")
+_along_one_axis("softmax _softmax", "softmax", "jnp.exp({x} - {x})")
 _along_one_axis("_safe_softmax", "safe_softmax", "safe_softmax({x}[None], 0)[0]")
 _along_one_axis("log_softmax _log_softmax", "jax.nn.log_softmax", "{x} - {x}")
 

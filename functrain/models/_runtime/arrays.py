@@ -101,7 +101,10 @@ def as_strided(x: Array, size: tuple[int, ...], stride: tuple[int, ...], offset:
     steps = [
         index * step for index, step in zip(np.indices(size, sparse=True), stride, strict=True)
     ]
-    return x.ravel()[sum(steps, np.full(size, offset))]
+    positions = sum(steps, np.full(size, offset))
+    if positions.max(initial=-1) >= x.size:
+        raise ValueError(f"as_strided reaches past the {x.size} elements of its array")
+    return x.ravel()[positions]
 
 
 def embedding_bag(

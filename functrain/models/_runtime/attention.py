@@ -22,6 +22,13 @@ def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
     return y if bias is None else y + bias
 
 
+def softmax(x: Array, dim: int) -> Array:
+    """As in torch, the gradient comes from the result alone, and is 0 where that is saturated."""
+    function = jax.custom_jvp(lambda x: jax.nn.softmax(x, dim))
+    function.defjvps(lambda dx, y, x: y * (dx - (y * dx).sum(dim, keepdims=True)))
+    return function(x)
+
+
 def safe_softmax(x: Array, dim: int) -> Array:
     """It gives 0 where all of `x` is `-inf`."""
     top = jax.lax.stop_gradient(x.max(dim, keepdims=True, initial=-np.inf))

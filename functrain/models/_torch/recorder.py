@@ -23,7 +23,7 @@ aten = torch.ops.aten
 _PRODUCT = re.compile(
     r" @ |^(linear|conv|conv_transpose|attention|recurrent|grouped_matmul|jnp\.einsum)\("
 )
-_NATIVE_NORM = re.compile(r"_?native_\w+_norm\w*|_batch_norm_\w+_update")
+_NATIVE_NORM = re.compile(r"_?native_(batch|layer)_norm\w*|_batch_norm_\w+_update")
 _CHECKS = ("_assert_", "_functional_assert", "sym_constrain_range", "_linalg_check", "_print")
 SEED_OF_A_TRACE = 0x5EED_7ACE
 SHAPE_FROM_DATA = "JAX needs fixed shapes: mask with torch.where instead of selecting."
