@@ -10,6 +10,7 @@ import os
 import random
 import warnings
 
+import jax
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -42,6 +43,9 @@ UNDEFINED = {
 WITHOUT_TIES = {"topk", "sort", "argsort", "msort", "kthvalue", "median", "scatter_reduce"}
 # At the hinge, torch's decomposition takes another of the valid derivatives than its kernel.
 WITHOUT_TIES |= {"nn.functional.multi_margin_loss", "nn.functional.multilabel_margin_loss"}
+# In float32, torch's own gradient is off by more than the bound: for an exponent of 10,000, and for
+# the norm of a single element.
+IN_FLOAT64 = {"logcumsumexp", "native_layer_norm"}
 
 
 @functools.cache
@@ -97,7 +101,8 @@ def as_module(function, calls):
 def try_operation(name):
     info = operations()[name]
     dtypes = info.supported_dtypes("cpu")
-    dtype = next((d for d in (torch.float32, torch.int64, torch.bool) if d in dtypes), None)
+    real = torch.float64 if name in IN_FLOAT64 else torch.float32
+    dtype = next((d for d in (real, torch.int64, torch.bool) if d in dtypes), None)
     if dtype is None:
         return "no samples"
     torch.manual_seed(0)
@@ -106,8 +111,6 @@ def try_operation(name):
     )
     calls = [((sample.input, *sample.args), sample.kwargs) for sample in samples]
     calls = [call for call in calls if all(map(is_supported, tensors_of(call)))]
-    if name == "logcumsumexp":  # some hold 10,000, where float32 resolves an exponent only to 1e-3
-        calls = [call for call in calls if call[0][0].max() < 1000]
     if not calls:
         return "no samples"
     module, inputs = as_module(info.op, calls)
@@ -147,7 +150,7 @@ def assert_none_is_wrong(names, attempt):
     wrong, agreeing = {}, 0
     for name in names:
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings(action="ignore"), jax.enable_x64(name in IN_FLOAT64):
                 outcome = attempt(name)
         except models.ConversionError as error:
             outcome = f"refused: {' '.join(str(error).split())[:200]}"

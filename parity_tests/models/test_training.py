@@ -135,7 +135,9 @@ def test_gradients_at_kinks():
 def test_gradients_that_jax_s_own_functions_would_give_otherwise():
     def forward(m, zeros, x):
         statistics = torch.native_group_norm(x, None, None, 3, 4, 1, 2, 1e-5)[1:]
-        return torch.i0(zeros), *statistics
+        corners = (zeros + torch.tensor([-1.0, 1.0])).view(1, 1, 1, 2)
+        at_the_border = F.grid_sample(x[None, None], corners, "bilinear", "border", True)
+        return torch.i0(zeros), *statistics, at_the_border, *torch.std_mean(zeros)
 
     converted(Function(forward), (torch.zeros(2), *rows()))
 

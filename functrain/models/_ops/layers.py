@@ -138,8 +138,10 @@ def _batch_norm(
     training: bool,
     momentum: float,
     eps: float,
-) -> str:
+) -> str | None:
     """The recorder moves the running statistics."""
+    if x.ndim < 2:
+        return None
     if training:
         return call(norms.batch_norm, x, weight, bias, eps=eps)
     return call(norms.batch_norm, x, weight, bias, running_mean, running_var, eps=eps)

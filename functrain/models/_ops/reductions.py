@@ -118,6 +118,14 @@ def _var_mean(
     return _var(x, dim, keepdim, correction, unbiased), f"{x}.mean({_over(x, dim, keepdim)})"
 
 
+@rule("std_mean")
+def _std_mean(
+    x: Value, dim: Axes = None, keepdim: bool = False, correction: Any = None, unbiased: bool = True
+) -> tuple[str, str]:
+    variance, mean = _var_mean(x, dim, keepdim, correction, unbiased)
+    return f"root({variance})", mean
+
+
 @rule("linalg_vector_norm", promotes=True)
 def _vector_norm(x: Value, ord: float, dim: Axes, keepdim: bool) -> str:
     return call(statistics.vector_norm, x, ord=ord, axis=_axes(x, dim), keepdims=keepdim)

@@ -76,7 +76,7 @@ def cummax(x: Array, axis: int) -> tuple[Array, Array]:
 
 
 def histc(x: Array, bins: int, min: float, max: float) -> Array:
-    low, high = (x.min(), x.max()) if min == max else (min, max)
+    low, high = (x.min(), x.max()) if min == max and x.size else (min, max)
     low, high = low - (low == high), high + (low == high)
     chosen = jnp.minimum(((x - low) * bins / (high - low)).astype(int), bins - 1)
     inside = (x >= low) & (x <= high)

@@ -72,6 +72,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if name == "lt" and numbers.is_layer_drop_at_zero(self.tape, *args):
             with self:
                 return torch.zeros(args[0].shape, dtype=torch.bool)
+        if name == "clamp" and aten.grid_sampler_2d.default in self._decomposing:
+            with self:  # as in its kernel, a point on the border gets no gradient
+                return aten.hardtanh(*args)
         if name in self._supplied:
             return self._call_supplied(operation, args, kwargs)
         if operation._schema.is_mutable:
