@@ -44,8 +44,8 @@ WITHOUT_TIES = {"topk", "sort", "argsort", "msort", "kthvalue", "median", "scatt
 # At the hinge, torch's decomposition takes another of the valid derivatives than its kernel.
 WITHOUT_TIES |= {"nn.functional.multi_margin_loss", "nn.functional.multilabel_margin_loss"}
 # In float32, torch's own gradient is off by more than the bound: for an exponent of 10,000, and for
-# the norm of a single element.
-IN_FLOAT64 = {"logcumsumexp", "native_layer_norm"}
+# the norm of a single element. The third has indices that need 64 bits.
+IN_64_BITS = {"logcumsumexp", "native_layer_norm", "unravel_index"}
 
 
 @functools.cache
@@ -101,7 +101,7 @@ def as_module(function, calls):
 def try_operation(name):
     info = operations()[name]
     dtypes = info.supported_dtypes("cpu")
-    real = torch.float64 if name in IN_FLOAT64 else torch.float32
+    real = torch.float64 if name in IN_64_BITS else torch.float32
     dtype = next((d for d in (real, torch.int64, torch.bool) if d in dtypes), None)
     if dtype is None:
         return "no samples"
@@ -113,6 +113,26 @@ def try_operation(name):
     calls = [call for call in calls if all(map(is_supported, tensors_of(call)))]
     if not calls:
         return "no samples"
+    try:
+        compare(info, calls)
+    except models.ConversionError:
+        accepted = [call for call in calls if converts(*as_module(info.op, [call]))]
+        if not accepted:
+            raise
+        compare(info, accepted)
+        return f"agrees on {len(accepted)} samples, and refuses {len(calls) - len(accepted)}"
+    return "agrees"
+
+
+def converts(module, inputs):
+    try:
+        models.from_torch(module, inputs, check=False)
+    except models.ConversionError:
+        return False
+    return True
+
+
+def compare(info, calls):
     module, inputs = as_module(info.op, calls)
     comparison = Comparison(module, models.from_torch(module, inputs, check=False))
     gradients = [tensor.requires_grad for tensor in inputs]
@@ -121,7 +141,6 @@ def try_operation(name):
     tied = tuple((x.detach() / 3).round() + 0 if x.is_floating_point() else x for x in inputs)
     if info.name not in WITHOUT_TIES and is_finite_for(module, tied):
         comparison.assert_agrees(tied, 2e-4, gradients)
-    return "agrees"
 
 
 def is_finite_for(module, inputs):
@@ -150,7 +169,7 @@ def assert_none_is_wrong(names, attempt):
     wrong, agreeing = {}, 0
     for name in names:
         try:
-            with warnings.catch_warnings(action="ignore"), jax.enable_x64(name in IN_FLOAT64):
+            with warnings.catch_warnings(action="ignore"), jax.enable_x64(name in IN_64_BITS):
                 outcome = attempt(name)
         except models.ConversionError as error:
             outcome = f"refused: {' '.join(str(error).split())[:200]}"

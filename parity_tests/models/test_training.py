@@ -153,6 +153,13 @@ def test_the_padding_row_gets_no_gradient():
     converted(nn.Embedding(5, 3, padding_idx=2), (torch.tensor([[0, 2, 2, 4]]),))
 
 
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_bags_of_embeddings(mode):
+    ids, offsets = torch.tensor([1, 2, 4, 2, 0, 3]), torch.tensor([0, 2, 2, 5])
+    converted(nn.EmbeddingBag(5, 3, mode=mode, padding_idx=4), (ids, offsets))
+    converted(nn.EmbeddingBag(5, 3, mode=mode), (ids.view(2, 3),), (ids.view(3, 2),))
+
+
 def test_an_id_out_of_range_gives_nan_and_not_another_row():
     model = models.from_torch(nn.Embedding(5, 3), torch.tensor([0, 1]), check=False)
     outputs, _ = model.apply(model.params, {}, jnp.array([4, 5, -1]))

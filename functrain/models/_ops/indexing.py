@@ -160,12 +160,15 @@ def _embedding_bag(
     weight: Value,
     indices: Value,
     offsets: Value,
+    scale_grad_by_freq: bool,
     mode: int,
     sparse: bool,
     per_sample_weights: Value | None,
     include_last_offset: bool,
     padding_idx: int | None = None,
-) -> tuple[str, ...]:
+) -> tuple[str, ...] | None:
+    if scale_grad_by_freq:
+        return None
     options = {"include_last_offset": include_last_offset, "padding_idx": padding_idx}
     how = ("sum", "mean", "max")[mode]
     bags = call(arrays.embedding_bag, weight, indices, offsets, how, per_sample_weights, **options)

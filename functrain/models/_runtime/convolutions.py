@@ -37,11 +37,8 @@ def conv(
     else:
         widths = [(width, width) for width in per_axis(padding, axes)]
     if jax.default_backend() == "cpu" and x.size:  # there, XLA's products are far faster
-        x = jnp.pad(x, [(0, 0), *widths, (0, 0)])
-        if groups == 1:  # the patches are made again for the gradient
-            y = jax.checkpoint(dense_products, static_argnums=(2, 3))(x, weight, steps, gaps)
-        else:
-            y = grouped_products(x, weight, steps, gaps)
+        products = dense_products if groups == 1 else grouped_products
+        y = products(jnp.pad(x, [(0, 0), *widths, (0, 0)]), weight, steps, gaps)
     else:
         space = "DHW"[-axes:]
         layouts = (f"N{space}C", f"OI{space}", f"N{space}C")
