@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from functrain import models
 from functrain.models._ops import TABLE
-from parity_tests.models.comparing import Comparison, Function, tensors_of
+from parity_tests.models.comparing import Comparison, Function, converted, tensors_of
 
 pytestmark = pytest.mark.slow
 
@@ -195,6 +195,33 @@ def test_operations(shard, monkeypatch):
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_modules(shard):
     assert_none_is_wrong(chosen(modules(), 16, shard), try_module)
+
+
+def test_entries_of_the_table_that_no_sample_reaches():
+    aten = torch.ops.aten
+
+    def forward(_, x, ids):
+        cube, pairs = x[None], torch.complex(x, x.sin())
+        pads = [
+            getattr(aten, f"{mode}_pad{axes}d")(cube[(0,) * (3 - axes)], [2, 1] * axes)
+            for mode in ("reflection", "replication")
+            for axes in (1, 2, 3)
+        ]
+        return [
+            *pads,
+            *(ids << 2, ids >> 1, ids ^ 5, aten._is_all_true(ids > 0), aten._is_any_true(ids > 0)),
+            *(aten._adaptive_avg_pool2d(x, [3, 2]), aten._adaptive_avg_pool3d(cube, [2, 3, 2])),
+            *(aten._softmax(x, 1, False), aten._log_softmax(x, 2, False), aten._to_copy(x)),
+            *(torch.concat([x, x], 1), torch.concatenate([x, x], 2), x.swapaxes(0, 3)),
+            *(x.multiply(x), x.negative(), x.positive(), x.resolve_conj(), x.resolve_neg()),
+            *(pairs.real, pairs.imag),
+            aten.nll_loss(x[:, :, 0, 0], ids[:, 0, 0]),
+            aten.nll_loss2d(x, ids),
+            torch.nn.functional.interpolate(x, (3, 7), mode="bicubic", antialias=True),
+        ]
+
+    torch.manual_seed(0)
+    converted(Function(forward), (torch.randn(2, 3, 4, 5), torch.randint(3, (2, 4, 5))))
 
 
 def test_the_core_operations_are_covered():
