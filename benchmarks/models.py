@@ -87,10 +87,11 @@ def products_alone(module: Any, batch: tuple[Any, ...]) -> Callable[[], None]:
     """The multiplications of a step's layers, as square products: no step can take less."""
     with FlopCounterMode(display=False) as counter:
         copy.deepcopy(module)(*batch).backward()
+    count = counter.get_total_flops() // (2 * SIDE**3)
     square, result = torch.randn(SIDE, SIDE), torch.empty(SIDE, SIDE)
 
     def step() -> None:
-        for _ in range(counter.get_total_flops() // (2 * SIDE**3)):
+        for _ in range(count):
             torch.mm(square, square, out=result)
 
     return step

@@ -162,28 +162,23 @@ def of_timm(family):
 
     name = min(timm.list_models(module=family), key=rank)
     usual = timm.get_pretrained_cfg(name).input_size[-1]
-    for options in ({"img_size": 64}, {}):
+    for size, options in ((64, {"img_size": 64}), (64, {}), (usual, {})):
         with contextlib.suppress(Exception):
-            return shallow(name, 64, options)
-    with contextlib.suppress(Exception):
-        return shallow(name, usual, {})
-    for size in (64, usual):  # its blocks are not alike after all
-        module, inputs = (
-            timm.create_model(name, num_classes=5),
-            {"x": torch.randn(3, 3, size, size)},
-        )
-        with contextlib.suppress(Exception):
-            module(**inputs)
-            break
-    return module, inputs
+            return runnable(shallow(timm.create_model(name, num_classes=5, **options)), size)
+    with contextlib.suppress(Exception):  # its blocks are not alike after all
+        return runnable(timm.create_model(name, num_classes=5), 64)
+    return runnable(timm.create_model(name, num_classes=5), usual)
 
 
-def shallow(name, size, options):
-    module = timm.create_model(name, num_classes=5, **options)
+def shallow(module):
     for part in list(module.modules()):  # two of each run of like blocks are enough
         if isinstance(part, torch.nn.Sequential | torch.nn.ModuleList):
             while len(part) > 2 and len(set(map(shapes, list(part)[-2:]))) == 1:
                 delattr(part, list(part._modules)[-1])
+    return module
+
+
+def runnable(module, size):
     inputs = {"x": torch.randn(3, 3, size, size)}
     module(**inputs)
     return module, inputs

@@ -54,14 +54,15 @@ def dense_products(x: Array, weight: Array, steps: Sizes, gaps: Sizes) -> Array:
         return linear(patches.reshape(*patches.shape[:-2], -1), weight.reshape(outputs, -1))
     # The rows under the window become more channels, which leaves one axis to slide along.
     rows = jnp.concatenate(windows(x, 1, window[:-1], steps[:-1], gaps[:-1]), -1)
-    sliding = (x.ndim - 2, window[-1:], steps[-1:], gaps[-1:])
     if steps[-1] > 1 or rows.shape[-1] < outputs:
         kernel = jnp.moveaxis(weight, (1, -1), (-1, 1)).reshape(outputs, -1)
-        return linear(jnp.concatenate(windows(rows, *sliding), -1), kernel)
+        patches = jnp.concatenate(windows(rows, x.ndim - 2, window[-1:], steps[-1:], gaps[-1:]), -1)
+        return linear(patches, kernel)
     # Each column of the window has its own outputs, and those are added with a shift.
     kernel = jnp.moveaxis(weight, (1, -1), (-1, 0)).reshape(-1, rows.shape[-1])
     columns = jnp.split(linear(rows, kernel), window[-1], -1)
-    shifted = [windows(column, *sliding)[n] for n, column in enumerate(columns)]
+    gap, width = gaps[-1], x.shape[-2] - gaps[-1] * (window[-1] - 1)
+    shifted = [column[..., n * gap : n * gap + width, :] for n, column in enumerate(columns)]
     return sum(shifted[1:], shifted[0])
 
 
